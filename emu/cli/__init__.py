@@ -1,0 +1,1 @@
+"""The ``emurun`` and ``emu`` commands."""

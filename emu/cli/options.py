@@ -1,0 +1,131 @@
+"""emurun's command line."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import emu
+from emu.job.settings import MAX_RANKS, parse_bytes, parse_notify_mode, parse_seconds
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Section:
+    """One of the parts of a command line that ':' separates."""
+
+    count: int
+    command: list[str]
+    environment: dict[str, str]
+
+
+def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Make argparse show a parser's own message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _count(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_RANKS):
+        raise ValueError(f"expected 1 to {MAX_RANKS} ranks, not {text!r}")
+    return int(text)
+
+
+def _variable(text: str) -> dict[str, str]:
+    name, equals, value = text.partition("=")
+    if not name:
+        raise ValueError(f"expected NAME or NAME=VALUE, not {text!r}")
+    return {name: value} if equals else {}  # ranks inherit the whole environment anyway
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="emurun",
+        usage="emurun [options] PROGRAM [ARGS] [: [-n N] [-x ...] PROGRAM [ARGS]]...",
+        description="Run a job on emulated Ascend devices. PROGRAM is script.py, -m MODULE, or any executable.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    seconds = checked(parse_seconds)
+    add("-n", "-np", "--np", dest="count", type=checked(_count), metavar="N", help="ranks of this program (1)")
+    add(
+        "-x",
+        dest="exports",
+        type=checked(_variable),
+        action="append",
+        metavar="NAME[=VALUE]",
+        help="set a variable for this program",
+    )
+    add("--timeout", type=seconds, default=math.inf, metavar="S", help="end the job after S seconds (never)")
+    add("--notify-timeout", type=seconds, metavar="S", help="default timeout of a notify wait (20; inf for never)")
+    add(
+        "--notify-mode",
+        type=checked(parse_notify_mode),
+        metavar="MODE",
+        help="a record on a notify that is still set: 'stub' waits (default), 'hardware' merges",
+    )
+    add("--device-memory", type=checked(parse_bytes), metavar="SIZE", help="capacity of each device (64G)")
+    add("--tag-output", "-tag-output", action="store_true", help="start each line with its rank")
+    add("--output-filename", "-output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
+    add("--version", action="version", version=f"emurun {emu.__version__}")
+    ignored = parser.add_argument_group("accepted and ignored, so that mpirun lines can be pasted").add_argument
+    ignored("--oversubscribe", "-oversubscribe", action="store_true")
+    ignored("--allow-run-as-root", "-allow-run-as-root", action="store_true")
+    ignored("--mca", "-mca", nargs=2, metavar=("K", "V"))
+    ignored("--bind-to", "-bind-to", metavar="X")
+    ignored("--map-by", "-map-by", metavar="X")
+    return parser  # fmt: skip
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
+    """Exits with status 2 on bad usage."""
+    parser = _parser()
+    options = argparse.Namespace()
+    sections = []
+    rest = list(argv)
+    while True:
+        words = list(itertools.takewhile(lambda word: word != ":", rest))
+        split = _program_starts_at(parser, words)
+        options.count, options.exports = 1, []
+        parser.parse_args(words[:split], options)
+        command = words[split + (words[split : split + 1] == ["--"]) :]
+        if command in ([], ["-m"]):
+            parser.error("no program to run" + (" on one side of ':'" if ":" in argv else ""))
+        environment = {name: value for export in options.exports for name, value in export.items()}
+        sections.append(Section(options.count, command, environment))
+        if len(words) == len(rest):
+            break
+        rest = rest[len(words) + 1 :]
+    if (size := sum(section.count for section in sections)) > MAX_RANKS:
+        parser.error(f"a job has at most {MAX_RANKS} ranks, not {size}")
+    return options, sections
+
+
+def _program_starts_at(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
+    """argparse must not see the program's own arguments, which may look like ours."""
+    at = 0
+    while at < len(words) and words[at].startswith("-") and words[at] not in ("-m", "--"):
+        action = parser._option_string_actions.get(words[at])
+        at += 1 if action is None else 1 + (action.nargs if isinstance(action.nargs, int) else 1)
+    return at
+
+
+def prepare_process() -> None:
+    """Call before NumPy loads, which would otherwise start a thread per core in every rank."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # a closed stdin must not be taken by a pipe
+        os.set_inheritable(fd, True)
+    os.close(fd)

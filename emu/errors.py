@@ -1,0 +1,45 @@
+"""The emulator's one exception, and the vendor's codes that it carries."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+
+class Code(IntEnum):
+    """The ``ACL_ERROR_RT_*`` values in use."""
+
+    PARAM_INVALID = 107000
+    INVALID_DEVICEID = 107001
+    CONTEXT_NULL = 107002
+    STREAM_CONTEXT = 107003
+    EVENT_TIMESTAMP_INVALID = 107006
+    ADDR_UNALIGNED = 107008
+    INVALID_HANDLE = 107017
+    WAIT_TIMEOUT = 107019
+    TASK_TIMEOUT = 107020
+    STREAM_ABORT = 107023
+    FEATURE_NOT_SUPPORT = 207000
+    MEMORY_ALLOCATION = 207001
+    NO_PERMISSION = 207006
+    NO_EVENT_RESOURCE = 207007
+    NO_STREAM_RESOURCE = 207008
+    NO_NOTIFY_RESOURCE = 207009
+    INTERNAL_ERROR = 507000
+    AICORE_EXCEPTION = 507015
+    STREAM_SYNC_TIMEOUT = 507046
+    EVENT_SYNC_TIMEOUT = 507047
+
+
+class EmuError(Exception):
+    """A call or a stream task failed. ``code`` is the number that the vendor's runtime would return."""
+
+    __module__ = "emu"
+    _task: tuple[int, int, tuple[str, int] | None] | None = None  # the failed task's device, stream and source line
+
+    def __init__(self, message: str, code: int = Code.PARAM_INVALID) -> None:
+        super().__init__(message)
+        self.code = int(code)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, self.__dict__

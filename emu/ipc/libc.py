@@ -1,0 +1,25 @@
+"""The libc calls that neither Python nor posix_ipc offers in the form we need."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import time
+from ctypes import c_int, c_long, c_size_t, c_void_p
+
+blocking = ctypes.CDLL(None, use_errno=True)  # releases the GIL
+quick = ctypes.PyDLL(None)  # keeps the GIL: only for calls that cannot block
+
+blocking.mmap.restype = c_void_p
+blocking.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+blocking.munmap.argtypes = [c_void_p, c_size_t]
+blocking.madvise.argtypes = [c_void_p, c_size_t, c_int]
+blocking.sem_open.restype = c_void_p
+
+MAP_FAILED = c_void_p(-1).value
+_TIMESPEC = struct.Struct("ll")
+
+
+def timespec_in(seconds: float, clock: int) -> bytes:
+    """The ``struct timespec`` of the moment that lies ``seconds`` ahead on ``clock``."""
+    return _TIMESPEC.pack(*divmod(time.clock_gettime_ns(clock) + int(seconds * 1e9), 1_000_000_000))

@@ -1,0 +1,93 @@
+"""A condition variable for processes that may die: a mutex, and a table of who sleeps for what.
+
+A sleeper leaves a tag and the id of its own semaphore. Whoever changes the guarded state takes the entries with that
+tag out, and posts their semaphores. Nobody can take another's wake-up, and a sleeper that died holds nobody up.
+A wake-up is only a hint, so a table that a death left with a torn or doubled entry does no harm.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from emu.errors import Code, EmuError
+from emu.ipc.mutex import MUTEX_BYTES, Mutex
+from emu.ipc.names import MissingName, Uid
+from emu.ipc.segment import Segment
+from emu.ipc.semaphore import Semaphore
+
+CAPACITY = 2040
+_COUNT = MUTEX_BYTES // 8
+_FIRST = _COUNT + 1  # an entry is two words: tag << 16 | rank, and job << 32 | serial
+
+Sleeper = tuple[int, int]  # rank, and job << 32 | serial
+
+
+class ParkingLot(Mutex):
+    """Hold the mutex around every method. Tags have at most 48 bits."""
+
+    size = 8 * (_FIRST + 2 * CAPACITY)
+
+    def __init__(self, segment: Segment) -> None:
+        super().__init__(segment)
+        self._words = segment.words
+
+    def park(self, tag: int, bell: Semaphore) -> None:
+        words = self._words
+        count = words[_COUNT]
+        if count == CAPACITY:
+            raise EmuError(f"more than {CAPACITY} threads wait on one device at once", Code.NO_STREAM_RESOURCE)
+        job, rank, serial = bell.uid
+        words[_FIRST + 2 * count] = tag << 16 | rank
+        words[_FIRST + 2 * count + 1] = job << 32 | serial
+        words[_COUNT] = count + 1
+
+    def leave(self, bell: Semaphore) -> None:
+        """Take out ``bell``'s entry, if it still has one."""
+        words = self._words
+        count = words[_COUNT]
+        if count:
+            job, rank, serial = bell.uid
+            for at in range(_FIRST, _FIRST + 2 * count, 2):
+                if words[at + 1] == job << 32 | serial and words[at] & 0xFFFF == rank:
+                    self._remove(at)
+                    return
+
+    def unpark(self, tag: int, most: int = CAPACITY) -> list[Sleeper]:
+        """Take out the sleepers with ``tag``. Pass them to ``wake`` after unlocking."""
+        words = self._words
+        found = []
+        at = _FIRST + 2 * words[_COUNT]
+        while at > _FIRST:
+            at -= 2
+            if words[at] >> 16 == tag:
+                found.append((words[at] & 0xFFFF, words[at + 1]))
+                self._remove(at)
+                if len(found) == most:
+                    break
+        return found
+
+    def _remove(self, at: int) -> None:
+        words = self._words
+        count = words[_COUNT] - 1
+        words[at] = words[_FIRST + 2 * count]
+        words[at + 1] = words[_FIRST + 2 * count + 1]
+        words[_COUNT] = count
+
+
+@functools.lru_cache(maxsize=4096)
+def _bell(rank: int, packed: int) -> Semaphore:
+    return Semaphore.open(Uid(packed >> 32, rank, packed & 0xFFFFFFFF))
+
+
+def wake(sleepers: Iterable[Sleeper]) -> None:
+    for sleeper in sleepers:
+        try:  # noqa: SIM105 (suppress() would double the cost of a wake-up)
+            _bell(*sleeper).give()
+        except MissingName:  # the sleeper's job has ended
+            pass
+
+
+def ring(uid: Uid) -> None:
+    """Post a semaphore known by its id."""
+    wake([(uid.rank, uid.job << 32 | uid.serial)])

@@ -1,0 +1,199 @@
+"""The job's shared table: its settings, and one row per rank."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import json
+import os
+import shlex
+import sys
+import time
+from enum import IntEnum
+
+from emu.errors import Code, EmuError
+from emu.ipc import files
+from emu.ipc.names import EVIDENCE, MissingName, Uid, c_string, explain
+from emu.ipc.namespace import Namespace, job_file
+from emu.ipc.parking import ParkingLot
+from emu.ipc.segment import Segment
+from emu.job.identity import Identity
+from emu.job.settings import Settings
+
+_LAYOUT = 1  # of everything in shared memory; the processes of one job must agree on it
+_DESCRIPTION = slice(128, 4096)  # JSON, written once before anybody joins
+_ROWS = 4096 // 8
+_LAUNCHER_SEAT = 0
+
+
+class Shared(IntEnum):
+    """The job's own words."""
+
+    ROUNDS = 0  # completed exchanges; this and the next change only under the job's lot
+    EXCHANGE_BYTES = 1
+    VERDICTS = 2  # changes whenever a verdict is noted
+    LAST_WATCH = 3  # without a launcher: when a rank last looked for hangs
+    STACK_REQUEST = 4  # changes when the ranks' stacks are wanted
+
+
+class Row(IntEnum):
+    """A rank's words. Each has one writer, and reads as 0 until it is known."""
+
+    STATE = 0
+    PID = 1
+    PID_NAMESPACE = 2
+    MONITOR = 3  # serial of the semaphore that wakes the rank's monitor thread
+    LEFT_AT = 4
+    ARRIVED = 5  # the last exchange that it entered, counted from 1
+    STACK_ANSWER = 6  # the last STACK_REQUEST that it answered
+    # Written by the launcher:
+    CHILD_PID = 7
+    ENDED_AT = 8
+    WAIT_STATUS = 9
+
+
+_ROW_WORDS = 16
+
+
+class State(IntEnum):
+    ABSENT = 0
+    JOINED = 1
+    LEFT = 2
+    FAILED = 3
+
+
+class Job:
+    """One process's handle on a job, as its launcher, one of its ranks, or an observer."""
+
+    def __init__(self, space: Namespace) -> None:
+        self.space = space
+        self.id = space.job
+        self._segment = Segment.open(job_file(self.id), lasting=True)
+        self.words = self._segment.words
+        description = json.loads(c_string(bytes(self._segment.bytes[_DESCRIPTION])) or "{}")
+        if description.get("layout") != _LAYOUT:
+            raise EmuError(f"job {self.id:08x} runs another version of hccl-emu", Code.FEATURE_NOT_SUPPORT)
+        self.size: int = description["size"]
+        self.name: str = description["name"]
+        self.command: str = description["command"]
+        self.started_at: int = description["started_at"]
+        self.launcher_pid: int = description["launcher_pid"]  # 0 without a launcher
+        self.settings = Settings(**description["settings"])
+
+    @classmethod
+    def start(cls, size: int, settings: Settings, *, command: str, launcher: bool) -> Job:
+        """Create a job with a fresh id."""
+        while True:
+            fresh = _Blueprint(int.from_bytes(os.urandom(4), "little"), "", size, settings, command, launcher)
+            space = Namespace.enter(fresh.job, fresh.populate)
+            if fresh.built:
+                break
+            space.leave()
+        if launcher:
+            space.sit(_LAUNCHER_SEAT)
+        return cls(space)
+
+    @classmethod
+    def join(cls, who: Identity) -> Job:
+        """Enter the job that ``who`` names, creating it if no launcher has."""
+        command = shlex.join(sys.argv)
+        if who.job is None:
+            return cls.start(1, Settings.from_environment(os.environ), command=command, launcher=False)
+        populate = None
+        if not who.launched:
+            settings = Settings.from_environment(os.environ)
+            populate = _Blueprint(who.job, who.name, who.size, settings, command, launcher=False).populate
+        try:
+            job = cls(Namespace.enter(who.job, populate))
+        except MissingName:
+            raise EmuError(f"emurun started this process for job {who.name}, which has ended") from None
+        if job.size != who.size:
+            job.space.leave()
+            raise EmuError(f"job {who.name!r} has {job.size} ranks, but this process was told of {who.size}")
+        return job
+
+    @classmethod
+    def observe(cls, job: int) -> Job:
+        """Look at a live job without keeping it alive."""
+        space = Namespace(job)
+        if not space.in_use():
+            raise MissingName(job_file(job))
+        return cls(space)
+
+    def row(self, rank: int) -> memoryview:
+        return self.words[_ROWS + rank * _ROW_WORDS : _ROWS + (rank + 1) * _ROW_WORDS]
+
+    def column(self, field: Row) -> list[int]:
+        return self.words[_ROWS + field :: _ROW_WORDS].tolist()
+
+    def claim(self, rank: int) -> None:
+        """Become ``rank``. Each rank is claimed once in a job's life."""
+        row = self.row(rank)
+        if not self.space.sit(seat_of(rank)) or row[Row.STATE] != State.ABSENT:
+            self.space.leave()
+            holder = f"pid {row[Row.PID]}" if row[Row.PID] else "another process"
+            raise EmuError(
+                f"rank {rank} of job {self.name or f'{self.id:08x}'!r} was already claimed by {holder}. Give each "
+                "process its own RANK (and WORLD_SIZE), or unset EMU_JOB to give this one a job of its own"
+            )
+        row[Row.PID] = os.getpid()
+        row[Row.PID_NAMESPACE] = pid_namespace()
+
+    def is_alive(self, rank: int) -> bool:
+        return self.space.is_seated(seat_of(rank))
+
+    def launcher_is_alive(self) -> bool:
+        return self.space.is_seated(_LAUNCHER_SEAT)
+
+    def lot(self) -> ParkingLot:
+        """The lot that guards exchanges."""
+        return ParkingLot.open(_lot_id(self.id), lasting=True)
+
+    def file(self, what: str) -> str:
+        """The name of one of the job's evidence files."""
+        return f"{EVIDENCE}{self.id:08x}-{what}"
+
+
+def seat_of(rank: int) -> int:
+    return _LAUNCHER_SEAT + 1 + rank
+
+
+def pid_namespace() -> int:
+    """Pids mean the same only to processes that agree on this."""
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def _lot_id(job: int) -> Uid:
+    return Uid(job, 0xFFFFFFFF, 0)
+
+
+@dataclasses.dataclass
+class _Blueprint:
+    job: int
+    name: str
+    size: int
+    settings: Settings
+    command: str
+    launcher: bool
+    built: bool = False
+
+    def populate(self, fd: int) -> None:
+        description = {
+            "layout": _LAYOUT,
+            "size": self.size,
+            "name": self.name[:80],  # cut so that they fit even when every character is escaped
+            "command": self.command[:200],
+            "started_at": time.monotonic_ns(),
+            "launcher_pid": os.getpid() if self.launcher else 0,
+            "settings": dataclasses.asdict(self.settings),
+        }
+        text = json.dumps(description).encode()
+        try:
+            if len(text) >= _DESCRIPTION.stop - _DESCRIPTION.start:
+                raise OSError(errno.E2BIG, "its settings are too long")
+            os.posix_fallocate(fd, 0, 8 * (_ROWS + self.size * _ROW_WORDS))
+        except OSError as error:
+            raise explain(error, "a job") from None
+        files.write(job_file(self.job), text, _DESCRIPTION.start)
+        ParkingLot.create(_lot_id(self.job), lasting=True)
+        self.built = True

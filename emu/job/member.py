@@ -1,0 +1,184 @@
+"""This process as one rank of a job, and the one function in which it blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import ClassVar, Protocol
+
+from emu.errors import Code, EmuError
+from emu.ipc import libc
+from emu.ipc.mutex import Mutex
+from emu.ipc.names import UidSource
+from emu.job.board import Actor, Board
+from emu.job.job import Job, Row, Shared, State
+from emu.job.settings import DEVICES_PER_SERVER
+from emu.job.texts import TextWriter
+from emu.job.waits import LockWait, Wait
+
+# Sleepers are woken by whoever ends their wait. This only covers one that died between its unlock and its post.
+_BACKSTOP = 2.0
+_RETRY = 0.005
+_YIELD_NS = 100_000
+_sched_yield = libc.blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
+_VERDICTS = int(Shared.VERDICTS)
+
+
+class Judge(Protocol):
+    """The hook through which waits are diagnosed."""
+
+    def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
+        """The error to end the actor's posted wait with, if it was found unable to finish."""
+
+    def timed_out(self, actor: Actor, wait: Wait) -> EmuError:
+        """Explain why a stream's posted wait expired."""
+
+
+class _NoJudge:
+    def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
+        return None
+
+    def timed_out(self, actor: Actor, wait: Wait) -> EmuError:
+        return wait.expired()
+
+
+class _ThreadState(threading.local):
+    actor: Actor | None = None  # on a stream's worker
+    device: int | None = None
+
+
+class Member:
+    _all: ClassVar[weakref.WeakSet[Member]] = weakref.WeakSet()
+
+    def __init__(self, job: Job, rank: int) -> None:
+        job.claim(rank)
+        self.job = job
+        self.rank = rank
+        self.server = rank // DEVICES_PER_SERVER
+        self.row = job.row(rank)
+        self.new_uid = UidSource(job.id, rank)
+        self.texts = TextWriter(job.file(f"texts-{rank}"))
+        try:
+            self.board = Board(job.file(f"board-{rank}"), self.new_uid)
+        except EmuError:
+            job.space.leave()
+            raise
+        self.judge: Judge = _NoJudge()
+        self.thread = _ThreadState()
+        self.stream_ids = itertools.count()
+        self.task_ids = itertools.count()
+        self.refusal = ""  # why this process can no longer use its handles
+        self._idents = itertools.count(int.from_bytes(os.urandom(7), "little") + 1)
+        self._all.add(self)
+        self.row[Row.STATE] = State.JOINED
+
+    def new_ident(self) -> int:
+        """A number for a notify or an event, which no other in any job has."""
+        return next(self._idents)
+
+    def check(self) -> None:
+        if self.refusal:
+            raise EmuError(self.refusal, Code.INVALID_HANDLE)
+
+    def block(self, wait: Wait) -> None:
+        """Wait. Every wait of the emulator comes here, so each shows on the board and can time out or be ended."""
+        own = self.thread.actor
+        actor = own or self.board.take()
+        try:
+            if wait.looks_blocked():
+                _yield_briefly(actor, wait)
+            if not wait.attempt(actor.bell):
+                if own is None:
+                    actor.introduce()
+                self._sleep(actor, wait)
+        except BaseException:
+            wait.abandon(actor.bell)
+            raise
+        finally:
+            if own is None:
+                self.board.give_back(actor)
+
+    def _sleep(self, actor: Actor, wait: Wait) -> None:
+        words = self.job.words
+        verdicts = words[_VERDICTS]
+        since = monotonic_ns()
+        left = timeout = wait.timeout
+        posted = -1
+        try:
+            while True:
+                if posted != wait.target:
+                    # Posting only on a change lets observers tell "still the same wait" from the board alone.
+                    posted = wait.target
+                    bell = actor.sleeps_on = wait.semaphore or actor.bell
+                    actor.post(
+                        since, timeout, wait.kind, wait.by_default, wait.site, wait.name, wait.ident, posted,
+                        *wait.home, wait.index, *bell.uid,
+                    )  # fmt: skip
+                if actor.interruption:
+                    raise actor.interruption
+                bell.sleep(min(left, _BACKSTOP if posted else _RETRY))
+                if words[_VERDICTS] != verdicts:
+                    # Before the attempt: a peer that fails on the same verdict goes on, and may release us.
+                    verdicts = words[_VERDICTS]
+                    if error := self.judge.verdict(actor, wait):
+                        raise error
+                if wait.attempt(actor.bell):
+                    return
+                left = timeout - (monotonic_ns() - since) / 1e9
+                if left <= 0:
+                    raise self.judge.timed_out(actor, wait) if wait.code == Code.TASK_TIMEOUT else wait.expired()
+        finally:
+            actor.clear()
+
+    @contextlib.contextmanager
+    def holding(self, mutex: Mutex, site: int = 0) -> Iterator[None]:
+        if not mutex.take(0):
+            self.block(LockWait(mutex, site))
+        try:
+            yield
+        finally:
+            mutex.give()
+
+    def leave(self, *, failed: bool = False) -> None:
+        """Stop being the rank. Mappings stay valid, here and in importers."""
+        if not self.refusal:
+            self.refusal = f"rank {self.rank} has left its job"
+            self.row[Row.LEFT_AT] = time.monotonic_ns()
+            self.row[Row.STATE] = State.FAILED if failed else State.LEFT
+            self.job.space.leave()
+
+
+def _yield_briefly(actor: Actor, wait: Wait) -> None:
+    """Put off sleeping for a moment: a peer's answer often comes sooner than the kernel could wake us.
+
+    On a busy machine a yield costs a whole time slice, so each failure doubles the number of waits that skip this.
+    """
+    if actor.yields_to_skip:
+        actor.yields_to_skip -= 1
+        return
+    deadline = monotonic_ns() + _YIELD_NS
+    while True:
+        _sched_yield()
+        if monotonic_ns() > deadline:
+            actor.yields_failed = min(actor.yields_failed + 1, 8)
+            actor.yields_to_skip = (1 << actor.yields_failed) - 1
+            return
+        if not wait.looks_blocked():
+            actor.yields_failed = 0
+            return
+
+
+def _disown_in_child() -> None:
+    for member in Member._all:
+        member.refusal = (
+            f"this process was forked from rank {member.rank}, and cannot use its devices, streams or buffers"
+        )
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,53 @@
+"""What every object of a device needs to know about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from emu.errors import Code, EmuError
+from emu.job.member import Member
+
+MAX_NAME_BYTES = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One device of one process."""
+
+    member: Member
+    device: int
+
+    @property
+    def physical(self) -> int:
+        """Equal for all processes that open the same device."""
+        return self.member.server << 8 | self.device
+
+    def require_current(self, what: str) -> None:
+        """Refuse a thread whose device is not this one."""
+        self.member.check()
+        current = self.member.thread.device
+        if current != self.device:
+            has = "has no device" if current is None else f"is on device {current}"
+            raise EmuError(
+                f"this thread {has}, but {what} is on device {self.device}; call emu.device({self.device}) first",
+                Code.CONTEXT_NULL if current is None else Code.STREAM_CONTEXT,
+            )
+
+
+def checked_name(name: str | None) -> str:
+    if name is None:
+        return ""
+    if not isinstance(name, str) or len(name.encode(errors="backslashreplace")) > MAX_NAME_BYTES:
+        raise EmuError(f"a name is a string of at most {MAX_NAME_BYTES} bytes, not {name!r:.60}")
+    return name.replace("\0", " ").encode(errors="backslashreplace").decode()
+
+
+class Handle:
+    """An object that means something only in the process that made or opened it."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> str:
+        kind = type(self).__name__
+        hint = "; pass the key from its export() instead" if hasattr(self, "export") else ""
+        raise TypeError(f"a {kind} cannot be pickled or copied{hint}")

@@ -1,0 +1,91 @@
+"""Source lines and names, stored once per rank so that records can refer to them by number."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from types import FrameType
+from typing import NamedTuple
+
+from emu.errors import EmuError
+from emu.ipc import files
+
+PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIMIT = 4 << 20  # bytes per rank; texts past it read as unknown
+UNKNOWN = 0
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+class TextWriter:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._lock = threading.RLock()
+        self._end = 1  # no text starts at UNKNOWN
+        self._texts: dict[str, int] = {"": UNKNOWN}
+        self._sites: dict[tuple[str, int], int] = {}
+
+    def intern(self, text: str) -> int:
+        found = self._texts.get(text)
+        if found is not None:
+            return found
+        data = text.replace("\0", " ").encode(errors="backslashreplace") + b"\0"
+        with self._lock:
+            at = self._end
+            if at + len(data) > _LIMIT:
+                return UNKNOWN
+            self._end += len(data)
+        try:
+            files.write(self._name, data, at)
+        except EmuError:  # /dev/shm is full; an allocation will say so
+            return UNKNOWN
+        self._texts[text] = at
+        return at
+
+    def line(self, site: int) -> Line | None:
+        return TextReader(self._name).line(site)
+
+    def caller(self) -> int:
+        """The innermost line of this thread's stack that is the user's."""
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if not file.startswith(PACKAGE_DIR):
+                key = (file, frame.f_lineno)
+                site = self._sites.get(key)
+                if site is None:
+                    site = self._sites[key] = self.intern(f"{absolute(file)}:{key[1]}")
+                return site
+            frame = frame.f_back
+        return UNKNOWN
+
+
+class TextReader:
+    """A rank's texts as they stood at the first look."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._data: bytes | None = None
+
+    def text(self, at: int) -> str:
+        if at == UNKNOWN:
+            return ""
+        if self._data is None:
+            self._data = files.read(self._name)
+        return self._data[at : max(at, self._data.find(b"\0", at))].decode(errors="replace")
+
+    def line(self, at: int) -> Line | None:
+        file, _, number = self.text(at).rpartition(":")
+        return Line(file, int(number)) if number.isdigit() else None
+
+
+def absolute(file: str) -> str:
+    """A code object's file name, made to mean the same in another process."""
+    return file if file.startswith("<") else os.path.abspath(file)

@@ -1,0 +1,110 @@
+"""What a primitive tells ``Member.block`` about one wait."""
+
+from __future__ import annotations
+
+import math
+
+from emu.errors import Code, EmuError
+from emu.ipc.mutex import Mutex
+from emu.ipc.names import Uid
+from emu.ipc.parking import ParkingLot, Sleeper, wake
+from emu.ipc.semaphore import Semaphore
+from emu.job.board import WaitKind
+
+# A lock is held for microseconds. One that is held longer belongs to a rank that is stopped or starved, and
+# the wait for it must honour timeouts like any other.
+LOCK_PATIENCE = 0.05
+
+
+class Wait:
+    """The fields are those of ``board.Posted``."""
+
+    kind: WaitKind
+    code = Code.TASK_TIMEOUT  # of the error when it times out or is found stuck
+    timeout = math.inf
+    by_default = False
+    site = 0
+    name = 0
+    ident = 0
+    home = Uid(0, 0, 0)
+    index = 0
+    target = 0
+    semaphore: Semaphore | None = None  # to sleep on instead of the actor's own
+
+    def looks_blocked(self) -> bool:
+        """A guess, without the lock, that an attempt would fail now but might not in some microseconds."""
+        return False
+
+    def attempt(self, bell: Semaphore) -> bool:
+        """Finish the wait if that is possible. If not, set ``target`` and see to it that ``bell`` will be posted.
+
+        With ``target`` 0, nothing need be posted: the next attempt follows shortly.
+        """
+        raise NotImplementedError
+
+    def abandon(self, bell: Semaphore) -> None:
+        """Undo what the attempts arranged."""
+
+    def describe(self) -> str:
+        """What it waits for, to follow "waiting for"."""
+        raise NotImplementedError
+
+    def expired(self) -> EmuError:
+        return EmuError(f"timed out after {self.timeout:g} s waiting for {self.describe()}", self.code)
+
+
+class ParkedWait(Wait):
+    """A wait on shared state that a parking lot guards."""
+
+    lot: ParkingLot
+    tag: int
+    _parked = False
+
+    def advance(self) -> list[Sleeper] | None:
+        """With the lot locked: finish and return whom to wake, or set ``target`` and return None."""
+        raise NotImplementedError
+
+    def withdraw(self) -> None:
+        """With the lot locked: undo what ``advance`` did."""
+
+    def attempt(self, bell: Semaphore) -> bool:
+        lot = self.lot
+        if not lot.take(LOCK_PATIENCE):
+            self.target = 0
+            return False
+        try:
+            if self._parked:
+                lot.leave(self.semaphore or bell)
+            sleepers = self.advance()
+            if sleepers is None:
+                self._parked = True
+                lot.park(self.tag, self.semaphore or bell)
+                return False
+        finally:
+            lot.give()
+        if sleepers:
+            wake(sleepers)
+        return True
+
+    def abandon(self, bell: Semaphore) -> None:
+        if self._parked and self.lot.take(10 * LOCK_PATIENCE):
+            try:
+                self.lot.leave(self.semaphore or bell)
+                self.withdraw()
+            finally:
+                self.lot.give()
+
+
+class LockWait(Wait):
+    kind = WaitKind.LOCK
+
+    def __init__(self, mutex: Mutex, site: int) -> None:
+        self._mutex = mutex
+        self.site = site
+        self.home = Uid.find(mutex.segment.name)
+
+    def attempt(self, bell: Semaphore) -> bool:
+        return self._mutex.take(LOCK_PATIENCE)
+
+    def describe(self) -> str:
+        return f"the lock of {self._mutex.segment.name}"

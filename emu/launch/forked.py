@@ -1,0 +1,131 @@
+"""Running a Python program in a fork of the launcher, so that it cannot tell that no new interpreter started."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import ctypes
+import importlib.machinery
+import io
+import os
+import runpy
+import sys
+import threading
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from emu.errors import EmuError
+from emu.job.texts import PACKAGE_DIR
+from emu.runtime import api
+
+
+@dataclass(frozen=True)
+class Plan:
+    how: str  # "-m", "-c", or "" for a script
+    target: str
+    arguments: Sequence[str]
+
+    @property
+    def import_root(self) -> str:
+        """What Python would put first on ``sys.path``."""
+        return {"-m": os.getcwd(), "-c": ""}.get(self.how, os.path.dirname(os.path.realpath(self.target)))
+
+    def shadows_loaded_module(self) -> bool:
+        """Whether the program has, say, a ``queue.py`` of its own, which a fork would never import."""
+        root = self.import_root or "."
+        if os.path.abspath(root) == os.path.dirname(PACKAGE_DIR.rstrip(os.sep)):
+            return False
+        return any(
+            os.path.isfile(f"{root}/{name}.py") or os.path.isfile(f"{root}/{name}/__init__.py")
+            for name in list(sys.modules)
+            if "." not in name and name != "__main__"
+        )
+
+    def run(self) -> NoReturn:
+        run_as_main(self._execute)
+
+    def _execute(self) -> None:
+        main = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=importlib.machinery.BuiltinImporter)
+        sys.modules["__main__"] = main
+        sys.argv = [self.how or self.target, *self.arguments]
+        sys.orig_argv = [sys.executable, *filter(None, [self.how]), self.target, *self.arguments]
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = self.import_root
+        if self.how == "-m":
+            runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]  # what the interpreter calls
+        elif self.how == "-c":
+            exec(compile(self.target, "<string>", "exec", dont_inherit=True), vars(main))
+        else:
+            path = os.path.join(os.getcwd(), self.target)
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def plan(arguments: Sequence[str]) -> Plan | None:
+    """How to run ``python ARGUMENTS`` in a fork; None if that takes an interpreter of its own."""
+    first, *rest = arguments or ["-"]
+    if first in ("-m", "-c") and rest:
+        return Plan(first, rest[0], rest[1:])
+    if first.startswith("-"):
+        return None
+    if not os.path.exists(first):
+        raise EmuError(f"cannot run {first!r}: no such file")
+    return Plan("", first, rest) if first.endswith(".py") and os.path.isfile(first) else None
+
+
+def run_as_main(body: Callable[[], object]) -> NoReturn:
+    """Call ``body``, then end the process as the interpreter would: threads, atexit, flushing and all."""
+    _reopen_standard_streams()
+    if random := sys.modules.get("numpy.random"):  # the random module reseeds itself after a fork
+        random.seed()
+    preloaded = {name: module for name, module in sys.modules.items() if name not in ("__main__", "builtins", "sys")}
+    status = _status_of(body)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # Tearing down the launcher's modules would copy every page that we share with it, which takes longer than
+    # the rest of a short rank's life. Python skips the modules that it cannot find.
+    for name in preloaded:
+        sys.modules.pop(name, None)
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError("Py_Exit returned")
+
+
+def _status_of(body: Callable[[], object]) -> int:
+    try:
+        body()
+    except SystemExit as request:
+        status = request.code or 0 if isinstance(request.code, int | None) else 1
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        if status & 0xFF:
+            api.fail(request)
+        return status & 0xFF
+    except BaseException as error:
+        traceback = error.__traceback__
+        while traceback and traceback.tb_frame.f_code.co_filename == __file__:
+            traceback = traceback.tb_next
+        failure = error.with_traceback(traceback)
+    else:
+        return 0
+    sys.excepthook(type(failure), failure, traceback)
+    api.fail(failure)
+    return 130 if isinstance(failure, KeyboardInterrupt) else 1
+
+
+def _reopen_standard_streams() -> None:
+    """The launcher's stream objects remember what its descriptors were, such as seekable."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        old = getattr(sys, f"__{name}__")
+        raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
+        raw.name = f"<{name}>"
+        # Unbuffered, as PYTHONUNBUFFERED makes other ranks: one that is killed has lost no output.
+        stream = io.TextIOWrapper(
+            raw if fd else io.BufferedReader(raw), old and old.encoding, old and old.errors, write_through=True
+        )
+        stream.mode = raw.mode[0]  # type: ignore[misc]
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)

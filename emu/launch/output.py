@@ -1,0 +1,86 @@
+"""Ranks' output, passed on a whole line at a time."""
+
+from __future__ import annotations
+
+import os
+import select
+from typing import Protocol
+
+from emu.errors import EmuError
+
+STDOUT, STDERR = 1, 2
+_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+MAX_LINE_BYTES = 16 << 20  # a longer line is passed on in pieces
+
+
+class Output(Protocol):
+    def write(self, rank: int, fd: int, data: bytes) -> None:
+        """Take what a rank wrote to ``STDOUT`` or ``STDERR``; no data means that it has closed it."""
+
+    def idle(self) -> None:
+        """No rank has written for a moment."""
+
+
+class Terminal:
+    """The launcher's own stdout and stderr, and optionally a folder with a copy per rank."""
+
+    def __init__(self, size: int, *, tag: bool = False, folder: str | None = None) -> None:
+        self._tag = tag
+        self._folder = folder
+        self._unfinished: dict[tuple[int, int], bytearray] = {}
+        self._open_line: dict[int, tuple[int, int]] = {}  # by destination: whose line it is in the middle of
+        shared = os.path.sameopenfile(STDOUT, STDERR)
+        self._destination = {STDOUT: STDOUT, STDERR: STDOUT if shared else STDERR}
+        if folder is not None:
+            try:
+                for rank in range(size):
+                    os.makedirs(f"{folder}/rank.{rank}", exist_ok=True)
+                    for name in _NAMES.values():
+                        open(f"{folder}/rank.{rank}/{name}", "wb").close()
+            except OSError as error:
+                raise EmuError(f"--output-filename: cannot write {error.filename}: {error.strerror}") from None
+
+    def write(self, rank: int, fd: int, data: bytes) -> None:
+        if self._folder is not None:
+            with open(f"{self._folder}/rank.{rank}/{_NAMES[fd]}", "ab") as copy:
+                copy.write(data)
+        held = self._unfinished.setdefault((rank, fd), bytearray())
+        held += data
+        if not data or len(held) > MAX_LINE_BYTES:
+            self._pass_on(rank, fd, len(held))
+        elif b"\n" in data:
+            self._pass_on(rank, fd, held.rindex(b"\n") + 1)
+
+    def idle(self) -> None:
+        """Show prompts and progress bars to a person. In a file, only whole lines will do."""
+        for (rank, fd), held in self._unfinished.items():
+            if held and os.isatty(fd):
+                self._pass_on(rank, fd, len(held))
+
+    def end_line(self) -> None:
+        """Make way for the launcher's own words."""
+        if self._open_line.pop(self._destination[STDERR], None):
+            _write_all(STDERR, b"\n")
+
+    def _pass_on(self, rank: int, fd: int, length: int) -> None:
+        if not length:
+            return
+        held = self._unfinished[rank, fd]
+        text = bytes(held[:length])
+        del held[:length]
+        previous = self._open_line.pop(self._destination[fd], None)
+        if not text.endswith(b"\n"):
+            self._open_line[self._destination[fd]] = (rank, fd)
+        if self._tag:
+            tag = f"[1,{rank}]<{_NAMES[fd]}>: ".encode()
+            text = tag * (previous != (rank, fd)) + text[:-1].replace(b"\n", b"\n" + tag) + text[-1:]
+        _write_all(fd, b"\n" * (previous not in (None, (rank, fd))) + text)
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:  # somebody who shares the descriptor made it non-blocking
+            select.select([], [fd], [])

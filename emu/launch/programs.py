@@ -1,0 +1,66 @@
+"""From a command line to the function that a new process calls to become that program."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from emu.errors import EmuError
+from emu.launch import forked
+
+# Read once, as the interpreter or NumPy loads: a fork cannot honour a new value.
+_READ_AT_START = re.compile(r"(PYTHON|LD_|LC_|MALLOC_|NPY_|OMP_|OPENBLAS_|MKL_).*|LANG|TZ")
+
+
+@dataclass(frozen=True)
+class Program:
+    """What some consecutive ranks run."""
+
+    count: int
+    enter: Callable[[], NoReturn]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def program_for(count: int, command: Sequence[str], environment: Mapping[str, str]) -> Program:
+    """``command`` is an executable, ``script.py`` or ``-m module``, with its arguments."""
+    name, *arguments = command
+    if name == "-m" or name.endswith(".py"):
+        path = shutil.which(name) if name != "-m" and not os.path.exists(name) else None
+        name, arguments = sys.executable, [path or name, *arguments]
+    search = environment.get("PATH", os.environ.get("PATH", os.defpath))
+    executable = shutil.which(name, path=f"{search}{os.pathsep}.")
+    if executable is None:
+        raise EmuError(f"cannot run {name!r}: {'it is not executable' if os.path.exists(name) else 'no such program'}")
+    if _is_this_python(executable) and (plan := forked.plan(arguments)) and _can_fork(plan, environment):
+        return Program(count, plan.run, environment)
+    return Program(count, functools.partial(_execute, executable, [name, *arguments]), environment)
+
+
+def _is_this_python(executable: str) -> bool:
+    """The same binary is not enough: the folder that it is called from chooses the virtual environment."""
+    folder, ours = (os.path.dirname(os.path.abspath(path)) for path in (executable, sys.executable))
+    return os.path.samefile(executable, sys.executable) and os.path.samefile(folder, ours)
+
+
+def _can_fork(plan: forked.Plan, environment: Mapping[str, str]) -> bool:
+    changed = any(
+        _READ_AT_START.fullmatch(name) and os.environ.get(name) != value for name, value in environment.items()
+    )
+    return not changed and not plan.shadows_loaded_module() and len(os.listdir("/proc/self/task")) == 1
+
+
+def _execute(executable: str, argv: Sequence[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would pass that on
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(executable, list(argv))
+    except OSError as error:
+        os.write(2, os.fsencode(f"emurun: cannot run {executable}: {error.strerror}\n"))
+        os._exit(126)

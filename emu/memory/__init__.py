@@ -1,0 +1,1 @@
+"""Device memory: allocation, sharing by name map, element types and reduction."""

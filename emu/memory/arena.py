@@ -1,0 +1,67 @@
+"""A segment of device memory that many allocations share, so that they cost neither descriptors nor mappings."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from typing import ClassVar
+
+import numpy as np
+
+from emu.ipc.mutex import Mutex
+from emu.ipc.names import DEVICE_MEMORY, Uid
+from emu.ipc.segment import PAGE, Segment, round_up
+
+ARENA_BYTES = 256 << 20  # of address space; only what is allocated is backed
+ALIGNMENT = 64
+
+
+class Arena:
+    """The first page holds the mutex that makes reductions into the arena atomic."""
+
+    _imported: ClassVar[weakref.WeakValueDictionary[str, Arena]] = weakref.WeakValueDictionary()
+
+    def __init__(self, mutex: Mutex) -> None:
+        self.mutex = mutex
+        self.segment = mutex.segment
+        self.data = np.frombuffer(self.segment.bytes, np.uint8)
+
+    @classmethod
+    def open(cls, name: str) -> Arena:
+        return Arena._imported.get(name) or Arena._imported.setdefault(name, Arena(Mutex(Segment.open(name))))
+
+
+class OwnArena(Arena):
+    """First fit over a sorted list of holes. The caller serializes access."""
+
+    def __init__(self, uid: Uid, at_least: int) -> None:
+        size = PAGE + max(ARENA_BYTES, round_up(at_least, PAGE))
+        super().__init__(Mutex.initialize(Segment.create(f"{DEVICE_MEMORY}{uid}", size, reserve=PAGE)))
+        self._holes = [(PAGE, size)]  # start and end
+
+    @property
+    def is_empty(self) -> bool:
+        return self._holes == [(PAGE, self.segment.size)]
+
+    def take(self, size: int) -> int | None:
+        """The offset of ``size`` bytes of backed memory, or None if no hole is that large."""
+        for index, (start, end) in enumerate(self._holes):
+            if end - start >= size:
+                self.segment.reserve(start, size)
+                self._holes[index : index + 1] = [(start + size, end)] if start + size < end else []
+                return start
+        return None
+
+    def give_back(self, offset: int, size: int) -> None:
+        start, end = offset, offset + size
+        first = last = bisect.bisect(self._holes, (start, end))
+        if first and self._holes[first - 1][1] == start:
+            first -= 1
+            start = self._holes[first][0]
+        if last < len(self._holes) and self._holes[last][0] == end:
+            end = self._holes[last][1]
+            last += 1
+        self._holes[first:last] = [(start, end)]
+        # Only pages that touch this range can have become wholly free.
+        start, end = max(start, offset // PAGE * PAGE), min(end, round_up(offset + size, PAGE))
+        self.segment.release(start, end - start)

@@ -1,0 +1,181 @@
+"""Buffers: typed, one-dimensional views of device memory."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from emu.errors import Code, EmuError
+from emu.job.place import Handle, Place
+from emu.memory.dtypes import as_dtype
+from emu.memory.heap import Heap
+from emu.memory.reduce import Array, Combine
+from emu.memory.region import Allocation, Imported, Region
+
+_REDUCE_BLOCK = 1 << 20  # bytes reduced per turn at the arena's mutex
+
+
+class Buffer(Handle):
+    """A 1-D array in device memory. Slices are views."""
+
+    __slots__ = ("__weakref__", "_array", "_offset", "_region")
+
+    def __init__(self, region: Region, offset: int, nbytes: int, dtype: np.dtype[Any]) -> None:
+        self._region = region
+        self._offset = offset  # in the arena
+        self._array: Array = region.arena.data[offset : offset + nbytes].view(dtype)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    @property
+    def name(self) -> str | None:
+        return self._region.name or None
+
+    def __len__(self) -> int:
+        return self._array.size
+
+    def __getitem__(self, index: slice) -> Buffer:
+        if not isinstance(index, slice):
+            raise EmuError(f"a Buffer takes slices only, not {index!r:.60}; numpy() gives its values")
+        start, stop, step = index.indices(self._array.size)
+        if step != 1:
+            raise EmuError(f"a view of device memory is contiguous, so its step is 1, not {step}")
+        itemsize = self._array.itemsize
+        return Buffer(self._region, self._offset + start * itemsize, max(0, stop - start) * itemsize, self.dtype)
+
+    def view(self, dtype: DTypeLike) -> Buffer:
+        """The same bytes as another type."""
+        new = as_dtype(dtype)
+        if self.nbytes % new.itemsize:
+            raise EmuError(f"{self.nbytes} bytes are not a whole number of {new} elements")
+        if self._offset % new.alignment:
+            raise EmuError(f"this view does not start at a multiple of {new.alignment} bytes", Code.ADDR_UNALIGNED)
+        return Buffer(self._region, self._offset, self.nbytes, new)
+
+    def numpy(self) -> Array:
+        """A copy of the contents, now. It waits for no stream."""
+        return self._use().copy()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        raise TypeError("a Buffer is in device memory; numpy() copies it to the host")
+
+    def write(self, array: ArrayLike) -> None:
+        """Replace the contents, now, with as many values from the host. It waits for no stream."""
+        values = host_values(array)
+        if values.size != self.size:
+            raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
+        self._use()[...] = _converted(values, self.dtype)
+
+    def export(self, allow: Iterable[int] | None = None) -> str:
+        """The key with which other processes open this range. With ``allow``, only those pids may."""
+        return self._region.export(self._offset, self.nbytes, self.dtype.name, allow)
+
+    def free(self) -> None:
+        """Free the allocation at once: tasks that still use it fail. On an importer, only close the import."""
+        if (self._offset, self.nbytes) != (self._region.offset, self._region.nbytes):
+            raise EmuError("this is a view of part of a buffer; call free() on the whole one")
+        self._region.free()
+
+    def _use(self) -> Array:
+        self._region.check()
+        return self._array
+
+    def __repr__(self) -> str:
+        return f"<buffer{f' {self.name!r}' if self.name else ''} of {self.size} {self.dtype}>"
+
+
+def allocate(heap: Heap, count: int, dtype: DTypeLike, name: str) -> Buffer:
+    kind = as_dtype(dtype)
+    try:
+        nbytes = operator.index(count) * kind.itemsize
+    except TypeError:
+        nbytes = -1
+    if nbytes < 0:
+        raise EmuError(f"a buffer is 1-D, and its length a whole number from 0, not {count!r:.60}")
+    region = Allocation(heap, nbytes, name)
+    return Buffer(region, region.offset, nbytes, kind)
+
+
+def open_memory(place: Place, key: str) -> Buffer:
+    region = Imported(place, key)
+    return Buffer(region, region.offset, region.nbytes, as_dtype(region.dtype))
+
+
+def host_values(array: ArrayLike) -> Array:
+    """Numbers from the host, flattened in C order."""
+    try:
+        values = np.asarray(array).reshape(-1)
+    except (TypeError, ValueError) as error:
+        raise EmuError(f"expected an array of numbers: {error}") from None
+    as_dtype(values.dtype)
+    return values
+
+
+def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Floats may be rounded; a conversion that would change a value in any other way is refused."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        raise EmuError(f"cannot write complex values to a buffer of {dtype}")
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(dtype)
+    if dtype.kind in "biu" and not np.array_equal(converted, values):
+        raise EmuError(f"these {values.dtype} values do not all fit {dtype}; convert them with astype() first")
+    return converted
+
+
+def check_pair(verb: str, dst: Buffer, src: Buffer) -> None:
+    """The bounds check of every copy and reduction."""
+    for buffer in (dst, src):
+        check_buffer(verb, buffer)
+    if dst._array.size != src._array.size:
+        raise EmuError(f"cannot {verb} {src!r} into {dst!r}: the lengths differ. Slice the longer one")
+    if dst._array.dtype != src._array.dtype:
+        raise EmuError(f"cannot {verb} {src!r} into {dst!r}: the types differ. view() reinterprets the bytes")
+
+
+def check_buffer(verb: str, buffer: Buffer) -> None:
+    if not isinstance(buffer, Buffer):
+        raise EmuError(f"{verb} takes device buffers, not {type(buffer).__name__}; dev.array() makes one")
+    buffer._region.check()
+
+
+def copy(dst: Buffer, src: Buffer) -> None:
+    to, values = dst._use(), src._use()
+    to[...] = values.copy() if _overlap(dst, src) else values
+
+
+def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
+    """Atomic per element against other reductions, from any process."""
+    to, values = dst._use(), src._use()
+    if _overlap(dst, src):
+        values = values.copy()
+    member, mutex = dst._region.place.member, dst._region.arena.mutex
+    step = _REDUCE_BLOCK // to.itemsize
+    with np.errstate(all="ignore"):
+        for start in range(0, to.size, step):
+            with member.holding(mutex, site):
+                combine(to[start : start + step], values[start : start + step])
+
+
+def _overlap(a: Buffer, b: Buffer) -> bool:
+    # By name, since NumPy cannot see that two mappings show the same memory.
+    return (
+        a._offset < b._offset + b._array.nbytes
+        and b._offset < a._offset + a._array.nbytes
+        and a._region.arena.segment.name == b._region.arena.segment.name
+    )

@@ -1,0 +1,122 @@
+"""Allocations, and the name maps through which other processes open ranges of them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+
+from emu.errors import Code, EmuError
+from emu.ipc.names import MissingName, Uid, c_string
+from emu.job.keys import Grant, open_key, withdrawn
+from emu.job.place import MAX_NAME_BYTES, Place
+from emu.memory.arena import Arena
+from emu.memory.heap import Heap
+
+MAX_EXPORTS = 1000  # of one allocation, as in the stub
+
+# rt_name_map_stub_t (real name, mapped name, size, valid flag, offset) with size and offset widened to 64 bits;
+# then the owner's device, the dtype and the buffer's name.
+_NAME_MAP = struct.Struct(f"<106s106s4xQi4xQI32s{MAX_NAME_BYTES}s")
+_MAPPED_NAME_AT = 106
+_VALID_FLAG_AT = 224
+
+
+class Region:
+    """The memory behind a buffer and all its views: an allocation, or a range of another process's."""
+
+    def __init__(self, place: Place, arena: Arena, offset: int, nbytes: int, name: str) -> None:
+        self.place = place
+        self.arena = arena
+        self.offset = offset
+        self.nbytes = nbytes
+        self.name = name
+        self.owner = (place.member.job.id, place.member.rank, place.device)
+        self.freed_at: int | None = None  # the site of free()
+
+    def check(self) -> None:
+        """Refuse memory that is no longer ours to touch."""
+        member = self.place.member
+        member.check()
+        if self.freed_at is not None:
+            line = member.texts.line(self.freed_at)
+            raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", Code.INVALID_HANDLE)
+
+    def free(self) -> None:
+        Region.check(self)  # an import can be closed even after its exporter has freed it
+        self.freed_at = self.place.member.texts.caller()
+
+    def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"buffer {self.name!r}" if self.name else "the buffer"
+
+
+class Allocation(Region):
+    """Freed by ``free``, or once no buffer, queued task or export refers to it."""
+
+    _held = False
+
+    def __init__(self, heap: Heap, nbytes: int, name: str) -> None:
+        self._heap = heap
+        self._arena, offset = heap.take(nbytes)
+        super().__init__(heap.place, self._arena, offset, nbytes, name)
+        self._grants: dict[tuple[int, int, str], Grant] = {}
+        self._held = True
+
+    def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
+        self.check()
+        if grant := self._grants.get((offset, nbytes, dtype)):
+            return grant.extend(allow)
+        if len(self._grants) == MAX_EXPORTS:
+            raise EmuError(f"at most {MAX_EXPORTS} ranges of one allocation can be exported", Code.MEMORY_ALLOCATION)
+        real_name = self.arena.segment.name.encode()
+        record = _NAME_MAP.pack(
+            real_name, b"", nbytes, 1, offset, self.place.device, dtype.encode(), self.name.encode()
+        )
+        grant = self._grants[offset, nbytes, dtype] = Grant(self.place.member, "memory", record, allow)
+        struct.pack_into("106s", grant.segment.bytes, _MAPPED_NAME_AT, grant.segment.name.encode())
+        self._heap.exported.add(self)
+        return grant.key
+
+    def free(self) -> None:
+        super().free()
+        for grant in self._grants.values():
+            grant.segment.bytes[_VALID_FLAG_AT] = 0
+            grant.revoke()
+        self._grants.clear()
+        self._heap.exported.discard(self)
+        self._give_back()
+
+    def _give_back(self) -> None:
+        # Not in a forked child or after leaving the job, where the memory is still in others' use.
+        if self._held and not self.place.member.refusal:
+            self._held = False
+            self._heap.give_back(self._arena, self.offset, self.nbytes)
+
+    __del__ = _give_back
+
+
+class Imported(Region):
+    """A range that was opened by key. It outlives its exporter's process, but not its exporter's ``free``."""
+
+    def __init__(self, place: Place, key: str) -> None:
+        self._name_map = open_key(place.member, "memory", key).bytes
+        real_name, _, nbytes, valid, offset, device, dtype, name = _NAME_MAP.unpack_from(self._name_map)
+        uid = Uid.find(c_string(real_name))
+        try:
+            if not valid:
+                raise MissingName(key)
+            super().__init__(place, Arena.open(c_string(real_name)), offset, nbytes, c_string(name))
+        except MissingName:
+            raise withdrawn("memory", f"rank {uid.rank}") from None
+        self.owner = (uid.job, uid.rank, device)
+        self.dtype = c_string(dtype)
+
+    def check(self) -> None:
+        super().check()
+        if not self._name_map[_VALID_FLAG_AT]:
+            raise EmuError(f"{self} was freed by its exporter, rank {self.owner[1]}", Code.INVALID_HANDLE)
+
+    def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
+        raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")

@@ -1,0 +1,1 @@
+"""Signals between streams: the notify pool, and events."""

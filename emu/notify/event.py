@@ -1,0 +1,258 @@
+"""Events: a wait binds to the latest record enqueued before it, and passes if there is none.
+
+Records on different streams can finish in any order, so one counter cannot say which have. Each stream with
+unfinished records holds a *lane*, with counts of the records issued and completed there. A record is a lane and a
+number. A lane's counts never fall, even when another stream takes it over.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from emu.errors import Code, EmuError
+from emu.ipc import files
+from emu.ipc.names import EVENT, MissingName, Uid, c_string
+from emu.ipc.parking import ParkingLot, Sleeper, wake
+from emu.ipc.segment import Segment
+from emu.ipc.semaphore import Semaphore
+from emu.job.board import WaitKind
+from emu.job.keys import Grant, open_key, withdrawn
+from emu.job.place import MAX_NAME_BYTES, Handle, Place
+from emu.job.settings import check_timeout
+from emu.job.waits import ParkedWait
+from emu.notify.pool import Recorder, open_lot
+
+MAX_LANES = 90
+
+_SHARE_INFO = struct.Struct("<i36s38s2x")  # rt_event_share_info_stub_t
+_RECORD_STATUS = struct.Struct("<i")
+NOT_RECORDED, PENDING, COMPLETE = range(3)  # record_status, which the stub declares and never sets
+# Ours, in words.
+_IDENT, _PHYSICAL, _LATEST_LANE, _LATEST, _TIMESTAMP, _SEMAPHORE_TAKEN, _LANES = range(10, 17)
+_RECORDER, _ISSUED, _COMPLETED, _FIRST_DROPPED, _LAST_DROPPED = range(5)
+_LANE_WORDS = 5
+
+_KEY_RECORD = struct.Struct(f"<64s{MAX_NAME_BYTES}s")
+
+
+class Ticket(NamedTuple):
+    """One record."""
+
+    lane: int
+    number: int
+
+    @property
+    def ordinal(self) -> int:
+        return self.number * MAX_LANES + self.lane
+
+
+class SharedEvent:
+    """The event's state. Handles and queued tasks keep it alive. It changes only under ``lot``."""
+
+    def __init__(self, place: Place, segment: Segment, semaphore: Semaphore, lot: ParkingLot, name: str) -> None:
+        self.member = place.member
+        self.segment = segment
+        self.words = segment.words
+        self.uid = Uid.find(segment.name)
+        self.tag = 1 << 32 | self.uid.serial
+        self.ident = self.words[_IDENT]
+        self.physical = self.words[_PHYSICAL]
+        self.semaphore = semaphore
+        self.lot = lot
+        self.name = name
+        self.name_id = place.member.texts.intern(name)
+
+    def lane(self, index: int) -> memoryview:
+        return self.words[_LANES + index * _LANE_WORDS :][:_LANE_WORDS]
+
+    def issue(self, recorder: int) -> Ticket:
+        """Make a new record the latest. ``recorder`` is the packed ``Recorder`` of its stream."""
+        with self.member.holding(self.lot):
+            index = self._lane_for(recorder)
+            lane = self.lane(index)
+            lane[_RECORDER] = recorder
+            lane[_ISSUED] += 1
+            self.words[_LATEST_LANE], self.words[_LATEST] = index, lane[_ISSUED]
+            _RECORD_STATUS.pack_into(self.segment.bytes, 0, PENDING)
+            return Ticket(index, lane[_ISSUED])
+
+    def _lane_for(self, recorder: int) -> int:
+        idle = None
+        for index in range(MAX_LANES):
+            lane = self.lane(index)
+            if lane[_RECORDER] == recorder:
+                return index
+            if idle is None and lane[_ISSUED] == lane[_COMPLETED]:
+                idle = index
+            if not lane[_ISSUED]:
+                break
+        if idle is None:
+            raise EmuError(f"more than {MAX_LANES} streams have unfinished records of {self}", Code.NO_EVENT_RESOURCE)
+        return idle
+
+    def complete(self, ticket: Ticket, *, dropped: bool = False) -> None:
+        """Release the record's waiters: with an error, if its stream ``dropped`` it."""
+        with self.member.holding(self.lot):
+            lane = self.lane(ticket.lane)
+            if dropped:
+                if not lane[_LAST_DROPPED] or lane[_LAST_DROPPED] != ticket.number - 1:
+                    lane[_FIRST_DROPPED] = ticket.number
+                lane[_LAST_DROPPED] = ticket.number
+            lane[_COMPLETED] = max(lane[_COMPLETED], ticket.number)
+            if ticket == (self.words[_LATEST_LANE], self.words[_LATEST]):
+                self.words[_TIMESTAMP] = 0 if dropped else time.monotonic_ns()
+                _RECORD_STATUS.pack_into(self.segment.bytes, 0, COMPLETE)
+            sleepers = self.lot.unpark(self.tag)
+        wake(sleepers)
+
+    def latest(self) -> tuple[Ticket, int, int]:
+        """The latest record (number 0 if there is none), its status and when it completed."""
+        with self.member.holding(self.lot):
+            status = _RECORD_STATUS.unpack_from(self.segment.bytes)[0]
+            return Ticket(self.words[_LATEST_LANE], self.words[_LATEST]), status, self.words[_TIMESTAMP]
+
+    def __str__(self) -> str:
+        return f"event {self.name!r}" if self.name else "an event"
+
+
+class Event(Handle):
+    """A point in a stream that other streams and the host can wait for."""
+
+    def __init__(self, shared: SharedEvent, pins: set[Event] | None) -> None:
+        self._shared: SharedEvent | None = shared
+        self._name = shared.name
+        self._pins = pins  # where the device keeps exported events alive; None on an importer
+        self._grant: Grant | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self._name or None
+
+    def query(self) -> bool:
+        """Whether the latest record has run. True if there is none."""
+        return self._use().latest()[1] != PENDING
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the latest record has run."""
+        shared = self._use()
+        wait = EventWait(shared, shared.member.texts.caller(), check_timeout(timeout, EventWait.timeout))
+        wait.code = Code.EVENT_SYNC_TIMEOUT
+        shared.member.block(wait)
+
+    def elapsed_time(self, end: Event) -> float:
+        """Seconds from this event's latest record to ``end``'s."""
+        if not isinstance(end, Event):
+            raise EmuError(f"elapsed_time() takes an Event, not {type(end).__name__}")
+        start = self._timestamp()
+        return (end._timestamp() - start) / 1e9
+
+    def export(self, allow: Iterable[int] | None = None) -> str:
+        """The key with which other processes open it. With ``allow``, only those pids may."""
+        shared = self._use()
+        if self._pins is None:
+            raise EmuError(f"{shared} was imported; only its owner can export it. Pass the owner's key on instead")
+        with shared.member.holding(shared.lot):
+            if self._grant:
+                return self._grant.extend(allow)
+            record = _KEY_RECORD.pack(shared.segment.name.encode(), self._name.encode())
+            self._grant = Grant(shared.member, "event", record, allow)
+            self._pins.add(self)
+            return self._grant.key
+
+    def destroy(self) -> None:
+        """Close this handle. Queued tasks, and processes that have the event open, go on using it."""
+        self._use()
+        self._shared = None
+        if self._grant and self._pins:
+            self._grant.revoke()
+            self._grant = None
+            self._pins.discard(self)
+
+    def _timestamp(self) -> int:
+        shared = self._use()
+        _, status, timestamp = shared.latest()
+        if status == NOT_RECORDED:
+            raise EmuError(f"{shared} has no time: it was never recorded", Code.INTERNAL_ERROR)
+        if status == PENDING or not timestamp:
+            raise EmuError(f"{shared} has no time yet: synchronize it first", Code.EVENT_TIMESTAMP_INVALID)
+        return timestamp
+
+    def _use(self) -> SharedEvent:
+        if self._shared is None:
+            raise EmuError(
+                f"{f'event {self._name!r}' if self._name else 'the event'} was destroyed", Code.INVALID_HANDLE
+            )
+        self._shared.member.check()
+        return self._shared
+
+    def __repr__(self) -> str:
+        return f"<event {self._name!r}>" if self._name else "<event>"
+
+
+def create_event(place: Place, lot: ParkingLot, name: str, pins: set[Event]) -> Event:
+    member = place.member
+    segment = Segment.create(f"{EVENT}{member.new_uid()}", 8 * (_LANES + MAX_LANES * _LANE_WORDS))
+    semaphore = Semaphore.create(member.new_uid())
+    segment.on_last_close(f"sem.{semaphore.name}")
+    _SHARE_INFO.pack_into(segment.bytes, 0, NOT_RECORDED, semaphore.name.encode(), lot.segment.name.encode())
+    segment.words[_IDENT], segment.words[_PHYSICAL] = member.new_ident(), place.physical
+    return Event(SharedEvent(place, segment, semaphore, lot, name), pins)
+
+
+def open_event(place: Place, key: str) -> Event:
+    segment_name, name = map(c_string, _KEY_RECORD.unpack_from(open_key(place.member, "event", key).bytes))
+    try:
+        segment = Segment.open(segment_name)
+    except MissingName:
+        raise withdrawn("event", f"rank {Uid.find(segment_name).rank}") from None
+    _, semaphore_name, mutex_name = _SHARE_INFO.unpack_from(segment.bytes)
+    semaphore = Semaphore.open(Uid.find(c_string(semaphore_name)))
+    segment.on_last_close(f"sem.{semaphore.name}")
+    return Event(SharedEvent(place, segment, semaphore, open_lot(Uid.find(c_string(mutex_name))), name), None)
+
+
+class EventWait(ParkedWait):
+    """Bound, when it is made, to the latest record. The first sleeper uses the event's semaphore, others their own."""
+
+    kind = WaitKind.EVENT
+
+    def __init__(self, event: SharedEvent, site: int, timeout: float) -> None:
+        self._event = event
+        self._ticket = event.latest()[0]
+        self.ordinal = self._ticket.ordinal
+        self.lot, self.tag, self.home, self.index = event.lot, event.tag, event.uid, self._ticket.lane
+        self.ident, self.name, self.site, self.timeout = event.ident, event.name_id, site, timeout
+
+    def advance(self) -> list[Sleeper] | None:
+        event, number = self._event, self._ticket.number
+        lane = event.lane(self.index)
+        if lane[_COMPLETED] >= number:
+            self.withdraw()
+            if number and lane[_FIRST_DROPPED] <= number <= lane[_LAST_DROPPED]:
+                raise EmuError(f"the stream that was to record {event} stopped before it did", Code.STREAM_ABORT)
+            return []
+        if not self._parked and not event.words[_SEMAPHORE_TAKEN]:
+            event.words[_SEMAPHORE_TAKEN] = 1
+            self.semaphore = event.semaphore
+        self.target = number
+        return None
+
+    def withdraw(self) -> None:
+        if self.semaphore:
+            self._event.words[_SEMAPHORE_TAKEN] = 0
+            self.semaphore = None
+
+    def describe(self) -> str:
+        return f"the record of {self._event}"
+
+
+def read_lane(event: Uid, index: int) -> tuple[Recorder, int] | None:
+    """For an observer: whose lane it is, and how many of its records have completed."""
+    data = files.read(f"{EVENT}{event}", 8 * (_LANES + index * _LANE_WORDS), 8 * _LANE_WORDS)
+    if len(data) < 8 * _LANE_WORDS:
+        return None
+    lane = memoryview(data).cast("Q")
+    return Recorder.unpack(lane[_RECORDER]), lane[_COMPLETED]

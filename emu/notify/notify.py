@@ -1,0 +1,200 @@
+"""Notifies: one bit that a record sets and a wait clears."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+
+from emu.errors import Code, EmuError
+from emu.ipc.names import Uid, c_string
+from emu.ipc.parking import Sleeper, wake
+from emu.job.board import WaitKind
+from emu.job.keys import Grant, open_key, withdrawn
+from emu.job.notes import add_note
+from emu.job.place import MAX_NAME_BYTES, Handle, Place
+from emu.job.waits import ParkedWait
+from emu.notify import pool as layout
+from emu.notify.pool import IDENT, MERGED, RECORD_CNT, RECORD_SITE, RECORDER, RECORDS, WAITS, Pool, Recorder
+
+# rt_shm_ipc_name_t, then the slot's ident and the notify's name.
+_IPC_NAME = struct.Struct(f"<128sQQ{MAX_NAME_BYTES}s")
+
+
+class Notify(Handle):
+    """One of a device's notifies. Streams of that device wait on it; any stream that has it can record it."""
+
+    def __init__(self, place: Place, pool: Pool, slot: int, ident: int, name: str, *, owned: bool) -> None:
+        self._place = place
+        self._pool = pool
+        self._slot = slot
+        self._ident = ident
+        self._name = name
+        self._name_id = place.member.texts.intern(name)
+        self._facts = pool.facts(slot)
+        self._owned = owned
+        self._destroyed = False
+        self._grant: Grant | None = None
+        self._warned: set[tuple[int, int, int]] = set()
+
+    @property
+    def id(self) -> int:
+        """Its slot in the device's pool."""
+        return self._slot
+
+    @property
+    def name(self) -> str | None:
+        return self._name or None
+
+    def export(self, allow: Iterable[int] | None = None) -> str:
+        """The key with which other processes open it. With ``allow``, only those pids may."""
+        self._check()
+        member = self._place.member
+        if not self._owned:
+            raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")
+        with member.holding(self._pool.lot):
+            if self._grant:
+                return self._grant.extend(allow)
+            record = _IPC_NAME.pack(self._pool.segment.name.encode(), self._slot, self._ident, self._name.encode())
+            self._grant = Grant(member, "notify", record, allow)
+            self._facts[layout.KEY] = 1 + self._grant.uid.serial
+            return self._grant.key
+
+    def destroy(self) -> None:
+        """Give the slot back, at once: tasks that still use it fail. On an importer, only close the handle."""
+        with self._place.member.holding(self._pool.lot):
+            self._check()
+            self._destroyed = True
+            if not self._owned:
+                return
+            self._pool.release(self._slot)
+            sleepers = self._pool.lot.unpark(2 * self._slot) + self._pool.lot.unpark(2 * self._slot + 1)
+        if self._grant:
+            self._grant.revoke()
+            self._grant = None
+        wake(sleepers)
+        self._publish_usage()
+
+    def _publish_usage(self) -> None:
+        self._place.member.board.usage(self._place.device)[1] = 1 + self._pool.words[layout.REF_CNT]
+
+    def _check(self) -> None:
+        self._place.member.check()
+        if self._destroyed:
+            raise EmuError(f"{self} was destroyed", Code.INVALID_HANDLE)
+
+    def __str__(self) -> str:
+        return f"notify {self._name!r}" if self._name else f"notify {self._slot}"
+
+    def __repr__(self) -> str:
+        return f"<{self} of rank {self._pool.uid.rank}, device {self._pool.device}>"
+
+
+def create_notify(place: Place, pool: Pool, name: str) -> Notify:
+    member = place.member
+    ident, site = member.new_ident(), member.texts.caller()
+    with member.holding(pool.lot, site):
+        notify = Notify(place, pool, pool.claim(ident), ident, name, owned=True)
+        notify._facts[layout.NAME] = notify._name_id
+        notify._facts[layout.SITE] = site
+    notify._publish_usage()
+    return notify
+
+
+def open_notify(place: Place, key: str) -> Notify:
+    member = place.member
+    pool_name, slot, ident, name = _IPC_NAME.unpack_from(open_key(member, "notify", key).bytes)
+    pool = Pool.open(Uid.find(c_string(pool_name)))
+    facts = pool.facts(slot)
+    with member.holding(pool.lot):
+        if facts[IDENT] != ident:
+            raise withdrawn("notify", f"rank {pool.uid.rank}")
+        if pool.uid.job == member.job.id:
+            facts[layout.IMPORTERS + member.rank // 64] |= 1 << member.rank % 64
+        else:
+            facts[layout.OUTSIDERS] = 1
+    return Notify(place, pool, slot, ident, c_string(name), owned=False)
+
+
+class _NotifyUse(ParkedWait):
+    """``ordinal`` counts the notify's records: a record and the wait that it released get the same one."""
+
+    ordinal = 0
+
+    def __init__(self, notify: Notify, site: int, timeout: float, by_default: bool) -> None:
+        self._notify = notify
+        self.lot = notify._pool.lot
+        self.home = notify._pool.uid
+        self.index = notify._slot
+        self.ident = notify._ident
+        self.name = notify._name_id
+        self.site = site
+        self.timeout = timeout
+        self.by_default = by_default
+
+    def _stale(self) -> EmuError:
+        return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", Code.INVALID_HANDLE)
+
+
+class NotifyWait(_NotifyUse):
+    kind = WaitKind.NOTIFY
+
+    def looks_blocked(self) -> bool:
+        return not self._notify._pool.words[RECORD_CNT + self.index]
+
+    def advance(self) -> list[Sleeper] | None:
+        facts, words, slot = self._notify._facts, self._notify._pool.words, self.index
+        if facts[IDENT] != self.ident:
+            raise self._stale()
+        if words[RECORD_CNT + slot]:
+            words[RECORD_CNT + slot] = 0
+            self.ordinal = facts[WAITS] = facts[RECORDS]
+            return self.lot.unpark(2 * slot + 1, 1)
+        self.tag = 2 * slot
+        self.target = facts[RECORDS] + 1
+        return None
+
+    def describe(self) -> str:
+        return f"a record of {self._notify}"
+
+
+class NotifyRecord(_NotifyUse):
+    """Sets the bit. If it is still set, that waits in stub mode and merges in hardware mode."""
+
+    kind = WaitKind.NOTIFY_CLEAR
+    recorder = 0  # a packed Recorder
+    _collided = False
+
+    def advance(self) -> list[Sleeper] | None:
+        facts, words, slot = self._notify._facts, self._notify._pool.words, self.index
+        if facts[IDENT] != self.ident:
+            raise self._stale()
+        if words[RECORD_CNT + slot]:
+            merge = self._notify._place.member.job.settings.notify_mode == "hardware"
+            if not self._collided:
+                self._collided = True
+                self._warn(merge)
+            if not merge:
+                self.tag = 2 * slot + 1
+                self.target = facts[RECORDS]
+                return None
+            facts[MERGED] += 1
+        else:
+            facts[RECORDS] += 1
+            words[RECORD_CNT + slot] = 1
+        facts[RECORDER], facts[RECORD_SITE] = self.recorder, self.site
+        self.ordinal = facts[RECORDS]
+        return self.lot.unpark(2 * slot)
+
+    def _warn(self, merged: bool) -> None:
+        notify = self._notify
+        pair = (notify._facts[RECORDER], notify._facts[RECORD_SITE], self.site)
+        if pair not in notify._warned:
+            notify._warned.add(pair)
+            add_note(
+                notify._place.member.job, "lost-signal", notify=str(notify), ident=self.ident, merged=merged,
+                owner=self.home[:2], device=notify._place.device,
+                records=[(*Recorder.unpack(pair[0]), pair[1]), (*Recorder.unpack(self.recorder), self.site)],
+            )  # fmt: skip
+
+    def describe(self) -> str:
+        return f"the previous record of {self._notify} to be consumed"

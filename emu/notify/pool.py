@@ -1,0 +1,119 @@
+"""A device's notifies in shared memory: the stub's ``rt_shm_notify_t``, followed by our facts about each slot."""
+
+from __future__ import annotations
+
+import struct
+import weakref
+from typing import NamedTuple
+
+from emu.errors import Code, EmuError
+from emu.ipc import files
+from emu.ipc.names import NOTIFY, Uid
+from emu.ipc.parking import ParkingLot
+from emu.ipc.segment import Segment
+from emu.job.place import Place
+from emu.job.settings import MAX_RANKS
+
+NOTIFY_MAX = 1024
+
+# rt_shm_notify_t, in 64-bit words after its device id and name.
+_HEAD = struct.Struct("<i128s4xQ")
+REF_CNT = 144 // 8
+OCCUPIED_FLAG = 152 // 8
+RECORD_CNT = OCCUPIED_FLAG + NOTIFY_MAX
+# Ours.
+_LOT_SERIAL = RECORD_CNT + NOTIFY_MAX
+_PHYSICAL = _LOT_SERIAL + 1
+_FACTS = _PHYSICAL + 4
+# A slot's facts. IDENT is new for each owner of the slot, and 0 while it is free.
+IDENT, RECORDS, WAITS, MERGED, RECORDER, RECORD_SITE, KEY, OUTSIDERS, NAME, SITE, IMPORTERS = range(11)
+_FACT_WORDS = IMPORTERS + MAX_RANKS // 64
+
+# Peers' pools and lots, each mapped once however many of its notifies and events are open.
+_pools: weakref.WeakValueDictionary[Uid, Pool] = weakref.WeakValueDictionary()
+_lots: weakref.WeakValueDictionary[Uid, ParkingLot] = weakref.WeakValueDictionary()
+
+
+def open_lot(uid: Uid) -> ParkingLot:
+    return _lots.get(uid) or _lots.setdefault(uid, ParkingLot.open(uid))
+
+
+class Pool:
+    """Everything in the segment changes only under ``lot``."""
+
+    def __init__(self, uid: Uid, segment: Segment, lot: ParkingLot) -> None:
+        self.uid = uid
+        self.segment = segment
+        self.words = segment.words
+        self.lot = lot
+        self.physical = self.words[_PHYSICAL]
+        self.device: int = _HEAD.unpack_from(segment.bytes)[0]
+
+    @classmethod
+    def create(cls, place: Place, lot: ParkingLot) -> Pool:
+        uid = place.member.new_uid()
+        size = 8 * (_FACTS + NOTIFY_MAX * _FACT_WORDS)
+        segment = Segment.create(f"{NOTIFY}{uid}", size, reserve=8 * _FACTS, lasting=True)
+        _HEAD.pack_into(segment.bytes, 0, place.device, segment.name.encode(), 1)
+        segment.words[_LOT_SERIAL] = Uid.find(lot.segment.name).serial
+        segment.words[_PHYSICAL] = place.physical
+        return cls(uid, segment, lot)
+
+    @classmethod
+    def open(cls, uid: Uid) -> Pool:
+        pool = _pools.get(uid)
+        if pool is None:
+            segment = Segment.open(f"{NOTIFY}{uid}", lasting=True)
+            lot = open_lot(uid._replace(serial=segment.words[_LOT_SERIAL]))
+            pool = _pools[uid] = cls(uid, segment, lot)
+        return pool
+
+    def facts(self, slot: int) -> memoryview:
+        return self.words[_FACTS + slot * _FACT_WORDS :][:_FACT_WORDS]
+
+    def claim(self, ident: int) -> int:
+        """Take the lowest free slot."""
+        try:
+            slot = self.words[OCCUPIED_FLAG:RECORD_CNT].tolist().index(0)
+        except ValueError:
+            raise EmuError(
+                f"device {self.device} has no notify left: all {NOTIFY_MAX} are in use. destroy() gives one back",
+                Code.NO_NOTIFY_RESOURCE,
+            ) from None
+        self.segment.reserve(8 * (_FACTS + slot * _FACT_WORDS), 8 * _FACT_WORDS)
+        facts = self.facts(slot)
+        facts.cast("B")[:] = bytes(8 * _FACT_WORDS)
+        facts[IDENT] = ident
+        self.words[RECORD_CNT + slot] = 0
+        self.words[OCCUPIED_FLAG + slot] = 1
+        self.words[REF_CNT] += 1
+        return slot
+
+    def release(self, slot: int) -> None:
+        self.facts(slot)[IDENT] = 0
+        self.words[RECORD_CNT + slot] = self.words[OCCUPIED_FLAG + slot] = 0
+        self.words[REF_CNT] -= 1
+
+
+class Recorder(NamedTuple):
+    job: int
+    rank: int
+    stream: int
+
+    def pack(self) -> int:
+        return self.job << 32 | self.rank << 22 | self.stream & 0x3FFFFF
+
+    @classmethod
+    def unpack(cls, word: int) -> Recorder:
+        return cls(word >> 32, word >> 22 & 0x3FF, word & 0x3FFFFF)
+
+
+def read_facts(pool: Uid, slot: int) -> tuple[int, ...] | None:
+    """An observer's copy of a slot's facts."""
+    data = files.read(f"{NOTIFY}{pool}", 8 * (_FACTS + slot * _FACT_WORDS), 8 * _FACT_WORDS)
+    return tuple(memoryview(data).cast("Q")) if len(data) == 8 * _FACT_WORDS else None
+
+
+def importers(facts: tuple[int, ...]) -> list[int]:
+    words = enumerate(facts[IMPORTERS:])
+    return [64 * at + bit for at, word in words if word for bit in range(64) if word >> bit & 1]

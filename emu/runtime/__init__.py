@@ -1,0 +1,1 @@
+"""Devices, and a process's life as a rank."""

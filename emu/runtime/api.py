@@ -1,0 +1,94 @@
+"""The module-level functions of ``emu``, and the one rank that they act on."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+import threading
+from types import TracebackType
+from typing import TypeVar
+
+from emu.errors import EmuError
+from emu.ipc import libc, namespace
+from emu.job.identity import identify
+from emu.job.job import Job
+from emu.job.settings import check_timeout
+from emu.runtime.device import Device
+from emu.runtime.process import Rank
+
+T = TypeVar("T")
+
+_rank: Rank | None = None
+_joining = threading.RLock()
+
+
+def current() -> Rank:
+    """This process's rank. The first call joins the job."""
+    global _rank
+    if _rank is None:
+        with _joining:
+            if _rank is None:
+                who = identify(os.environ)
+                if not who.launched and who.rank == 0:
+                    namespace.sweep()
+                _rank = Rank(Job.join(who), who.rank)
+                _hook_exceptions()
+    return _rank
+
+
+def rank() -> int:
+    """This process's rank in its job, from 0."""
+    return current().member.rank
+
+
+def world_size() -> int:
+    """How many ranks the job has."""
+    return current().member.job.size
+
+
+def device(index: int | None = None) -> Device:
+    """This thread's device: at first the rank's own. With ``index``, select another."""
+    return current().device(index)
+
+
+def exchange(value: T, timeout: float | None = None) -> list[T]:
+    """Every rank's ``value``, in rank order. All ranks must call it. It waits for no stream."""
+    return current().exchange.all_gather(value, check_timeout(timeout, math.inf))
+
+
+def barrier(timeout: float | None = None) -> None:
+    """Block until every rank has called it. It waits for no stream."""
+    current().exchange.barrier(check_timeout(timeout, math.inf))
+
+
+def fail(error: BaseException) -> None:
+    """The program is ending with ``error``: leave the job without finishing the streams."""
+    if _rank is not None:
+        _rank.leave(error)
+
+
+def _hook_exceptions() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        previous(kind, error, traceback)
+        if not (hasattr(sys, "ps1") or sys.flags.inspect):  # at a prompt, the program goes on
+            fail(error)
+
+    sys.excepthook = hook
+
+
+def at_exit() -> None:
+    if _rank is None or _rank.member.refusal:
+        return
+    try:
+        _rank.drain()
+    except (EmuError, KeyboardInterrupt) as error:
+        sys.excepthook(type(error), error, None)
+        _rank.leave(error)
+        # An atexit function cannot set the status. This has libc call _exit(1) once Python has finished.
+        libc.quick["__cxa_atexit"](libc.quick._exit, ctypes.c_void_p(1), None)
+    else:
+        _rank.leave()

@@ -1,0 +1,149 @@
+"""One emulated device, as one process sees it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from emu.errors import Code, EmuError
+from emu.ipc.parking import ParkingLot
+from emu.job.place import Handle, Place, checked_name
+from emu.job.settings import check_timeout
+from emu.memory.buffer import Buffer, allocate, host_values, open_memory
+from emu.memory.heap import Heap
+from emu.notify.event import Event, create_event, open_event
+from emu.notify.notify import Notify, create_notify, open_notify
+from emu.notify.pool import Pool
+from emu.stream.engine import Engine
+from emu.stream.rdma import MAX_QUEUE_PAIRS, QueuePair
+from emu.stream.stream import Stream, drain_all, raise_first
+
+MAX_STREAMS = 1984
+
+
+class Device(Handle):
+    """Makes the device's streams, buffers, notifies and events, and opens those of others."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._heap = Heap(place)
+        self._lock = threading.RLock()
+        self._streams: dict[Stream, None] = {}
+        self._default_stream: Stream | None = None
+        self._exported_events: set[Event] = set()
+        self._queue_pairs: set[QueuePair] = set()
+
+    @property
+    def id(self) -> int:
+        return self._place.device
+
+    @property
+    def default_stream(self) -> Stream:
+        """A stream like any other, made at first use, that cannot be destroyed."""
+        with self._lock:
+            if self._default_stream is None:
+                self._default_stream = self.stream("default")
+            return self._default_stream
+
+    def stream(self, name: str | None = None, *, stop_on_failure: bool = False) -> Stream:
+        """A new stream. With ``stop_on_failure`` it halts for good at its first failed task."""
+        self._check()
+        with self._lock:
+            if len(self._streams) == MAX_STREAMS:
+                message = f"device {self.id} has no stream left: all {MAX_STREAMS} are in use. destroy() gives one back"
+                raise EmuError(message, Code.NO_STREAM_RESOURCE)
+            stream = Stream(self._place, checked_name(name), stop_on_failure, self._forget_stream)
+            self._streams[stream] = None
+            return stream
+
+    def empty(self, count: int, dtype: DTypeLike = "f4", *, name: str | None = None) -> Buffer:
+        """A buffer with undefined contents."""
+        self._check()
+        return allocate(self._heap, count, dtype, checked_name(name))
+
+    def zeros(self, count: int, dtype: DTypeLike = "f4", *, name: str | None = None) -> Buffer:
+        buffer = self.empty(count, dtype, name=name)
+        buffer._use().view("u1").fill(0)
+        return buffer
+
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Buffer:
+        """A buffer with a copy of ``values``, flattened."""
+        host = host_values(values)
+        buffer = self.empty(host.size, host.dtype if dtype is None else dtype, name=name)
+        buffer.write(host)
+        return buffer
+
+    def memory_info(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        return self._heap.capacity - self._heap.used, self._heap.capacity
+
+    def notify(self, name: str | None = None) -> Notify:
+        self._check()
+        with self._lock:
+            pool = self._pool
+        return create_notify(self._place, pool, checked_name(name))
+
+    def event(self, name: str | None = None) -> Event:
+        self._check()
+        with self._lock:
+            lot = self._lot
+        return create_event(self._place, lot, checked_name(name), self._exported_events)
+
+    def queue_pair(self) -> QueuePair:
+        self._check()
+        with self._lock:
+            if len(self._queue_pairs) == MAX_QUEUE_PAIRS:
+                message = f"device {self.id} has no queue pair left: all {MAX_QUEUE_PAIRS} are in use"
+                raise EmuError(message, Code.MEMORY_ALLOCATION)
+            pair = QueuePair(self._place, self._queue_pairs.discard)
+            self._queue_pairs.add(pair)
+            return pair
+
+    def open_memory(self, key: str) -> Buffer:
+        self._check()
+        return open_memory(self._place, key)
+
+    def open_notify(self, key: str) -> Notify:
+        self._check()
+        return open_notify(self._place, key)
+
+    def open_event(self, key: str) -> Event:
+        self._check()
+        return open_event(self._place, key)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until every stream, and every non-blocking callback, has finished; raise the earliest error."""
+        member = self._place.member
+        member.check()
+        engines = self._engines()
+        drain_all(engines, member.texts.caller(), check_timeout(timeout, math.inf))
+        raise_first(engines)
+
+    @functools.cached_property
+    def _lot(self) -> ParkingLot:
+        return ParkingLot.create(self._place.member.new_uid())
+
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        return Pool.create(self._place, self._lot)
+
+    def _engines(self) -> list[Engine]:
+        with self._lock:
+            return [engine for stream in self._streams for engine in stream._engines()]
+
+    def _forget_stream(self, stream: Stream) -> None:
+        if stream is self._default_stream:
+            raise EmuError("the default stream cannot be destroyed")
+        with self._lock:
+            self._streams.pop(stream, None)
+
+    def _check(self) -> None:
+        member = self._place.member
+        if member.thread.device is None or member.refusal:
+            self._place.require_current("this call")
+
+    def __repr__(self) -> str:
+        return f"<device {self.id} of rank {self._place.member.rank}>"

@@ -1,0 +1,62 @@
+"""A process's life as a rank: its devices, and how it leaves the job."""
+
+from __future__ import annotations
+
+import threading
+from numbers import Integral
+
+from emu.errors import Code, EmuError
+from emu.job.exchange import Exchange
+from emu.job.job import Job
+from emu.job.member import Member
+from emu.job.place import Place
+from emu.job.settings import DEVICES_PER_SERVER
+from emu.runtime.device import Device
+from emu.runtime.monitor import Monitor
+from emu.stream.stream import drain_all, raise_first
+
+MIN_VISIBLE_DEVICES = 8
+
+
+class Rank:
+    def __init__(self, job: Job, rank: int) -> None:
+        self.member = Member(job, rank)
+        self.exchange = Exchange(self.member)
+        self.device_count = max(MIN_VISIBLE_DEVICES, min(job.size, DEVICES_PER_SERVER))
+        self._devices: dict[int, Device] = {}
+        self._lock = threading.Lock()
+        self._monitor = Monitor(self.member)
+
+    def device(self, index: int | None = None) -> Device:
+        """Select this thread's device."""
+        member = self.member
+        member.check()
+        if index is None:
+            index = member.thread.device
+        if index is None:
+            index = member.rank % DEVICES_PER_SERVER
+        if not (isinstance(index, Integral) and 0 <= index < self.device_count):
+            raise EmuError(
+                f"there is no device {index!r:.60}: this job has devices 0 to {self.device_count - 1}",
+                Code.INVALID_DEVICEID,
+            )
+        index = int(index)
+        with self._lock:
+            if index not in self._devices:
+                self._devices[index] = Device(Place(member, index))
+        member.thread.device = index
+        return self._devices[index]
+
+    def drain(self) -> None:
+        """Finish every stream's work, and raise the earliest error that the program has not seen."""
+        while True:  # callbacks can enqueue more
+            engines = [engine for device in list(self._devices.values()) for engine in device._engines()]
+            drain_all(engines, 0, float("inf"))
+            raise_first([engine for engine in engines if not engine.error_was_raised])
+            if all(engine.is_drained for engine in engines):
+                return
+
+    def leave(self, failure: BaseException | None = None) -> None:
+        if not self.member.refusal:
+            self._monitor.stop()
+            self.member.leave(failed=failure is not None)

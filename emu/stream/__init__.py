@@ -1,0 +1,1 @@
+"""Streams: a task list, and the worker thread that drains it."""

@@ -1,0 +1,221 @@
+"""The stub's ``stream_class``: a bounded task list and the worker that drains it.
+
+The worker's semaphore is the trigger. Where the stub has one done semaphore, each waiting host thread brings its own,
+so that none can take another's wake-up.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+from time import monotonic_ns
+
+from emu.errors import Code, EmuError
+from emu.ipc.semaphore import Semaphore
+from emu.job.board import DONE, ENQUEUED, WaitKind
+from emu.job.place import Place
+from emu.job.tasklog import QUEUE_DEPTH, TaskLog
+from emu.job.waits import Wait
+from emu.notify.pool import Recorder
+from emu.stream.tasks import Task
+from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
+
+# After a wait has timed out, the waits behind it may each take as long. Synchronize does not sit those out: it
+# raises once the stream has been blocked again for this long.
+_STALL_NS = 100_000_000
+_IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
+
+
+class Engine(Worker):
+    def __init__(self, place: Place, name: str, *, stop_on_failure: bool) -> None:
+        super().__init__()
+        self.place = place
+        self.member = member = place.member
+        self.id = next(member.stream_ids)
+        self.name = name
+        self.recorder = Recorder(member.job.id, member.rank, self.id).pack()
+        self.enabled = True
+        self.stop_on_failure = stop_on_failure
+        self.error: EmuError | None = None  # the first that was not yet raised; for good, if stop_on_failure
+        self.error_was_raised = False
+        self.failed_at = 0
+        self.closed = False
+        self._tasks: collections.deque[Task] = collections.deque()
+        self._enqueueing = threading.RLock()
+        self._idle = False
+        self._sleepers: dict[Semaphore, int] = {}  # who waits for how many tasks to be done
+        self.actor = member.board.take()
+        self.counts = self.actor.words
+        self._log: TaskLog | None = None
+        try:
+            self._log = TaskLog(member.new_uid())
+            self.start(str(self))
+        except EmuError:
+            self._release()
+            raise
+
+    def __str__(self) -> str:
+        return f"stream {self.id}" + (f" {self.name!r}" if self.name else "")
+
+    # Called by host threads.
+
+    def push(self, task: Task, site: int) -> None:
+        task.site = site
+        counts = self.counts
+        while True:
+            with self._enqueueing:
+                if self.closed or self._log is None:
+                    raise EmuError(f"{self} was destroyed", Code.INVALID_HANDLE)
+                if self.stop_on_failure and self.error:
+                    self.raise_error()
+                position = counts[ENQUEUED]
+                if position - counts[DONE] < QUEUE_DEPTH:
+                    self._log.enqueued(
+                        position, monotonic_ns(), task.ident, task.nbytes, next(self.member.task_ids) & 0xFFFFFFFF,
+                        task.type, site, task.name,
+                    )  # fmt: skip
+                    task.accept(self)
+                    # No call comes between these two, so no KeyboardInterrupt can either.
+                    counts[ENQUEUED] = position + 1
+                    self._tasks += (task,)
+                    break
+            self.member.block(_Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, math.inf))
+        if self._idle:
+            self._idle = False
+            self.actor.bell.give()
+
+    @property
+    def is_drained(self) -> bool:
+        return self.closed or self.counts[DONE] == self.counts[ENQUEUED]
+
+    def drain(self, site: int, timeout: float = math.inf) -> None:
+        """Wait for the tasks enqueued so far."""
+        if self.member.thread.actor is self.actor and not self.closed:
+            raise EmuError(f"a task of {self} cannot wait for its own stream")
+        if not self.is_drained:
+            self.member.block(_Progress(self, WaitKind.STREAM, self.counts[ENQUEUED], site, timeout))
+
+    def raise_error(self) -> None:
+        error = self.error
+        if error:
+            if self.stop_on_failure:
+                self.error_was_raised = True
+            else:
+                self.error = None
+            raise error
+
+    def close(self) -> None:
+        """Drop whatever is still queued, and end the worker."""
+        with self._enqueueing:
+            busy, self.closed = self.counts[DONE] != self.counts[ENQUEUED], True
+        self.stop(5 * STOP_COUNTER if busy else _IDLE_STOP_COUNTER)
+
+    def pre_start(self) -> None:
+        self.interval = MIN_INTERVAL
+
+    def pre_stop(self) -> None:
+        with self._enqueueing:  # or the worker could end, and its actor go to another thread, halfway through
+            if self._log:
+                self.interval = 0
+                self.actor.interrupt(EmuError(f"{self} was destroyed", Code.STREAM_ABORT))
+                self.actor.bell.give()
+
+    # Called by the worker.
+
+    def handler(self) -> None:
+        assert self._log
+        thread, actor, tasks = self.member.thread, self.actor, self._tasks
+        thread.actor, thread.device = actor, self.place.device
+        actor.introduce(self.id, self.place.device, self.member.texts.intern(self.name), self._log.uid.serial)
+        while self.interval or tasks:
+            if tasks:
+                self._run_head(self._log)
+                continue
+            self._idle = True
+            if not tasks and self.interval:
+                actor.bell.take()
+            self._idle = False
+        thread.actor = None
+        self._release()
+
+    def _run_head(self, log: TaskLog) -> None:
+        task, counts = self._tasks.popleft(), self.counts
+        ordinal = code = 0
+        started = monotonic_ns()
+        try:
+            if not self.interval or (self.stop_on_failure and self.error):
+                code = Code.STREAM_ABORT
+                task.discard()
+            elif task.moves_data and not self.enabled:
+                task.discard()
+            else:
+                ordinal = task.run(self) or 0
+        except Exception as error:
+            code = self._fail(task, error)
+        del task  # its buffers can be collected by the time synchronize returns
+        done = counts[DONE]
+        log.finished(done, started, monotonic_ns(), ordinal, code)
+        counts[DONE] = done = done + 1
+        if self._sleepers and (code or done in self._sleepers.values()):
+            for bell, target in self._sleepers.copy().items():
+                if target <= done or code:
+                    self._sleepers.pop(bell, None)
+                    bell.give()
+
+    def _fail(self, task: Task, cause: Exception) -> int:
+        known = isinstance(cause, EmuError)
+        line = self.member.texts.line(task.site)
+        error = EmuError(
+            f"{task.type.name.lower().replace('_', ' ')}{f' from {line}' if line else ''} failed on rank "
+            f"{self.member.rank}, {self}: {cause if known else repr(cause)}",
+            Code.INTERNAL_ERROR,
+        )
+        vars(error).update(vars(cause) if known else {})
+        error.__cause__ = cause.__cause__ if known else cause
+        error._task = (self.place.device, self.id, line)
+        if not self.error:
+            self.failed_at, self.error = monotonic_ns(), error
+        return error.code
+
+    def _release(self) -> None:
+        with self._enqueueing:
+            if self._log:
+                self._log.remove()
+            self._log = None
+            self.counts = memoryview(bytearray(self.counts)).cast("Q")  # waiters may still read them
+            self.member.board.give_back(self.actor)
+
+
+class _Progress(Wait):
+    """Until a stream has finished so many tasks."""
+
+    code = Code.STREAM_SYNC_TIMEOUT
+
+    def __init__(self, engine: Engine, kind: WaitKind, count: int, site: int, timeout: float) -> None:
+        self._engine, self._count = engine, count
+        self.kind, self.site, self.timeout, self.index = kind, site, timeout, engine.actor.index
+        self._stalled = (-1, 0)  # the worker's turn, and when we first saw it
+
+    def attempt(self, bell: Semaphore) -> bool:
+        engine = self._engine
+        engine._sleepers[bell] = self._count  # before the check, or the worker could finish unseen in between
+        timed_out = self.kind == WaitKind.STREAM and engine.error and engine.error.code == Code.TASK_TIMEOUT
+        if engine.counts[DONE] >= self._count or (timed_out and self._is_stalled()):
+            self.abandon(bell)
+            return True
+        self.target = 0 if timed_out else self._count
+        return False
+
+    def _is_stalled(self) -> bool:
+        turn, now = self._engine.actor.turn, monotonic_ns()
+        if turn != self._stalled[0]:
+            self._stalled = (turn, now)
+        return bool(turn & 1) and now - self._stalled[1] > _STALL_NS
+
+    def abandon(self, bell: Semaphore) -> None:
+        self._engine._sleepers.pop(bell, None)
+
+    def describe(self) -> str:
+        left = self._count - self._engine.counts[DONE]
+        return f"{self._engine} to finish {left} more task{'s' * (left != 1)}"

@@ -1,0 +1,216 @@
+"""The public stream: it checks arguments, and turns calls into tasks."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+
+from emu.errors import Code, EmuError
+from emu.job.place import Handle, Place
+from emu.job.settings import check_timeout
+from emu.job.tasklog import TaskType
+from emu.memory.buffer import Buffer, check_buffer, check_pair
+from emu.memory.reduce import combiner
+from emu.notify.event import Event, EventWait
+from emu.notify.notify import Notify, NotifyRecord, NotifyWait
+from emu.stream import tasks
+from emu.stream.engine import Engine
+from emu.stream.rdma import RdmaSend, WorkRequest
+
+
+class Stream(Handle):
+    """Tasks run in order on the stream's own thread, never in the call that enqueues them."""
+
+    def __init__(self, place: Place, name: str, stop_on_failure: bool, on_destroy: Callable[[Stream], None]) -> None:
+        self._place = place
+        self._member = place.member
+        self._settings = place.member.job.settings
+        self._on_destroy = on_destroy
+        self._engine = Engine(place, name, stop_on_failure=stop_on_failure)
+        self._callbacks: Engine | None = None  # runs the non-blocking ones
+        self._starting_callbacks = threading.Lock()
+
+    @property
+    def id(self) -> int:
+        return self._engine.id
+
+    @property
+    def name(self) -> str | None:
+        return self._engine.name or None
+
+    @property
+    def enabled(self) -> bool:
+        """While false, the stream skips copies, reductions, RDMA, kernels and notify tasks as it reaches them."""
+        return self._engine.enabled
+
+    @enabled.setter
+    def enabled(self, enabled: bool) -> None:
+        self._engine.enabled = bool(enabled)
+
+    def copy(self, dst: Buffer, src: Buffer) -> None:
+        """Copy ``src`` to ``dst``, which has the same length and type."""
+        site = self._enter()
+        check_pair("copy", dst, src)
+        self._engine.push(tasks.Copy(dst, src), site)
+
+    def reduce(self, dst: Buffer, src: Buffer, op: str = "sum") -> None:
+        """Combine ``src`` into ``dst``, element by element. Concurrent reductions lose no update."""
+        site = self._enter()
+        check_pair("reduce", dst, src)
+        self._engine.push(tasks.Reduce(dst, src, combiner(op, dst.dtype)), site)
+
+    def record(self, signal: Notify | Event) -> None:
+        """Set a notify, or mark this point of the stream with an event."""
+        site = self._enter()
+        if isinstance(signal, Notify):
+            signal._check()
+            record = NotifyRecord(signal, site, self._settings.notify_timeout, by_default=True)
+            record.recorder = self._engine.recorder
+            self._engine.push(tasks.Blocking(TaskType.NOTIFY_RECORD, record), site)
+        else:
+            event = _event("record", signal)._use()
+            kind = TaskType.RECORD if event.physical == self._place.physical else TaskType.MULTIDEV_RECORD
+            self._engine.push(tasks.EventRecord(kind, event), site)
+
+    def wait(self, signal: Notify | Event, timeout: float | None = None) -> None:
+        """Hold the stream until a notify is set, and clear it; or until an event's latest record has run."""
+        site = self._enter()
+        is_notify = isinstance(signal, Notify)
+        seconds = check_timeout(timeout, self._settings.notify_timeout if is_notify else math.inf)
+        if seconds == 0:
+            raise EmuError("a stream's wait needs a timeout above 0; math.inf means never")
+        if isinstance(signal, Notify):
+            signal._check()
+            if signal._pool.physical != self._place.physical:
+                raise EmuError(
+                    f"{self._engine} is on device {self._place.device} and cannot wait on {signal!r}: "
+                    "the owner waits, and importers record"
+                )
+            task = tasks.Blocking(TaskType.NOTIFY_WAIT, NotifyWait(signal, site, seconds, timeout is None))
+        else:
+            task = tasks.Blocking(TaskType.WAIT, EventWait(_event("wait", signal)._use(), site, seconds))
+        self._engine.push(task, site)
+
+    def launch(
+        self, kernel: Callable[..., object], reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()
+    ) -> None:
+        """Run ``kernel(*reads, *writes)`` on NumPy views of the buffers. Those of ``reads`` are read-only."""
+        site = self._enter()
+        task = tasks.Kernel(kernel, _buffers("reads", reads), _buffers("writes", writes))
+        task.name = self._name_of(kernel)
+        self._engine.push(task, site)
+
+    def sleep(self, seconds: float) -> None:
+        site = self._enter()
+        if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
+            raise EmuError(f"sleep takes a finite number of seconds from 0, not {seconds!r:.60}")
+        self._engine.push(tasks.Sleep(float(seconds)), site)
+
+    def callback(self, function: Callable[[], object], blocking: bool = True) -> None:
+        """Call ``function`` when the stream gets here. If not ``blocking``, the stream goes on meanwhile."""
+        site = self._enter()
+        task = tasks.Callback(function)
+        task.name = self._name_of(function)
+        if blocking:
+            self._engine.push(task, site)
+            return
+        with self._starting_callbacks:
+            if self._callbacks is None:
+                self._check()
+                self._callbacks = Engine(self._place, f"callbacks of stream {self.id}", stop_on_failure=False)
+        self._engine.push(tasks.HandOver(task, self._callbacks), site)
+
+    def rdma_send(self, request: WorkRequest) -> None:
+        """Ring the doorbell for a posted request."""
+        site = self._enter()
+        self._engine.push(RdmaSend(request, self._place), site)
+
+    def query(self) -> bool:
+        """Whether every task has finished."""
+        self._check()
+        return self._engine.is_drained
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the tasks enqueued so far have finished, and raise the first error among them."""
+        self._check()
+        self._engine.drain(self._member.texts.caller(), check_timeout(timeout, math.inf))
+        raise_first(self._engines())
+
+    def destroy(self, force: bool = False) -> None:
+        """Finish the queued tasks, or with ``force`` drop them, and end the stream's thread."""
+        self._check()
+        site = self._enter()
+        engines = self._engines()
+        if any(self._member.thread.actor is engine.actor for engine in engines):
+            raise EmuError(f"a task of {self._engine} cannot destroy its own stream")
+        if not force:
+            drain_all(engines, site, math.inf)
+        self._on_destroy(self)
+        try:
+            if not force:
+                raise_first([engine for engine in engines if not engine.error_was_raised])
+        finally:
+            try:
+                self._engine.close()
+            finally:
+                if self._callbacks:
+                    self._callbacks.close()
+
+    def _engines(self) -> list[Engine]:
+        return [self._engine, self._callbacks] if self._callbacks else [self._engine]
+
+    def _check(self) -> None:
+        self._member.check()
+        if self._engine.closed:
+            raise EmuError(f"{self._engine} was destroyed", Code.INVALID_HANDLE)
+
+    def _enter(self) -> int:
+        """Check the calling thread, and return the user's line."""
+        member = self._member
+        if member.thread.device != self._place.device or member.refusal:
+            self._place.require_current(str(self._engine))
+        return member.texts.caller()
+
+    def _name_of(self, function: Callable[..., object]) -> int:
+        if not callable(function):
+            raise EmuError(f"expected a function, not {function!r:.60}")
+        return self._member.texts.intern(str(getattr(function, "__name__", type(function).__name__)))
+
+    def __repr__(self) -> str:
+        return f"<{self._engine} of device {self._place.device}>"
+
+
+def drain_all(engines: Sequence[Engine], site: int, timeout: float) -> None:
+    """Wait for several streams, within one timeout."""
+    deadline = time.monotonic() + timeout
+    for engine in engines:
+        engine.drain(site, timeout)
+        if engine.error and engine.error.code == Code.TASK_TIMEOUT:
+            return  # the others may be stuck behind the same thing
+        timeout = max(0.0, deadline - time.monotonic())
+
+
+def raise_first(engines: Sequence[Engine]) -> None:
+    """Raise the earliest error of these streams. The others stay for the next synchronize."""
+    failed = [engine for engine in engines if engine.error]
+    if failed:
+        min(failed, key=lambda engine: engine.failed_at).raise_error()
+
+
+def _event(verb: str, signal: object) -> Event:
+    if not isinstance(signal, Event):
+        hint = "; open a key with dev.open_notify() or dev.open_event() first" if isinstance(signal, str) else ""
+        raise EmuError(f"{verb} takes a Notify or an Event, not {type(signal).__name__}{hint}")
+    return signal
+
+
+def _buffers(argument: str, buffers: Iterable[Buffer]) -> list[Buffer]:
+    if not isinstance(buffers, Iterable):
+        raise EmuError(f"{argument}= takes a list of buffers, not {type(buffers).__name__}")
+    listed = list(buffers)
+    for buffer in listed:
+        check_buffer(f"{argument}=", buffer)
+    return listed

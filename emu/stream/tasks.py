@@ -1,0 +1,150 @@
+"""What a stream can be asked to do. Arguments are checked before a task is made."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from emu.errors import Code, EmuError
+from emu.job.tasklog import TaskType
+from emu.memory import buffer
+from emu.memory.buffer import Buffer
+from emu.memory.reduce import Combine
+from emu.notify.event import EventWait, SharedEvent, Ticket
+from emu.notify.notify import NotifyRecord, NotifyWait
+
+if TYPE_CHECKING:
+    from emu.stream.engine import Engine
+
+
+class Task:
+    """The fields are those that the task log keeps."""
+
+    type: TaskType
+    site = 0
+    name = 0
+    ident = 0
+    nbytes = 0
+    moves_data = False  # or signals a notify; a disabled stream skips these
+
+    def accept(self, engine: Engine) -> None:
+        """Called once the task is sure of its place in the queue, in queue order."""
+
+    def run(self, engine: Engine) -> int | None:
+        """Do it. A record or a wait returns the ordinal that pairs it with its counterpart."""
+        raise NotImplementedError
+
+    def discard(self) -> None:
+        """Called instead of ``run``."""
+
+
+class Copy(Task):
+    type = TaskType.MEMCPY
+    moves_data = True
+
+    def __init__(self, dst: Buffer, src: Buffer) -> None:
+        self._dst, self._src, self.nbytes = dst, src, src.nbytes
+
+    def run(self, engine: Engine) -> None:
+        buffer.copy(self._dst, self._src)
+
+
+class Reduce(Task):
+    type = TaskType.REDUCE
+    moves_data = True
+
+    def __init__(self, dst: Buffer, src: Buffer, combine: Combine) -> None:
+        self._dst, self._src, self._combine, self.nbytes = dst, src, combine, src.nbytes
+
+    def run(self, engine: Engine) -> None:
+        buffer.reduce(self._dst, self._src, self._combine, self.site)
+
+
+class Blocking(Task):
+    """A notify record, a notify wait or an event wait."""
+
+    def __init__(self, kind: TaskType, wait: NotifyRecord | NotifyWait | EventWait) -> None:
+        self.type, self._wait, self.name, self.ident = kind, wait, wait.name, wait.ident
+        self.moves_data = kind != TaskType.WAIT
+
+    def run(self, engine: Engine) -> int:
+        engine.member.block(self._wait)
+        return self._wait.ordinal
+
+
+class EventRecord(Task):
+    _ticket: Ticket
+
+    def __init__(self, kind: TaskType, event: SharedEvent) -> None:
+        self.type, self._event, self.name, self.ident = kind, event, event.name_id, event.ident
+
+    def accept(self, engine: Engine) -> None:
+        self._ticket = self._event.issue(engine.recorder)
+
+    def run(self, engine: Engine) -> int:
+        self._event.complete(self._ticket)
+        return self._ticket.ordinal
+
+    def discard(self) -> None:
+        self._event.complete(self._ticket, dropped=True)
+
+
+class Sleep(Task):
+    type = TaskType.USLEEP
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def run(self, engine: Engine) -> None:
+        # Not a wait: it needs nobody, so the stream counts as running.
+        deadline = time.monotonic() + self._seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if engine.actor.interruption:
+                raise engine.actor.interruption
+            engine.actor.bell.take(left)
+
+
+class Kernel(Task):
+    type = TaskType.KERNEL
+    moves_data = True
+
+    def __init__(self, function: Callable[..., object], reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        self._function, self._reads, self._writes = function, reads, writes
+
+    def run(self, engine: Engine) -> None:
+        reads = [each._use().view() for each in self._reads]
+        for array in reads:
+            array.flags.writeable = False
+        _call(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
+
+
+class Callback(Task):
+    type = TaskType.CALLBACK_FUNC
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+
+    def run(self, engine: Engine) -> None:
+        _call(self._function, [], Code.INTERNAL_ERROR)
+
+
+class HandOver(Task):
+    """A non-blocking callback: when the stream reaches it, it moves to the queue of another thread."""
+
+    type = TaskType.CALLBACK_FUNC
+
+    def __init__(self, callback: Callback, to: Engine) -> None:
+        self._callback, self._to, self.name = callback, to, callback.name
+
+    def run(self, engine: Engine) -> None:
+        self._to.push(self._callback, self.site)
+
+
+def _call(function: Callable[..., object], arguments: Sequence[object], code: Code) -> None:
+    try:
+        function(*arguments)
+    except EmuError:
+        raise
+    except BaseException as error:  # SystemExit too: it must not end the worker
+        raise EmuError(f"it raised {type(error).__name__}: {error}", code) from error

@@ -1,0 +1,104 @@
+import os
+import pty
+import sys
+
+import pytest
+from support import EMURUN, ROOT, run, started
+
+
+def test_a_pasted_mpirun_line_with_two_programs(program):
+    show = "echo $RANK $LOCAL_RANK $WORLD_SIZE $RANK_ID $RANK_SIZE $ASCEND_DEVICE_ID ${A-unset} $B $OMP_NUM_THREADS"
+    path = program("print(emu.rank(), emu.world_size(), emu.device().id, os.environ.get('A'))")
+    done = run(
+        EMURUN, "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm", "-np", 2, "-x", "A=x=y", "-x", "B",
+        "sh", "-c", show, ":", "-n", 1, path, env={"B": "b", "OMP_NUM_THREADS": "3"},
+    )  # fmt: skip
+    assert sorted(done.stdout.splitlines()) == ["0 0 3 0 3 0 x=y b 3", "1 1 3 1 3 1 x=y b 3", "2 3 2 None"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "no program"),
+        (["true", ":"], "one side of ':'"),
+        (["-n", "0", "true"], "1 to 1024 ranks"),
+        (["-n", "1000", "true", ":", "-n", "25", "true"], "at most 1024 ranks"),
+        (["--timeout", "soon", "true"], "seconds above 0"),
+        (["--notify-mode", "real", "true"], "'stub' or 'hardware'"),
+        (["--hostfile", "hosts", "true"], "--hostfile"),
+        (["missing.py"], "'missing.py': no such file"),
+        (["no-such-program"], "no such program"),
+        (["/etc/passwd"], "not executable"),
+        (["-x", "EMU_NOTIFY_TIMEOUT=x", "true"], "EMU_NOTIFY_TIMEOUT"),
+        (["--output-filename", "/dev/null/x", "true"], "cannot write"),
+    ],
+)
+def test_bad_usage_exits_2_and_names_the_cause(arguments, message):
+    done = run(EMURUN, *arguments)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_lines_of_different_ranks_never_mix(program):
+    path = program("""
+        for line in range(20):
+            for piece in range(3):
+                os.write(1 + line % 2, str(emu.rank()).encode() * 30000)
+                emu.barrier()
+            os.write(1 + line % 2, b"\\n" * (line < 18))
+    """)
+    lines = run("sh", "-c", f"{EMURUN} -n 4 {path} 2>&1").stdout.splitlines()
+    assert sorted(lines) == [digit * 90000 for digit in "0123" for _ in range(20)]
+
+
+def test_tags_and_copies(tmp_path):
+    done = run(
+        EMURUN,
+        "-n",
+        2,
+        "--tag-output",
+        "--output-filename",
+        tmp_path / "out",
+        "sh",
+        "-c",
+        "echo a; echo; echo $RANK >&2",
+    )
+    assert sorted(done.stdout.splitlines()) == [f"[1,{rank}]<stdout>: {text}" for rank in (0, 1) for text in ("", "a")]
+    assert sorted(done.stderr.splitlines()) == ["[1,0]<stderr>: 0", "[1,1]<stderr>: 1"]
+    assert [(tmp_path / "out/rank.1" / name).read_text() for name in ("stdout", "stderr")] == ["a\n\n", "1\n"]
+
+
+def test_stdin_goes_to_rank_0(program):
+    done = run(EMURUN, "-n", 3, program("print(emu.exchange(sys.stdin.read()))"), input="hello")
+    assert done.stdout == "['hello', '', '']\n" * 3
+
+
+def test_a_prompt_shows_on_a_terminal(program):
+    ours, theirs = pty.openpty()
+    with started(EMURUN, program("print(input('name? ').upper())"), stdin=theirs, stdout=theirs) as launcher:
+        os.close(theirs)
+        assert os.read(ours, 100) == b"name? "
+        os.write(ours, b"ada\n")
+        assert launcher.wait() == 0
+        assert b"ADA" in os.read(ours, 100)
+    os.close(ours)
+
+
+def test_timeout_exits_124():
+    done = run(EMURUN, "-n", 2, "--timeout", 0.2, "sleep", 1000)
+    assert done.returncode == 124 and "--timeout 0.2" in done.stderr
+
+
+def test_a_closed_pipe_ends_the_job():
+    done = run("bash", "-c", f"{EMURUN} -n 2 yes | head -1; echo ${{PIPESTATUS[0]}}")
+    assert (done.stdout, done.stderr) == ("y\n141\n", "")
+
+
+def test_with_few_descriptors_stderr_joins_stdout_and_with_too_few_the_job_is_refused():
+    command = f"ulimit -n 64; {EMURUN} -n $0 sh -c 'echo out; echo err >&2'"
+    assert sorted(run("bash", "-c", command, 20).stdout.split()) == ["err"] * 20 + ["out"] * 20
+    assert "raise ulimit -n" in run("bash", "-c", command, 60).stderr
+
+
+def test_it_runs_from_a_checkout(tmp_path):
+    done = run(sys.executable, ROOT / "scripts/emurun", "-n", 2, ROOT / "examples/tour.py", cwd=tmp_path)
+    assert sorted(done.stdout.splitlines()) == ["rank 0 is done", "rank 1 is done"]

@@ -1,0 +1,126 @@
+"""However a job ends, no process and no name is left."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+from support import EMU, EMURUN, ROOT, is_gone, names_of, run, started, until, with_own_shm
+
+BUSY = """
+    import subprocess
+    dev = emu.device(); s, x, n, e = dev.stream(), dev.zeros(9999), dev.notify(), dev.event()
+    helper = subprocess.Popen(["sleep", "1000"], start_new_session=True).pid if "helper" in sys.argv else os.getpid()
+    if "stubborn" in sys.argv: signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    everyone = emu.exchange((os.getpid(), helper, x.export(), n.export(), e.export()))
+    if emu.rank() == 0:
+        print(os.environ["EMU_JOB"], *(row[0] for row in everyone), *(row[1] for row in everyone))
+        exec(input())
+    emu.barrier()
+"""
+
+
+@contextlib.contextmanager
+def busy_job(program, *arguments, wrapper=()):
+    with started(EMURUN, "-n", 3, *wrapper, program(BUSY), *arguments) as launcher:
+        job, *pids = launcher.stdout.readline().split()
+        assert names_of(job)
+        yield launcher, job, list(map(int, pids))
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("pass", 0),
+        ("1 / 0", 1),
+        ("os._exit(9)", 9),
+        ("os.abort()", 134),
+        ("kill", 137),
+        ("SIGINT", 130),
+        ("SIGTERM", 143),
+    ],
+)
+def test_nothing_is_left(program, ending, status):
+    with busy_job(program, "helper") as (launcher, job, pids):
+        if ending == "kill":
+            os.kill(pids[1], signal.SIGKILL)
+        elif ending.startswith("SIG"):
+            launcher.send_signal(getattr(signal, ending))
+        else:
+            print(ending, file=launcher.stdin, flush=True)
+        assert launcher.wait() == status
+        assert all(map(is_gone, pids)) and not names_of(job)
+
+
+def test_ranks_that_are_stopped_or_ignore_sigterm_are_ended(program):
+    with busy_job(program, "stubborn") as (launcher, job, pids):
+        os.kill(pids[2], signal.SIGSTOP)
+        launcher.terminate()
+        assert launcher.wait() == 143
+        assert all(map(is_gone, pids)) and not names_of(job)
+
+
+@pytest.mark.parametrize("wrapper", [(), ("sh", "-c", '"$@"; :', "sh", sys.executable)], ids=["child", "grandchild"])
+def test_ranks_end_with_the_launcher_and_the_next_launch_sweeps(program, wrapper):
+    with busy_job(program, wrapper=wrapper) as (launcher, job, pids):
+        launcher.kill()
+        until(lambda: all(map(is_gone, pids)))
+    assert run(EMURUN, "true").returncode == 0
+    until(lambda: not names_of(job))  # another test's launch may be in the middle of sweeping it
+
+
+def test_clean_removes_dead_jobs_and_nothing_else(program):
+    path = program("x = emu.device().zeros(1); os.kill(os.getpid(), 9)")
+    done = with_own_shm(
+        f"touch /dev/shm/hccl-dmem-00001234-5f000000-00000001; python {path}; emu clean; emu clean; ls /dev/shm"
+    )
+    removed, again, left = done.stdout.splitlines()
+    assert removed.startswith("removed ") and again == "nothing to remove"
+    assert left == "hccl-dmem-00001234-5f000000-00000001"
+
+
+def test_jobs_side_by_side_never_touch_each_other(program):
+    with busy_job(program) as (survivor, job, _), contextlib.ExitStack() as stack:
+        before = set(names_of(job))
+        rings = [
+            stack.enter_context(started(EMURUN, "-n", 3, ROOT / "examples/ring_allreduce.py", "--mib", 1))
+            for _ in range(3)
+        ]
+        with busy_job(program) as (victim, _, _):
+            victim.kill()
+        assert run(EMU, "clean").returncode == 0
+        assert [ring.communicate()[0][:3] for ring in rings] == ["ok:"] * 3
+        assert before <= set(names_of(job))
+        survivor.communicate("pass\n")
+        assert survivor.returncode == 0
+
+
+def test_a_forked_child_does_not_keep_a_dead_rank_alive(program):
+    path = program(
+        "key = emu.device().notify().export(); child = os.fork(); child or print(key[:8], flush=True); input()"
+    )
+    with started(sys.executable, path) as parent:
+        job = parent.stdout.readline().strip()
+        (child,) = psutil.Process(parent.pid).children()
+        parent.kill()
+        parent.wait()
+        run(EMU, "clean")
+        until(lambda: not names_of(job))
+        assert not is_gone(child.pid)
+
+
+def test_children_that_the_shell_gave_the_launcher_are_spared():
+    pid = int(run("sh", "-c", f"sleep 100 >/dev/null 2>&1 & echo $!; exec {EMURUN} false").stdout)
+    assert not is_gone(pid)
+    os.kill(pid, signal.SIGKILL)
+
+
+def test_ctrl_z_stops_the_ranks_too(program):
+    with busy_job(program) as (launcher, _, pids):
+        launcher.send_signal(signal.SIGTSTP)
+        until(lambda: {psutil.Process(pid).status() for pid in (*pids, launcher.pid)} == {psutil.STATUS_STOPPED})
+        launcher.send_signal(signal.SIGCONT)
+        launcher.communicate("pass\n")
+        assert launcher.returncode == 0

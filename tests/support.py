@@ -1,0 +1,90 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import emu
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+EMURUN, EMU = str(BIN / "emurun"), str(BIN / "emu")
+PATIENCE = 90  # a backstop, never what a test waits for
+PRELUDE = "import emu, math, os, signal, sys, threading, time, numpy as np\n"
+
+
+def until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.002)
+    return value
+
+
+def run(*argv, env=None, **options):
+    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(
+        [*map(str, argv)], capture_output=True, text=True, timeout=PATIENCE, env=environment, **options
+    )
+
+
+@contextlib.contextmanager
+def started(*argv, env=None, **options):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = subprocess.Popen([*map(str, argv)], text=True, env={**os.environ, **(env or {})}, **{**pipes, **options})
+    backstop = threading.Timer(PATIENCE, process.kill)
+    backstop.start()
+    try:
+        with process:
+            try:
+                yield process
+            finally:
+                process.kill()
+    finally:
+        backstop.cancel()
+
+
+def names_of(job):
+    return [name for name in os.listdir("/dev/shm") if "hccl-" in name and f"-{job}" in name]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def with_own_shm(script, size="64m"):
+    """Run a shell script with a /dev/shm of its own, which no other test's launch sweeps."""
+    mount = f"mount -t tmpfs -o size={size} tmpfs /dev/shm"
+    if run("sh", "-c", f"unshare -rm {mount}").returncode:
+        pytest.skip("cannot make a mount namespace here")
+    return run("unshare", "-rm", "bash", "-c", f"{mount} && {script}", env={"PATH": f"{BIN}:{os.environ['PATH']}"})
+
+
+@contextlib.contextmanager
+def refused(code, match):
+    with pytest.raises(emu.EmuError, match=match) as caught:
+        yield caught
+    assert caught.value.code == code, caught.value
+
+
+def hold(stream):
+    """Stop a stream where it is, until the returned function is called."""
+    gate = threading.Event()
+    stream.callback(gate.wait)
+    return gate.set
+
+
+def is_blocked(stream):
+    """Whether the wait board shows the stream in a wait."""
+    return bool(stream._engine.actor.turn & 1)
