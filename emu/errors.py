@@ -32,14 +32,20 @@ class Code(IntEnum):
 
 
 class EmuError(Exception):
-    """A call or a stream task failed. ``code`` is the number that the vendor's runtime would return."""
+    """A call or a stream task failed. ``code`` is the number that the vendor's runtime would return.
+
+    If a wait was diagnosed, ``findings`` has the diagnosis as a JSON report gives it.
+    """
 
     __module__ = "emu"
     _task: tuple[int, int, tuple[str, int] | None] | None = None  # the failed task's device, stream and source line
+    _verdict = ""  # the diagnosis that it carries
+    _follows: int | None = None  # the rank whose end caused it
 
     def __init__(self, message: str, code: int = Code.PARAM_INVALID) -> None:
         super().__init__(message)
         self.code = int(code)
+        self.findings: list[dict[str, Any]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args, self.__dict__

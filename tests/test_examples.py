@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support import EMURUN, ROOT, run
 
@@ -7,3 +9,16 @@ def test_ring_allreduce_under_1024_descriptors(ranks, mib):
     done = run("bash", "-c", f"ulimit -n 1024; {EMURUN} -n {ranks} examples/ring_allreduce.py --mib {mib}", cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith(f"ok: {ranks} ranks")
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples/hangs").glob("*.py")))
+def test_the_debugging_guide_shows_what_each_hang_example_prints(example):
+    guide = (ROOT / "docs/debugging.md").read_text()
+    command, shown = re.search(rf"\$ emurun (.* examples/hangs/{example})\n((?s:.*?))```", guide).groups()
+    faulty, fixed = (run(EMURUN, *command.split(), *fix, cwd=ROOT) for fix in ([], ["--fixed"]))
+
+    def steady(text):
+        return re.sub(r"[\d.]+ s ago| \(sleeping\)| \(in a system call\)", "", text)
+
+    assert steady(faulty.stderr) == steady(shown)
+    assert (fixed.returncode, fixed.stderr) == (0, "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +17,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"emu {emu.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("clean", help="remove what dead jobs left in /dev/shm").set_defaults(run=_clean)
+    status = commands.add_parser("status", help="show what every rank and stream of a live job is doing")
+    status.add_argument("job", nargs="?", metavar="JOB", help="its id, its name or its launcher's pid (default: all)")
+    status.add_argument("--watch", action="store_true", help="look again every second")
+    status.add_argument("--json", action="store_true", help="print one line of JSON per look")
+    status.set_defaults(run=_status)
     options = parser.parse_args(argv)
     try:
         options.run(options)
@@ -25,6 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _status(options: argparse.Namespace) -> None:
+    from emu.cli.status import show_status  # loads NumPy, which the other commands do without
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    show_status(options.job, as_json=options.json, watch=options.watch)
 
 
 def _clean(options: argparse.Namespace) -> None:

@@ -77,6 +77,15 @@ def _parser() -> argparse.ArgumentParser:
         help="a record on a notify that is still set: 'stub' waits (default), 'hardware' merges",
     )
     add("--device-memory", type=checked(parse_bytes), metavar="SIZE", help="capacity of each device (64G)")
+    add(
+        "--report",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="write the findings as JSON, or as a page if FILE ends in .html",
+    )
+    add("--trace", metavar="FILE", help="write every task as a Chrome trace, for Perfetto")
+    add("--debug-rank", type=int, metavar="N", help="give rank N the terminal, for pdb, and suspend timeouts")
     add("--tag-output", "-tag-output", action="store_true", help="start each line with its rank")
     add("--output-filename", "-output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("--version", action="version", version=f"emurun {emu.__version__}")
@@ -110,6 +119,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
         rest = rest[len(words) + 1 :]
     if (size := sum(section.count for section in sections)) > MAX_RANKS:
         parser.error(f"a job has at most {MAX_RANKS} ranks, not {size}")
+    if options.debug_rank is not None and not 0 <= options.debug_rank < size:
+        parser.error(f"--debug-rank {options.debug_rank}: the job has ranks 0 to {size - 1}")
     return options, sections
 
 

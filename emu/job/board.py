@@ -6,10 +6,12 @@ Every field has one writer, and readers take no lock.
 
 from __future__ import annotations
 
+import functools
 import struct
 import threading
 from enum import IntEnum
 from typing import NamedTuple
+from zlib import crc32
 
 from emu.errors import Code, EmuError
 from emu.ipc import files
@@ -30,7 +32,7 @@ _SLOT = 192
 _TURN, ENQUEUED, DONE = 0, 1, 2  # the turn is odd while the actor waits, and never repeats
 _OWNER_AT, _WAIT_AT = 24, 64
 _OWNER = Sealed("iiIIQQ")
-_WAIT = Sealed("QQdHHIIQQIIIIIII")
+_WAIT = Sealed("QQdHBBIIQQIIIIIII")
 
 
 class WaitKind(IntEnum):
@@ -62,6 +64,7 @@ class Posted(NamedTuple):
     since: int
     timeout: float
     kind: int
+    is_task: int  # a stream's own wait, not a call of host code
     by_default: int  # the timeout is the job's, not the caller's
     site: int
     name: int
@@ -170,13 +173,23 @@ class Board:
 class BoardImage:
     """A copy of any rank's board."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.raw_slots = data[_SLOTS_AT:]
+
+    @classmethod
+    def read(cls, name: str, previous: BoardImage | None = None) -> BoardImage:
+        """Returns ``previous``, with what it has parsed, if nothing has changed."""
         data = files.read(name, 0, PAGE).ljust(PAGE, b"\0")
         while len(data) < (end := _SLOTS_AT + int.from_bytes(data[:8], "little") * _SLOT):
             data = files.read(name, 0, end).ljust(end, b"\0")
-        self._data = data
-        self.raw_slots = data[_SLOTS_AT:end]
+        return previous if previous and previous._data == data[:end] else cls(data[:end])
 
+    @property
+    def fingerprint(self) -> int:
+        return crc32(self.raw_slots)
+
+    @functools.cached_property
     def slots(self) -> list[Slot]:
         slots = []
         for at in range(0, len(self.raw_slots), _SLOT):
@@ -187,9 +200,21 @@ class BoardImage:
             slots.append(Slot(at // _SLOT, Owner(*owner) if owner else None, turn, enqueued, done, posted))
         return slots
 
-    def census(self) -> tuple[int, ...] | None:
-        """What ``publish_census`` was last given."""
-        return _CENSUS.read(self._data, _CENSUS_AT)
+    @functools.cached_property
+    def free_threads(self) -> int | None:
+        """How many threads run host code, or None if they were not counted since the slots last changed.
+
+        A count of 0 stays true while the slots stay the same, since only a thread that runs can start another.
+        """
+        census = _CENSUS.read(self._data, _CENSUS_AT)
+        return int(census[1]) if census and census[0] == self.fingerprint else None
+
+    def looks_blocked(self, since: float) -> bool:
+        """Whether a host thread waits, and all streams wait or are idle, as they have ``since`` then."""
+        hosts = any(slot.wait and not slot.wait.is_task for slot in self.slots)
+        return hosts and all(
+            slot.wait.since < since if slot.wait else slot.done == slot.enqueued for slot in self.slots
+        )
 
     def usage(self) -> dict[int, tuple[int, int]]:
         """Bytes and notifies in use, by open device."""

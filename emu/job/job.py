@@ -23,7 +23,7 @@ from emu.job.settings import Settings
 _LAYOUT = 1  # of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 4096)  # JSON, written once before anybody joins
 _ROWS = 4096 // 8
-_LAUNCHER_SEAT = 0
+_LAUNCHER_SEAT, JUDGE_SEAT, _FIRST_RANK_SEAT = range(3)
 
 
 class Shared(IntEnum):
@@ -155,7 +155,7 @@ class Job:
 
 
 def seat_of(rank: int) -> int:
-    return _LAUNCHER_SEAT + 1 + rank
+    return _FIRST_RANK_SEAT + rank
 
 
 def pid_namespace() -> int:

@@ -81,10 +81,12 @@ def open_key(member: Member, kind: str, key: str | bytes) -> Segment:
     except MissingName:
         segment = None
     if not (member.job.is_alive(uid.rank) if ours else namespace.is_seated(uid.job, seat_of(uid.rank))):
-        raise EmuError(
+        error = EmuError(
             f"cannot open this {kind} key: its exporter, {exporter}, has exited or died. "
             "An exporter must stay until its importers are done; end with emu.barrier()"
         )
+        error._follows = uid.rank if ours else None
+        raise error
     if segment is None:
         raise withdrawn(kind, exporter)
     cells = segment.bytes.cast("I")

@@ -109,6 +109,7 @@ class Member:
         verdicts = words[_VERDICTS]
         since = monotonic_ns()
         left = timeout = wait.timeout
+        is_task = wait.code == Code.TASK_TIMEOUT
         posted = -1
         try:
             while True:
@@ -117,8 +118,8 @@ class Member:
                     posted = wait.target
                     bell = actor.sleeps_on = wait.semaphore or actor.bell
                     actor.post(
-                        since, timeout, wait.kind, wait.by_default, wait.site, wait.name, wait.ident, posted,
-                        *wait.home, wait.index, *bell.uid,
+                        since, timeout, wait.kind, is_task, wait.by_default, wait.site, wait.name, wait.ident,
+                        posted, *wait.home, wait.index, *bell.uid,
                     )  # fmt: skip
                 if actor.interruption:
                     raise actor.interruption
@@ -132,7 +133,7 @@ class Member:
                     return
                 left = timeout - (monotonic_ns() - since) / 1e9
                 if left <= 0:
-                    raise self.judge.timed_out(actor, wait) if wait.code == Code.TASK_TIMEOUT else wait.expired()
+                    raise self.judge.timed_out(actor, wait) if is_task else wait.expired()
         finally:
             actor.clear()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import threading
 import time
 from typing import Any
 
@@ -26,13 +27,16 @@ class NoteReader:
     def __init__(self, job: Job) -> None:
         self._name = job.file("notes")
         self._offset = 0
-        self._notes: list[Note] = []
+        self._notes: dict[str, list[Note]] = {}
+        self._lock = threading.Lock()
 
     def read(self, kind: str) -> list[Note]:
         """All notes of a kind so far, oldest first."""
-        whole, newline, _ = files.read(self._name, self._offset).rpartition(b"\n")
-        self._offset += len(whole + newline)
-        for line in filter(None, whole.split(b"\n")):
-            with contextlib.suppress(ValueError):
-                self._notes.append(json.loads(line))
-        return [note for note in self._notes if note["note"] == kind]
+        with self._lock:
+            whole, newline, _ = files.read(self._name, self._offset).rpartition(b"\n")
+            self._offset += len(whole + newline)
+            for line in filter(None, whole.split(b"\n")):
+                with contextlib.suppress(ValueError):
+                    note = json.loads(line)
+                    self._notes.setdefault(note["note"], []).append(note)
+            return list(self._notes.get(kind, ()))

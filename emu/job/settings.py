@@ -61,6 +61,8 @@ class Settings:
     notify_timeout: float = 20.0
     notify_mode: str = "stub"
     device_memory: int = 64 << 30
+    timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
+    spill: str = ""  # the file that keeps what the task logs overwrite
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str], **given: Any) -> Settings:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import struct
+from collections.abc import Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from emu.ipc import files
 from emu.ipc.names import EVIDENCE, Uid
@@ -17,6 +20,8 @@ _RING = QUEUE_DEPTH + 2 * _CHUNK  # every queued task, and at least a chunk of f
 _ENQUEUED = Sealed("QQQQIIII")
 _FINISHED = Sealed("QQQQI")
 _ENTRY = _ENQUEUED.size + _FINISHED.size
+_IDENT_AND_TYPE = struct.Struct("<16xQ12xI")
+_PIECE = struct.Struct("<5I")  # in a spill file: a StreamLabel, and how many entries follow
 
 
 class TaskType(IntEnum):
@@ -50,37 +55,88 @@ class Entry(NamedTuple):
     code: int = 0
 
 
-class TaskLog:
-    """The writer. Enqueuers take turns under the stream's lock; only the worker writes completions."""
+class StreamLabel(NamedTuple):
+    rank: int
+    stream: int
+    device: int
+    name: int
 
-    def __init__(self, uid: Uid) -> None:
+
+class TaskLog:
+    """The writer. Enqueuers take turns under the stream's lock; only the worker writes completions.
+
+    With a ``spill`` file, entries are appended to it before the ring loses them.
+    """
+
+    def __init__(self, uid: Uid, label: StreamLabel, spill: str) -> None:
         self.uid = uid
+        self._label, self._spill_path = label, spill
         self._segment = Segment.create(f"{EVIDENCE}{uid}", _RING * _ENTRY, reserve=0, lasting=True)
         self._bytes = self._segment.bytes
 
     def enqueued(self, position: int, *fields: int) -> None:
         """``fields`` are those of ``Entry``, from ``enqueued_at`` to ``name``."""
-        if position % _CHUNK == 0 and position < _RING:
-            self._segment.reserve(position * _ENTRY, _CHUNK * _ENTRY)
-        _ENQUEUED.write(self._bytes, position % _RING * _ENTRY, position, *fields)
+        at = position % _RING * _ENTRY
+        if position % _CHUNK == 0:
+            if position < _RING:
+                self._segment.reserve(at, _CHUNK * _ENTRY)
+            else:
+                self._spill(at, _CHUNK)
+        _ENQUEUED.write(self._bytes, at, position, *fields)
 
     def finished(self, position: int, started_at: int, finished_at: int, ordinal: int, code: int) -> None:
         at = position % _RING * _ENTRY + _ENQUEUED.size
         _FINISHED.write(self._bytes, at, position, started_at, finished_at, ordinal, code)
 
-    def remove(self) -> None:
+    def remove(self, count: int) -> None:
+        """The stream has ended, after ``count`` tasks."""
+        self._spill(0, min(count, _RING))
         self._segment.unlink()
 
+    def _spill(self, at: int, count: int) -> None:
+        if self._spill_path:
+            # A reader finds what is missing from the gaps in the positions.
+            with contextlib.suppress(OSError), open(self._spill_path, "ab", buffering=0) as file:
+                file.write(_PIECE.pack(*self._label, count) + self._bytes[at : at + count * _ENTRY])
 
-def read_log(uid: Uid) -> list[Entry]:
-    """What a stream's ring holds, oldest first."""
-    return sorted(_parse(files.read(f"{EVIDENCE}{uid}")))
+
+class LogImage:
+    """A copy of a ring, or of a piece of one."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    @classmethod
+    def read(cls, uid: Uid) -> LogImage:
+        return cls(files.read(f"{EVIDENCE}{uid}"))
+
+    def entry(self, position: int) -> Entry | None:
+        entry = self._entry_at(position % _RING * _ENTRY)
+        return entry if entry and entry.position == position else None
+
+    def entries(self) -> list[Entry]:
+        """Oldest first."""
+        used = range(0, len(self._data.rstrip(b"\0")), _ENTRY)
+        return sorted(filter(None, map(self._entry_at, used)))
+
+    def first_of_each(self, start: int, end: int) -> dict[tuple[int, int], int]:
+        """Where each pair of ident and type first occurs among some positions. Quick, and so not validated."""
+        if len(self._data) < _RING * _ENTRY:
+            return {}
+        unpack, data = _IDENT_AND_TYPE.unpack_from, self._data
+        return {unpack(data, position % _RING * _ENTRY): position for position in reversed(range(start, end))}
+
+    def _entry_at(self, at: int) -> Entry | None:
+        queued = _ENQUEUED.read(self._data, at)
+        if queued is None:
+            return None
+        done = _FINISHED.read(self._data, at + _ENQUEUED.size)
+        return Entry(*queued, *(done[1:] if done and done[0] == queued[0] else ()))
 
 
-def _parse(data: bytes) -> list[Entry]:
-    entries = []
-    for at in range(0, len(data.rstrip(b"\0")), _ENTRY):
-        if queued := _ENQUEUED.read(data, at):
-            done = _FINISHED.read(data, at + _ENQUEUED.size)
-            entries.append(Entry(*queued, *(done[1:] if done and done[0] == queued[0] else ())))
-    return entries
+def read_spill(file: IO[bytes]) -> Iterator[tuple[StreamLabel, list[Entry]]]:
+    file.seek(0)
+    while len(header := file.read(_PIECE.size)) == _PIECE.size:
+        *label, count = _PIECE.unpack(header)
+        if entries := LogImage(file.read(min(count, _RING) * _ENTRY)).entries():
+            yield StreamLabel(*label), entries

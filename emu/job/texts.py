@@ -77,9 +77,14 @@ class TextReader:
     def text(self, at: int) -> str:
         if at == UNKNOWN:
             return ""
+        data = self.loaded()._data or b""
+        return data[at : max(at, data.find(b"\0", at))].decode(errors="replace")
+
+    def loaded(self) -> TextReader:
+        """Take that look now, while the job's names exist."""
         if self._data is None:
             self._data = files.read(self._name)
-        return self._data[at : max(at, self._data.find(b"\0", at))].decode(errors="replace")
+        return self
 
     def line(self, at: int) -> Line | None:
         file, _, number = self.text(at).rpartition(":")

@@ -29,7 +29,8 @@ _LINGER, _TERM_GRACE = 0.3, 1.0
 class Children:
     """A context manager: on leaving, no process that it started is alive, nor any that those started."""
 
-    def __init__(self, size: int, output: Output, on_exit: Callable[[int, int], None]) -> None:
+    def __init__(self, size: int, output: Output, on_exit: Callable[[int, int], None], debug_rank: int | None) -> None:
+        self._debug_rank = debug_rank
         self.running: dict[int, int] = {}  # rank by pid
         self.stop_signal = 0  # the first one that the launcher got
         self.output_error: OSError | None = None
@@ -99,13 +100,14 @@ class Children:
         if os.getppid() != launcher:
             os._exit(1)
         # In a session of its own, a rank does not get the terminal's Ctrl-C, yet may read from the terminal.
-        os.setsid()
-        os.dup2(out, STDOUT)
-        os.dup2(err, STDERR)
+        if rank != self._debug_rank:
+            os.setsid()
+            os.dup2(out, STDOUT)
+            os.dup2(err, STDERR)
         for fd in {out, err}:
             os.close(fd)
         self._restore_process()
-        if rank != 0:
+        if rank != (self._debug_rank or 0):
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), 0)
 
@@ -118,6 +120,8 @@ class Children:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
 
     def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self._debug_rank in self.running.values():
+            return  # that rank got it too, and its debugger may want it
         if number in _STOP_SIGNALS:
             self.stop_signal = self.stop_signal or number
         elif number == signal.SIGTSTP:  # Ctrl-Z

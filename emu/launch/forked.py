@@ -22,7 +22,7 @@ from emu.runtime import api
 
 
 @dataclass(frozen=True)
-class Plan:
+class PythonCommand:
     how: str  # "-m", "-c", or "" for a script
     target: str
     arguments: Sequence[str]
@@ -65,16 +65,16 @@ class Plan:
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def plan(arguments: Sequence[str]) -> Plan | None:
+def parse_command(arguments: Sequence[str]) -> PythonCommand | None:
     """How to run ``python ARGUMENTS`` in a fork; None if that takes an interpreter of its own."""
     first, *rest = arguments or ["-"]
     if first in ("-m", "-c") and rest:
-        return Plan(first, rest[0], rest[1:])
+        return PythonCommand(first, rest[0], rest[1:])
     if first.startswith("-"):
         return None
     if not os.path.exists(first):
         raise EmuError(f"cannot run {first!r}: no such file")
-    return Plan("", first, rest) if first.endswith(".py") and os.path.isfile(first) else None
+    return PythonCommand("", first, rest) if first.endswith(".py") and os.path.isfile(first) else None
 
 
 def run_as_main(body: Callable[[], object]) -> NoReturn:

@@ -38,8 +38,8 @@ def program_for(count: int, command: Sequence[str], environment: Mapping[str, st
     executable = shutil.which(name, path=f"{search}{os.pathsep}.")
     if executable is None:
         raise EmuError(f"cannot run {name!r}: {'it is not executable' if os.path.exists(name) else 'no such program'}")
-    if _is_this_python(executable) and (plan := forked.plan(arguments)) and _can_fork(plan, environment):
-        return Program(count, plan.run, environment)
+    if _is_this_python(executable) and (python := forked.parse_command(arguments)) and _can_fork(python, environment):
+        return Program(count, python.run, environment)
     return Program(count, functools.partial(_execute, executable, [name, *arguments]), environment)
 
 
@@ -49,11 +49,11 @@ def _is_this_python(executable: str) -> bool:
     return os.path.samefile(executable, sys.executable) and os.path.samefile(folder, ours)
 
 
-def _can_fork(plan: forked.Plan, environment: Mapping[str, str]) -> bool:
+def _can_fork(python: forked.PythonCommand, environment: Mapping[str, str]) -> bool:
     changed = any(
         _READ_AT_START.fullmatch(name) and os.environ.get(name) != value for name, value in environment.items()
     )
-    return not changed and not plan.shadows_loaded_module() and len(os.listdir("/proc/self/task")) == 1
+    return not changed and not python.shadows_loaded_module() and len(os.listdir("/proc/self/task")) == 1
 
 
 def _execute(executable: str, argv: Sequence[str]) -> NoReturn:

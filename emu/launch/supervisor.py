@@ -2,62 +2,162 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
 import os
 import signal
+import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
+from emu.diagnose.findings import Finding
+from emu.diagnose.snapshot import Snapshot
+from emu.diagnose.trace import Track
 from emu.ipc import namespace
 from emu.job.identity import rank_environment
-from emu.job.job import Job, Row
+from emu.job.job import Job, Row, Shared
 from emu.job.settings import Settings
 from emu.launch.children import Children
 from emu.launch.output import Output
 from emu.launch.programs import Program
+from emu.launch.reports import gather_tracks
+from emu.runtime.watch import Verdict, Watcher
 
-_POLL = 0.1
+FOUND_ERROR, TIMED_OUT = 3, 124
+_ANNOUNCE_AFTER_NS = 1_500_000_000
 
 
 @dataclass(frozen=True)
+class Plan:
+    programs: Sequence[Program]
+    settings: Settings
+    command: str
+    timeout: float = math.inf
+    timeout_name: str = "--timeout"
+    debug_rank: int | None = None
+    trace: bool = False
+
+
+@dataclass
 class Outcome:
     status: int
-    reason: str = ""
+    findings: list[Finding]
+    snapshot: Snapshot  # from just before the ranks were ended
+    started_at: int
+    remark: str = ""  # why the job ended, if no finding says so
+    tracks: list[Track] = field(default_factory=list)
 
 
-def run_job(
-    programs: Sequence[Program], settings: Settings, output: Output, *, command: str, timeout: float = math.inf
-) -> Outcome:
-    """The calling process must have one thread. It forks the ranks, and adopts their orphans."""
+def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = lambda _: None) -> Outcome:
+    """The calling process must have one thread. It forks the ranks, and adopts their orphans.
+
+    ``announce`` is told of a timeout that the job has survived, since that job may never end.
+    """
     namespace.sweep()
-    ranks = [program for program in programs for _ in range(program.count)]
-    deadline = time.monotonic() + timeout
-    failures: list[Outcome] = []
+    with contextlib.ExitStack() as stack:
+        settings = dataclasses.replace(plan.settings, timeouts_suspended=plan.debug_rank is not None)
+        if plan.trace:
+            spill = stack.enter_context(tempfile.TemporaryFile())  # has no name, so it cannot be left behind
+            settings = dataclasses.replace(settings, spill=f"/proc/{os.getpid()}/fd/{spill.fileno()}")
+        job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)
+        stack.callback(job.space.leave)
+        outcome = _Supervisor(plan, job, output, announce).run()
+        if plan.trace:
+            outcome.tracks = gather_tracks(job, spill)
+        return outcome
 
-    def on_exit(rank: int, wait_status: int) -> None:
-        job.row(rank)[Row.WAIT_STATUS] = wait_status
-        job.row(rank)[Row.ENDED_AT] = time.monotonic_ns()
-        if (status := os.waitstatus_to_exitcode(wait_status)) > 0:
-            failures.append(Outcome(status, f"rank {rank} exited with status {status}"))
-        elif status:
-            failures.append(Outcome(128 - status, f"rank {rank} was killed: {signal.strsignal(-status)}"))
 
-    children = Children(len(ranks), output, on_exit)
-    job = Job.start(len(ranks), settings, command=command, launcher=True)
-    try:
-        with children:
-            for rank, program in enumerate(ranks):
-                environment = {**program.environment, **rank_environment(job.id, rank, job.size)}
-                job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environment)
-            while children.running and not failures:
+class _Supervisor:
+    def __init__(self, plan: Plan, job: Job, output: Output, announce: Callable[[Finding], None]) -> None:
+        self._plan = plan
+        self._job = job
+        self._announce = announce
+        self._announced: set[object] = set()
+        self._children = Children(job.size, output, self._on_exit, plan.debug_rank)
+        self._watcher = Watcher(job, self._nap)
+        self._next_check = 0.0
+
+    def run(self) -> Outcome:
+        plan, job = self._plan, self._job
+        deadline = time.monotonic() + (plan.timeout if plan.debug_rank is None else math.inf)
+        with self._children as children:
+            for rank, program in enumerate(each for each in plan.programs for _ in range(each.count)):
                 if children.stop_signal:
-                    return Outcome(128 + children.stop_signal, f"ended by {signal.Signals(children.stop_signal).name}")
-                if children.output_error:
-                    return Outcome(128 + signal.SIGPIPE)
-                if time.monotonic() > deadline:
-                    return Outcome(124, f"the job did not end within --timeout {timeout:g} s")
-                children.pump(_POLL)
-            return failures[0] if failures else Outcome(0)
-    finally:
-        job.space.leave()
+                    break
+                environment = {**program.environment, **rank_environment(job.id, rank, job.size)}
+                if plan.debug_rank not in (None, rank):
+                    environment["PYTHONBREAKPOINT"] = "0"
+                job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environment)
+            outcome = self._follow(deadline)
+        if outcome.status == 0 and (error := children.output_error):  # of the last lines, perhaps
+            outcome.status, outcome.remark = _output_failure(error)
+        return outcome
+
+    def _on_exit(self, rank: int, wait_status: int) -> None:
+        row = self._job.row(rank)
+        row[Row.WAIT_STATUS] = wait_status
+        row[Row.ENDED_AT] = time.monotonic_ns()
+        if wait_status:
+            self._next_check = 0
+
+    def _nap(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._children.pump(left)
+
+    def _follow(self, deadline: float) -> Outcome:
+        children, watcher = self._children, self._watcher
+        self._next_check = time.monotonic() + watcher.interval
+        while True:
+            if number := children.stop_signal:
+                reason = "interrupted" if number == signal.SIGINT else f"ended by {signal.Signals(number).name}"
+                return self._outcome(watcher.interrupt(reason), 128 + number, reason)
+            if children.output_error:
+                return self._outcome(self._nothing(), *_output_failure(children.output_error))
+            if not children.running:
+                return self._outcome(watcher.check() or self._nothing())
+            if (now := time.monotonic()) > deadline:
+                reason = f"the job did not end within {self._plan.timeout_name} {self._plan.timeout:g} s"
+                return self._outcome(watcher.interrupt(reason), TIMED_OUT, reason)
+            if now >= self._next_check:
+                self._next_check = now + watcher.interval
+                if verdict := watcher.check():
+                    return self._outcome(verdict)
+                if self._job.words[Shared.VERDICTS]:  # a rank proved it first, as its wait expired
+                    return self._outcome(self._nothing())
+                self._announce_timeouts()
+            else:
+                children.pump(min(self._next_check, deadline) - now)
+
+    def _announce_timeouts(self) -> None:
+        for note in self._watcher.observer.notes.read("verdict"):
+            for finding in note["findings"] if time.monotonic_ns() - note["at"] > _ANNOUNCE_AFTER_NS else ():
+                if (key := (finding["kind"], *finding["culprits"])) not in self._announced:
+                    self._announced.add(key)
+                    self._announce(Finding.from_json(finding).as_warning())
+
+    def _nothing(self) -> Verdict:
+        snapshot = self._watcher.observer.snapshot()
+        self._watcher.observer.add_tasks(snapshot)
+        return Verdict([], [], snapshot)
+
+    def _outcome(self, verdict: Verdict, status: int | None = None, remark: str = "") -> Outcome:
+        findings = self._watcher.conclude(verdict)
+        errors = [finding for finding in findings if finding.severity == "error"]
+        if status is None:
+            failures = [rank.failure for rank in verdict.snapshot.ranks if rank.failure]
+            if errors and errors[0].kind == "rank-failed":
+                failure = verdict.snapshot.ranks[errors[0].culprits[0]].failure
+                status = failure.status if failure else 1
+            else:
+                status = FOUND_ERROR if errors or failures else 0
+        said = any(finding.message.startswith(remark) for finding in findings)
+        return Outcome(status, findings, verdict.snapshot, self._job.started_at, "" if said else remark)
+
+
+def _output_failure(error: OSError) -> tuple[int, str]:
+    if isinstance(error, BrokenPipeError):
+        return 128 + signal.SIGPIPE, ""
+    return 2, f"cannot write the ranks' output: {error.strerror}"

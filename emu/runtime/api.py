@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
 import sys
 import threading
+import time
 from types import TracebackType
 from typing import TypeVar
 
+from emu.diagnose.conclusion import lost_signals
+from emu.diagnose.text import render, wants_colour
 from emu.errors import EmuError
 from emu.ipc import libc, namespace
 from emu.job.identity import identify
@@ -17,6 +21,8 @@ from emu.job.job import Job
 from emu.job.settings import check_timeout
 from emu.runtime.device import Device
 from emu.runtime.process import Rank
+from emu.runtime.stacks import arm_dumps
+from emu.runtime.watch import Watcher
 
 T = TypeVar("T")
 
@@ -34,7 +40,9 @@ def current() -> Rank:
                 if not who.launched and who.rank == 0:
                     namespace.sweep()
                 _rank = Rank(Job.join(who), who.rank)
-                _hook_exceptions()
+                _hook_exceptions(_rank)
+                if who.job is not None:
+                    arm_dumps(_rank.member)
     return _rank
 
 
@@ -65,15 +73,16 @@ def barrier(timeout: float | None = None) -> None:
 
 def fail(error: BaseException) -> None:
     """The program is ending with ``error``: leave the job without finishing the streams."""
-    if _rank is not None:
-        _rank.leave(error)
+    with contextlib.suppress(EmuError):  # another process may have the rank
+        current().leave(error)
 
 
-def _hook_exceptions() -> None:
+def _hook_exceptions(joined: Rank) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        previous(kind, error, traceback)
+        if not (isinstance(error, EmuError) and error._verdict and joined.member.job.launcher_pid):
+            previous(kind, error, traceback)  # else the launcher prints it, once for all ranks
         if not (hasattr(sys, "ps1") or sys.flags.inspect):  # at a prompt, the program goes on
             fail(error)
 
@@ -86,9 +95,18 @@ def at_exit() -> None:
     try:
         _rank.drain()
     except (EmuError, KeyboardInterrupt) as error:
-        sys.excepthook(type(error), error, None)
+        sys.excepthook(type(error), error.with_traceback(None), None)
         _rank.leave(error)
         # An atexit function cannot set the status. This has libc call _exit(1) once Python has finished.
         libc.quick["__cxa_atexit"](libc.quick._exit, ctypes.c_void_p(1), None)
     else:
+        if not _rank.member.job.launcher_pid:
+            _warn(_rank)
         _rank.leave()
+
+
+def _warn(joined: Rank) -> None:
+    """Without a launcher, each rank prints the warnings about its own records."""
+    collisions = Watcher(joined.member.job, time.sleep).collisions()
+    if findings := lost_signals([each for each in collisions if each.records[-1].rank == joined.member.rank]):
+        print(render(findings, prefix="emu: ", colour=wants_colour(2)), file=sys.stderr)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Collection
 from numbers import Integral
 
 from emu.errors import Code, EmuError
@@ -12,6 +13,7 @@ from emu.job.member import Member
 from emu.job.place import Place
 from emu.job.settings import DEVICES_PER_SERVER
 from emu.runtime.device import Device
+from emu.runtime.judge import RankJudge, note_failure
 from emu.runtime.monitor import Monitor
 from emu.stream.stream import drain_all, raise_first
 
@@ -19,13 +21,14 @@ MIN_VISIBLE_DEVICES = 8
 
 
 class Rank:
-    def __init__(self, job: Job, rank: int) -> None:
+    def __init__(self, job: Job, rank: int, bystanders: Collection[int] = ()) -> None:
         self.member = Member(job, rank)
         self.exchange = Exchange(self.member)
         self.device_count = max(MIN_VISIBLE_DEVICES, min(job.size, DEVICES_PER_SERVER))
         self._devices: dict[int, Device] = {}
         self._lock = threading.Lock()
-        self._monitor = Monitor(self.member)
+        self.member.judge = RankJudge(self.member)
+        self._monitor = Monitor(self.member, bystanders)
 
     def device(self, index: int | None = None) -> Device:
         """Select this thread's device."""
@@ -58,5 +61,7 @@ class Rank:
 
     def leave(self, failure: BaseException | None = None) -> None:
         if not self.member.refusal:
-            self._monitor.stop()
+            if failure is not None:
+                note_failure(self.member, failure)
+            self._monitor.end()
             self.member.leave(failed=failure is not None)

@@ -14,8 +14,9 @@ from time import monotonic_ns
 from emu.errors import Code, EmuError
 from emu.ipc.semaphore import Semaphore
 from emu.job.board import DONE, ENQUEUED, WaitKind
+from emu.job.notes import add_note
 from emu.job.place import Place
-from emu.job.tasklog import QUEUE_DEPTH, TaskLog
+from emu.job.tasklog import QUEUE_DEPTH, StreamLabel, TaskLog
 from emu.job.waits import Wait
 from emu.notify.pool import Recorder
 from emu.stream.tasks import Task
@@ -47,9 +48,11 @@ class Engine(Worker):
         self._sleepers: dict[Semaphore, int] = {}  # who waits for how many tasks to be done
         self.actor = member.board.take()
         self.counts = self.actor.words
+        self.uid = member.new_uid()
+        self._label = label = StreamLabel(member.rank, self.id, place.device, member.texts.intern(name))
         self._log: TaskLog | None = None
         try:
-            self._log = TaskLog(member.new_uid())
+            self._log = TaskLog(self.uid, label, member.job.settings.spill)
             self.start(str(self))
         except EmuError:
             self._release()
@@ -103,6 +106,8 @@ class Engine(Worker):
                 self.error_was_raised = True
             else:
                 self.error = None
+            if error._verdict:
+                add_note(self.member.job, "raised", verdict=error._verdict)
             raise error
 
     def close(self) -> None:
@@ -127,7 +132,7 @@ class Engine(Worker):
         assert self._log
         thread, actor, tasks = self.member.thread, self.actor, self._tasks
         thread.actor, thread.device = actor, self.place.device
-        actor.introduce(self.id, self.place.device, self.member.texts.intern(self.name), self._log.uid.serial)
+        actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial)
         while self.interval or tasks:
             if tasks:
                 self._run_head(self._log)
@@ -181,7 +186,7 @@ class Engine(Worker):
     def _release(self) -> None:
         with self._enqueueing:
             if self._log:
-                self._log.remove()
+                self._log.remove(self.counts[ENQUEUED])
             self._log = None
             self.counts = memoryview(bytearray(self.counts)).cast("Q")  # waiters may still read them
             self.member.board.give_back(self.actor)
@@ -195,6 +200,7 @@ class _Progress(Wait):
     def __init__(self, engine: Engine, kind: WaitKind, count: int, site: int, timeout: float) -> None:
         self._engine, self._count = engine, count
         self.kind, self.site, self.timeout, self.index = kind, site, timeout, engine.actor.index
+        self.home = engine.uid
         self._stalled = (-1, 0)  # the worker's turn, and when we first saw it
 
     def attempt(self, bell: Semaphore) -> bool:

@@ -67,7 +67,7 @@ class Stream(Handle):
         site = self._enter()
         if isinstance(signal, Notify):
             signal._check()
-            record = NotifyRecord(signal, site, self._settings.notify_timeout, by_default=True)
+            record = NotifyRecord(signal, site, self._timeout(None, self._settings.notify_timeout), by_default=True)
             record.recorder = self._engine.recorder
             self._engine.push(tasks.Blocking(TaskType.NOTIFY_RECORD, record), site)
         else:
@@ -79,9 +79,7 @@ class Stream(Handle):
         """Hold the stream until a notify is set, and clear it; or until an event's latest record has run."""
         site = self._enter()
         is_notify = isinstance(signal, Notify)
-        seconds = check_timeout(timeout, self._settings.notify_timeout if is_notify else math.inf)
-        if seconds == 0:
-            raise EmuError("a stream's wait needs a timeout above 0; math.inf means never")
+        seconds = self._timeout(timeout, self._settings.notify_timeout if is_notify else math.inf)
         if isinstance(signal, Notify):
             signal._check()
             if signal._pool.physical != self._place.physical:
@@ -158,6 +156,12 @@ class Stream(Handle):
             finally:
                 if self._callbacks:
                     self._callbacks.close()
+
+    def _timeout(self, timeout: float | None, default: float) -> float:
+        seconds = check_timeout(timeout, default)
+        if seconds == 0:
+            raise EmuError("a stream's wait needs a timeout above 0; math.inf means never")
+        return math.inf if self._settings.timeouts_suspended else seconds
 
     def _engines(self) -> list[Engine]:
         return [self._engine, self._callbacks] if self._callbacks else [self._engine]

@@ -11,7 +11,7 @@ from emu.ipc.names import Uid
 from emu.job.board import BoardImage, WaitKind
 from emu.job.job import Job
 from emu.job.records import Sealed
-from emu.job.tasklog import TaskType, read_log
+from emu.job.tasklog import LogImage, TaskType
 from emu.job.texts import TextReader
 
 
@@ -38,7 +38,7 @@ def test_a_stopped_ranks_waits_and_tasks_can_be_read(program):
         job = Job.observe(Uid.find(rank.stdout.readline()).job)
 
         def waits():
-            return {slot.wait.kind: slot for slot in BoardImage(job.file("board-0")).slots() if slot.wait}
+            return {slot.wait.kind: slot for slot in BoardImage.read(job.file("board-0")).slots if slot.wait}
 
         until(lambda: waits().keys() == {WaitKind.NOTIFY, WaitKind.STREAM})
         rank.send_signal(signal.SIGSTOP)
@@ -47,7 +47,7 @@ def test_a_stopped_ranks_waits_and_tasks_can_be_read(program):
         assert (stream.enqueued, stream.done, texts.text(stream.owner.name)) == (5002, 5000, "copy")
         assert (texts.text(stream.wait.name), texts.line(stream.wait.site)) == ("ready", (str(path), 4))
         assert texts.line(host.wait.site) == (str(path), 7)
-        log = read_log(Uid(job.id, 0, stream.owner.log))
+        log = LogImage.read(Uid(job.id, 0, stream.owner.log)).entries()
         assert 2048 <= len(log) < 5000
         assert [entry.position for entry in log] == list(range(5002 - len(log), 5002))
         assert [(entry.type, bool(entry.finished_at)) for entry in log[-3:]] == [

@@ -7,7 +7,7 @@ import pytest
 from support import hold, is_blocked, names_of, refused, until
 
 import emu
-from emu.job.tasklog import read_log
+from emu.job.tasklog import LogImage
 
 
 def fail():
@@ -51,7 +51,7 @@ def test_all_ten_task_types_run_with_process_wide_ids():
     s.synchronize()
     assert x.numpy().tolist() == [9, 2, 2]
     assert (first.id, s.id) == (0, 1)
-    log = read_log(s._engine._log.uid)
+    log = LogImage.read(s._engine.uid).entries()
     assert [(entry.type, entry.task_id, entry.code) for entry in log] == [(kind, kind + 1, 0) for kind in range(10)]
 
 

@@ -1,0 +1,83 @@
+"""Running the job that emurun's command line describes, and reporting on it. Importing this loads NumPy."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from emu.cli.options import Section
+from emu.diagnose.findings import Finding
+from emu.diagnose.text import render, wants_colour
+from emu.job.settings import Settings
+from emu.launch.output import STDERR, Terminal
+from emu.launch.programs import program_for
+from emu.launch.reports import check_writable, write_report, write_trace
+from emu.launch.supervisor import Outcome, Plan, run_job
+
+_FINDINGS_SHOWN = 5
+
+
+def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int:
+    for path in options.report:
+        check_writable("--report", path)
+    if options.trace is not None:
+        check_writable("--trace", options.trace)
+    settings = Settings.from_environment(
+        {**os.environ, **sections[0].environment},
+        notify_timeout=options.notify_timeout,
+        notify_mode=options.notify_mode,
+        device_memory=options.device_memory,
+    )
+    plan = Plan(
+        [program_for(section.count, section.command, section.environment) for section in sections],
+        settings,
+        " : ".join(shlex.join(section.command) for section in sections),
+        options.timeout,
+        debug_rank=options.debug_rank,
+        trace=options.trace is not None,
+    )
+    terminal = Terminal(
+        sum(section.count for section in sections), tag=options.tag_output, folder=options.output_filename
+    )
+    printed: list[Finding] = []
+
+    def say(text: str) -> None:
+        with contextlib.suppress(OSError):
+            terminal.end_line()
+            print(text, file=sys.stderr, flush=True)
+
+    def show(finding: Finding) -> None:
+        if finding not in printed:
+            say("\n" * bool(printed) + render([finding], prefix="emurun: ", colour=wants_colour(STDERR)))
+            printed.append(finding)
+
+    outcome = run_job(plan, terminal, show)
+    for finding in outcome.findings[:_FINDINGS_SHOWN]:
+        show(finding)
+    if (hidden := len(outcome.findings) - _FINDINGS_SHOWN) > 0:
+        say(f"\nemurun: and {hidden} more; --report has them all")
+    problems = _write_files(options, plan, outcome)
+    for remark in filter(None, [outcome.remark, *problems]):
+        say(f"emurun: {remark}")
+    return outcome.status or (2 if problems else 0)
+
+
+def _write_files(options: argparse.Namespace, plan: Plan, outcome: Outcome) -> list[str]:
+    """Returns what went wrong."""
+    problems = []
+    for path in options.report:
+        try:
+            write_report(path, outcome.findings, outcome.snapshot, plan.command)
+        except OSError as error:
+            problems.append(f"cannot write {path}: {error.strerror}")
+    if plan.trace:
+        try:
+            if missing := write_trace(options.trace, outcome.tracks, len(outcome.snapshot.ranks), outcome.started_at):
+                problems.append(f"{options.trace} lacks {missing} tasks; is the temporary folder full?")
+        except OSError as error:
+            problems.append(f"cannot write {options.trace}: {error.strerror}")
+    return problems

@@ -1,0 +1,80 @@
+"""The files of ``--report`` and ``--trace``."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import IO, TextIO
+
+from emu.diagnose.findings import Finding, report_json
+from emu.diagnose.html import render_html
+from emu.diagnose.snapshot import Snapshot
+from emu.diagnose.trace import Track, trace_events
+from emu.errors import EmuError
+from emu.ipc.names import Uid
+from emu.job.board import BoardImage
+from emu.job.job import Job, Row
+from emu.job.tasklog import Entry, LogImage, StreamLabel, read_spill
+from emu.job.texts import TextReader
+
+
+def check_writable(option: str, path: str) -> None:
+    """Fail before the job runs, not after, and without touching an earlier file."""
+    folder = os.path.dirname(path) or "."
+    if path.endswith(".py"):
+        raise EmuError(f"{option} {path}: that would overwrite a program; {option} needs a file name of its own")
+    if not path or os.path.isdir(path) or not os.path.isdir(folder):
+        raise EmuError(
+            f"{option} {path}: " + ("that is a folder" if os.path.isdir(folder) else f"there is no folder {folder}")
+        )
+    if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise EmuError(f"{option} {path}: permission denied")
+
+
+def _create(path: str) -> TextIO:
+    return open(path, "w", encoding="utf-8", errors="backslashreplace")
+
+
+def write_report(path: str, findings: Sequence[Finding], snapshot: Snapshot, command: str) -> None:
+    with _create(path) as file:
+        if path.lower().endswith((".html", ".htm")):
+            file.write(render_html(findings, snapshot, command))
+        else:
+            file.write(json.dumps(report_json(findings), indent=1) + "\n")
+
+
+def gather_tracks(job: Job, spill: IO[bytes]) -> list[Track]:
+    """Every stream's whole log, once the ranks have ended: what was spilled, and what the rings still hold."""
+    logs: dict[StreamLabel, dict[int, Entry]] = {}
+    pieces = list(read_spill(spill))
+    for rank in range(job.size):
+        for slot in BoardImage.read(job.file(f"board-{rank}")).slots:
+            if (owner := slot.owner) and owner.stream >= 0:
+                label = StreamLabel(rank, owner.stream, owner.device, owner.name)
+                entries = LogImage.read(Uid(job.id, rank, owner.log)).entries()
+                pieces.append((label, [entry for entry in entries if entry.position < slot.enqueued]))
+    for label, entries in pieces:
+        logs.setdefault(label, {}).update((entry.position, entry) for entry in entries)
+    texts = [TextReader(job.file(f"texts-{rank}")).loaded() for rank in range(job.size)]
+    return [
+        Track(
+            rank, device, stream, texts[rank].text(name), sorted(entries.values()), texts[rank],
+            job.row(rank)[Row.ENDED_AT] or time.monotonic_ns(),
+        )
+        for (rank, stream, device, name), entries in sorted(logs.items())
+    ]  # fmt: skip
+
+
+def write_trace(path: str, tracks: Sequence[Track], size: int, origin: int) -> int:
+    """Returns how many tasks are missing from it."""
+    missing = sum(track.missing for track in tracks)
+    with _create(path) as file:
+        file.write(
+            f'{{"displayTimeUnit": "ns", "otherData": {{"version": 1, "missing_tasks": {missing}}}, "traceEvents": ['
+        )
+        for index, event in enumerate(trace_events(tracks, size, origin)):
+            file.write(f"{',' if index else ''}\n{json.dumps(event)}")
+        file.write("\n]}\n")
+    return missing
