@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import math
 import os
 import time
@@ -32,6 +33,8 @@ class Mutex:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._address = ctypes.c_void_p(segment.address)
+        # For a ``finally`` whose ``try`` contains the take. It runs no Python code, so Ctrl-C cannot come between.
+        self.give_if_held = functools.partial(_unlock, self._address)
 
     @classmethod
     def create(cls: type[M], uid: Uid, *, lasting: bool = False) -> M:

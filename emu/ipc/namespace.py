@@ -21,11 +21,13 @@ from typing import ClassVar
 
 from emu.errors import EmuError
 from emu.ipc import files
-from emu.ipc.names import JOB, SHM_DIR, MissingName, path_of
+from emu.ipc.names import EVIDENCE, JOB, SHM_DIR, MissingName, path_of
 
 _GATE, _USERS, _SEATS = 0, 1, 2
 _FLOCK = struct.Struct("hhqqi4x")
-_JOB_FILE = re.compile(JOB + "([0-9a-f]{8})")
+# Evidence counts too: a thread can write some after its process has removed the job. The stub's prefixes do not,
+# since the stub itself may be using them.
+_SIGN_OF_A_JOB = re.compile(f"(?:{JOB}|{EVIDENCE})([0-9a-f]{{8}})(?:-.*)?")
 
 
 def job_file(job: int) -> str:
@@ -123,12 +125,12 @@ class Namespace:
 
 def jobs() -> list[int]:
     """The ids of this user's jobs, live or dead."""
-    found = []
+    found = set()
     for name in os.listdir(SHM_DIR):
-        if match := _JOB_FILE.fullmatch(name):
+        if (match := _SIGN_OF_A_JOB.fullmatch(name)) and int(match[1], 16) not in found:
             with contextlib.suppress(FileNotFoundError):
                 if os.lstat(path_of(name)).st_uid == os.geteuid():
-                    found.append(int(match[1], 16))
+                    found.add(int(match[1], 16))
     return sorted(found)
 
 
@@ -136,7 +138,7 @@ def sweep() -> dict[int, int]:
     """Remove what this user's dead jobs left. Returns the number of names removed, by job."""
     removed = {}
     for job in jobs():
-        with contextlib.suppress(EmuError), contextlib.closing(Namespace(job)) as space:
+        with contextlib.suppress(EmuError), contextlib.closing(Namespace(job, os.O_CREAT)) as space:
             if count := space.remove_if_dead():
                 removed[job] = count
     return removed

@@ -139,6 +139,7 @@ class Board:
     def __init__(self, name: str, new_uid: UidSource) -> None:
         self._segment = Segment.create(name, _SLOTS_AT + MAX_ACTORS * _SLOT, reserve=PAGE, lasting=True)
         self._new_uid = new_uid
+        self._actors: list[Actor] = []
         self._free: list[Actor] = []
         self._growing = threading.RLock()
 
@@ -154,12 +155,18 @@ class Board:
                 raise EmuError(message, Code.NO_STREAM_RESOURCE)
             self._segment.reserve(_SLOTS_AT + count * _SLOT, _SLOT)
             actor = Actor(self._segment, count, Semaphore.create(self._new_uid()))
+            self._actors.append(actor)
             self._segment.words[0] = count + 1
             return actor
 
     def give_back(self, actor: Actor) -> None:
         actor._vacate()
         self._free.append(actor)
+
+    def interrupt_hosts(self, error: EmuError) -> None:
+        for actor in self._actors:
+            if actor.turn & 1 and not actor.words[ENQUEUED]:
+                actor.interrupt(error)
 
     def publish_census(self, fingerprint: int, free_threads: int) -> None:
         """Say how many threads ran host code while the slots had this fingerprint."""

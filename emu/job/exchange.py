@@ -92,12 +92,14 @@ class _Round(ParkedWait):
         words[Shared.ROUNDS] = self.number
         return self.lot.unpark(self.tag)
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> bool:
         """Take the arrival back, so that the call can be made again."""
-        if self._member.job.words[Shared.ROUNDS] < self.number:
-            self._member.row[Row.ARRIVED] = self.number - 1
-            if self._payload:
-                self._append(b"")
+        if self._member.job.words[Shared.ROUNDS] >= self.number:
+            return True
+        self._member.row[Row.ARRIVED] = self.number - 1
+        if self._payload:
+            self._append(b"")
+        return False
 
     def describe(self) -> str:
         missing = self._missing()

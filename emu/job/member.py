@@ -22,8 +22,8 @@ from emu.job.settings import DEVICES_PER_SERVER
 from emu.job.texts import TextWriter
 from emu.job.waits import LockWait, Wait
 
-# Sleepers are woken by whoever ends their wait. This only covers one that died between its unlock and its post.
-_BACKSTOP = 2.0
+# Sleepers are woken by whoever ends their wait. This only covers one that died, or got Ctrl-C, before its post.
+BACKSTOP = 2.0
 _RETRY = 0.005
 _YIELD_NS = 100_000
 _sched_yield = libc.blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
@@ -123,7 +123,7 @@ class Member:
                     )  # fmt: skip
                 if actor.interruption:
                     raise actor.interruption
-                bell.sleep(min(left, _BACKSTOP if posted else _RETRY))
+                bell.sleep(min(left, BACKSTOP if posted else _RETRY))
                 if words[_VERDICTS] != verdicts:
                     # Before the attempt: a peer that fails on the same verdict goes on, and may release us.
                     verdicts = words[_VERDICTS]
@@ -133,18 +133,21 @@ class Member:
                     return
                 left = timeout - (monotonic_ns() - since) / 1e9
                 if left <= 0:
-                    raise self.judge.timed_out(actor, wait) if is_task else wait.expired()
+                    error = self.judge.timed_out(actor, wait) if is_task else wait.expired()
+                    if wait.abandon(actor.bell):
+                        return
+                    raise error
         finally:
             actor.clear()
 
     @contextlib.contextmanager
     def holding(self, mutex: Mutex, site: int = 0) -> Iterator[None]:
-        if not mutex.take(0):
-            self.block(LockWait(mutex, site))
         try:
+            if not mutex.take(0):
+                self.block(LockWait(mutex, site))
             yield
         finally:
-            mutex.give()
+            mutex.give_if_held()
 
     def leave(self, *, failed: bool = False) -> None:
         """Stop being the rank. Mappings stay valid, here and in importers."""
@@ -152,6 +155,8 @@ class Member:
             self.refusal = f"rank {self.rank} has left its job"
             self.row[Row.LEFT_AT] = time.monotonic_ns()
             self.row[Row.STATE] = State.FAILED if failed else State.LEFT
+            if not self.job.launcher_pid:  # nobody else would end them, and they keep the process alive
+                self.board.interrupt_hosts(EmuError(self.refusal, Code.INVALID_HANDLE))
             self.job.space.leave()
 
 

@@ -18,6 +18,8 @@ Note = dict[str, Any]
 def add_note(job: Job, kind: str, **facts: Any) -> None:
     """Best effort: a full ``/dev/shm`` loses the note, never the caller's own error."""
     line = json.dumps({"note": kind, "at": time.monotonic_ns(), **facts})
+    if not job.space.close.alive:  # we have left, and the job's names may be gone
+        return
     with contextlib.suppress(EmuError):
         # The first newline cuts this note off from one that a dying writer left unfinished.
         files.write(job.file("notes"), f"\n{line}\n".encode())

@@ -50,7 +50,8 @@ class TextWriter:
         return at
 
     def line(self, site: int) -> Line | None:
-        return TextReader(self._name).line(site)
+        found = (key for key, known in self._sites.copy().items() if known == site != UNKNOWN)
+        return next((Line(absolute(file), number) for file, number in found), None)
 
     def caller(self) -> int:
         """The innermost line of this thread's stack that is the user's."""

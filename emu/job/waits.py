@@ -42,8 +42,9 @@ class Wait:
         """
         raise NotImplementedError
 
-    def abandon(self, bell: Semaphore) -> None:
-        """Undo what the attempts arranged."""
+    def abandon(self, bell: Semaphore) -> bool:
+        """Undo what the attempts arranged. True if it is too late for that, because the wait has succeeded."""
+        return False
 
     def describe(self) -> str:
         """What it waits for, to follow "waiting for"."""
@@ -64,15 +65,16 @@ class ParkedWait(Wait):
         """With the lot locked: finish and return whom to wake, or set ``target`` and return None."""
         raise NotImplementedError
 
-    def withdraw(self) -> None:
-        """With the lot locked: undo what ``advance`` did."""
+    def withdraw(self) -> bool:
+        """With the lot locked: ``abandon`` what ``advance`` did."""
+        return False
 
     def attempt(self, bell: Semaphore) -> bool:
         lot = self.lot
-        if not lot.take(LOCK_PATIENCE):
-            self.target = 0
-            return False
         try:
+            if not lot.take(LOCK_PATIENCE):
+                self.target = 0
+                return False
             if self._parked:
                 lot.leave(self.semaphore or bell)
             sleepers = self.advance()
@@ -81,18 +83,22 @@ class ParkedWait(Wait):
                 lot.park(self.tag, self.semaphore or bell)
                 return False
         finally:
-            lot.give()
+            lot.give_if_held()
         if sleepers:
             wake(sleepers)
         return True
 
-    def abandon(self, bell: Semaphore) -> None:
-        if self._parked and self.lot.take(10 * LOCK_PATIENCE):
-            try:
-                self.lot.leave(self.semaphore or bell)
-                self.withdraw()
-            finally:
-                self.lot.give()
+    def abandon(self, bell: Semaphore) -> bool:
+        if not self._parked:
+            return False
+        try:
+            if not self.lot.take(10 * LOCK_PATIENCE):
+                return False
+            self._parked = False
+            self.lot.leave(self.semaphore or bell)
+            return self.withdraw()
+        finally:
+            self.lot.give_if_held()
 
 
 class LockWait(Wait):

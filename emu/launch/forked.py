@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import builtins
 import ctypes
+import gc
 import importlib.machinery
 import io
 import os
@@ -18,6 +19,7 @@ from typing import NoReturn
 
 from emu.errors import EmuError
 from emu.job.texts import PACKAGE_DIR
+from emu.memory.region import Allocation
 from emu.runtime import api
 
 
@@ -82,14 +84,17 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     _reopen_standard_streams()
     if random := sys.modules.get("numpy.random"):  # the random module reseeds itself after a fork
         random.seed()
+    gc.freeze()
     preloaded = {name: module for name, module in sys.modules.items() if name not in ("__main__", "builtins", "sys")}
     status = _status_of(body)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     # Tearing down the launcher's modules would copy every page that we share with it, which takes longer than
-    # the rest of a short rank's life. Python skips the modules that it cannot find.
-    for name in preloaded:
-        sys.modules.pop(name, None)
+    # the rest of a short rank's life. Python skips the modules that it cannot find. But those may refer to the
+    # program's objects, so this is done only if none of them has anything to do at its end, as an open file has.
+    if not any(hasattr(kind, "__del__") and kind is not Allocation for kind in set(map(type, gc.get_objects()))):
+        for name in preloaded:
+            sys.modules.pop(name, None)
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError("Py_Exit returned")
 
@@ -124,7 +129,7 @@ def _reopen_standard_streams() -> None:
         raw.name = f"<{name}>"
         # Unbuffered, as PYTHONUNBUFFERED makes other ranks: one that is killed has lost no output.
         stream = io.TextIOWrapper(
-            raw if fd else io.BufferedReader(raw), old and old.encoding, old and old.errors, write_through=True
+            raw if fd else io.BufferedReader(raw), old and old.encoding, old and old.errors, "\n", write_through=True
         )
         stream.mode = raw.mode[0]  # type: ignore[misc]
         setattr(sys, name, stream)

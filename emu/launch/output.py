@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
+from collections.abc import Callable
 from typing import Protocol
 
 from emu.errors import EmuError
@@ -14,6 +16,8 @@ MAX_LINE_BYTES = 16 << 20  # a longer line is passed on in pieces
 
 
 class Output(Protocol):
+    gives_up: Callable[[], bool]  # set by the launcher: whether a write that blocks must be dropped now
+
     def write(self, rank: int, fd: int, data: bytes) -> None:
         """Take what a rank wrote to ``STDOUT`` or ``STDERR``; no data means that it has closed it."""
 
@@ -25,6 +29,8 @@ class Terminal:
     """The launcher's own stdout and stderr, and optionally a folder with a copy per rank."""
 
     def __init__(self, size: int, *, tag: bool = False, folder: str | None = None) -> None:
+        self.gives_up: Callable[[], bool] = lambda: False
+        self._patience = 0.5  # with a slow reader, once the launcher wants to end
         self._tag = tag
         self._folder = folder
         self._unfinished: dict[tuple[int, int], bytearray] = {}
@@ -60,7 +66,7 @@ class Terminal:
     def end_line(self) -> None:
         """Make way for the launcher's own words."""
         if self._open_line.pop(self._destination[STDERR], None):
-            _write_all(STDERR, b"\n")
+            self._write_all(STDERR, b"\n")
 
     def _pass_on(self, rank: int, fd: int, length: int) -> None:
         if not length:
@@ -74,13 +80,15 @@ class Terminal:
         if self._tag:
             tag = f"[1,{rank}]<{_NAMES[fd]}>: ".encode()
             text = tag * (previous != (rank, fd)) + text[:-1].replace(b"\n", b"\n" + tag) + text[-1:]
-        _write_all(fd, b"\n" * (previous not in (None, (rank, fd))) + text)
+        self._write_all(fd, b"\n" * (previous not in (None, (rank, fd))) + text)
 
-
-def _write_all(fd: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(fd, rest) :]
-        except BlockingIOError:  # somebody who shares the descriptor made it non-blocking
-            select.select([], [fd], [])
+    def _write_all(self, fd: int, data: bytes) -> None:
+        """In pieces that cannot block, so that a reader that has stalled does not disable Ctrl-C or the timeout."""
+        rest = memoryview(data)
+        while rest:
+            if select.select([], [fd], [], 0 if self.gives_up() else 0.1)[1]:
+                with contextlib.suppress(BlockingIOError):
+                    rest = rest[os.write(fd, rest[: select.PIPE_BUF]) :]
+            elif self.gives_up() and not select.select([], [fd], [], self._patience)[1]:
+                self._patience = 0
+                return

@@ -78,10 +78,11 @@ class _Supervisor:
         self._children = Children(job.size, output, self._on_exit, plan.debug_rank)
         self._watcher = Watcher(job, self._nap)
         self._next_check = 0.0
+        self._deadline = time.monotonic() + (plan.timeout if plan.debug_rank is None else math.inf)
+        output.gives_up = lambda: bool(self._children.stop_signal) or time.monotonic() > self._deadline
 
     def run(self) -> Outcome:
         plan, job = self._plan, self._job
-        deadline = time.monotonic() + (plan.timeout if plan.debug_rank is None else math.inf)
         with self._children as children:
             for rank, program in enumerate(each for each in plan.programs for _ in range(each.count)):
                 if children.stop_signal:
@@ -90,7 +91,7 @@ class _Supervisor:
                 if plan.debug_rank not in (None, rank):
                     environment["PYTHONBREAKPOINT"] = "0"
                 job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environment)
-            outcome = self._follow(deadline)
+            outcome = self._follow(self._deadline)
         if outcome.status == 0 and (error := children.output_error):  # of the last lines, perhaps
             outcome.status, outcome.remark = _output_failure(error)
         return outcome

@@ -51,7 +51,10 @@ class Buffer(Handle):
     def __getitem__(self, index: slice) -> Buffer:
         if not isinstance(index, slice):
             raise EmuError(f"a Buffer takes slices only, not {index!r:.60}; numpy() gives its values")
-        start, stop, step = index.indices(self._array.size)
+        try:
+            start, stop, step = index.indices(self._array.size)
+        except (TypeError, ValueError) as error:
+            raise EmuError(f"cannot slice a Buffer with {index!r:.60}: {error}") from None
         if step != 1:
             raise EmuError(f"a view of device memory is contiguous, so its step is 1, not {step}")
         itemsize = self._array.itemsize
@@ -75,7 +78,7 @@ class Buffer(Handle):
 
     def write(self, array: ArrayLike) -> None:
         """Replace the contents, now, with as many values from the host. It waits for no stream."""
-        values = host_values(array)
+        values = host_values(array, self.dtype)
         if values.size != self.size:
             raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
         self._use()[...] = _converted(values, self.dtype)
@@ -115,10 +118,14 @@ def open_memory(place: Place, key: str) -> Buffer:
     return Buffer(region, region.offset, region.nbytes, as_dtype(region.dtype))
 
 
-def host_values(array: ArrayLike) -> Array:
-    """Numbers from the host, flattened in C order."""
+def host_values(array: ArrayLike, dtype: np.dtype[Any] | None) -> Array:
+    """Numbers from the host, flattened in C order, for a buffer of ``dtype``."""
     try:
         values = np.asarray(array).reshape(-1)
+        if dtype == np.uint64 and values.dtype.kind == "f" and isinstance(array, list | tuple):
+            exact = np.asarray(array, object).reshape(-1)  # NumPy rounds [2**63 + 1, 1] to floats
+            if all(isinstance(value, int) and value >= 0 for value in exact):
+                values = exact.astype(dtype)
     except (TypeError, ValueError) as error:
         raise EmuError(f"expected an array of numbers: {error}") from None
     as_dtype(values.dtype)
@@ -133,7 +140,8 @@ def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
         raise EmuError(f"cannot write complex values to a buffer of {dtype}")
     with np.errstate(invalid="ignore"):
         converted = values.astype(dtype)
-    if dtype.kind in "biu" and not np.array_equal(converted, values):
+    exact = converted if dtype.kind in "biu" else converted.astype(np.int64) if "int" in dtype.name else None
+    if exact is not None and not np.array_equal(exact, values):
         raise EmuError(f"these {values.dtype} values do not all fit {dtype}; convert them with astype() first")
     return converted
 
@@ -157,6 +165,7 @@ def check_buffer(verb: str, buffer: Buffer) -> None:
 def copy(dst: Buffer, src: Buffer) -> None:
     to, values = dst._use(), src._use()
     to[...] = values.copy() if _overlap(dst, src) else values
+    check_still_there(dst, src)
 
 
 def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
@@ -170,6 +179,13 @@ def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
         for start in range(0, to.size, step):
             with member.holding(mutex, site):
                 combine(to[start : start + step], values[start : start + step])
+    check_still_there(dst, src)
+
+
+def check_still_there(*buffers: Buffer) -> None:
+    """After a task: memory that was freed while it ran may already have been another allocation's."""
+    for buffer in buffers:
+        buffer._region.check()
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:

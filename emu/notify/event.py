@@ -234,16 +234,18 @@ class EventWait(ParkedWait):
             if number and lane[_FIRST_DROPPED] <= number <= lane[_LAST_DROPPED]:
                 raise EmuError(f"the stream that was to record {event} stopped before it did", Code.STREAM_ABORT)
             return []
-        if not self._parked and not event.words[_SEMAPHORE_TAKEN]:
+        # Another job's semaphore loses its name when that job ends, and then could not be posted.
+        if not self._parked and not event.words[_SEMAPHORE_TAKEN] and event.uid.job == event.member.job.id:
             event.words[_SEMAPHORE_TAKEN] = 1
             self.semaphore = event.semaphore
         self.target = number
         return None
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> bool:
         if self.semaphore:
             self._event.words[_SEMAPHORE_TAKEN] = 0
             self.semaphore = None
+        return False
 
     def describe(self) -> str:
         return f"the record of {self._event}"

@@ -17,7 +17,7 @@ from emu.diagnose.text import render, wants_colour
 from emu.errors import EmuError
 from emu.ipc import libc, namespace
 from emu.job.identity import identify
-from emu.job.job import Job
+from emu.job.job import Job, Row, State
 from emu.job.settings import check_timeout
 from emu.runtime.device import Device
 from emu.runtime.process import Rank
@@ -41,6 +41,7 @@ def current() -> Rank:
                     namespace.sweep()
                 _rank = Rank(Job.join(who), who.rank)
                 _hook_exceptions(_rank)
+                _hook_multiprocessing(_rank)
                 if who.job is not None:
                     arm_dumps(_rank.member)
     return _rank
@@ -87,6 +88,26 @@ def _hook_exceptions(joined: Rank) -> None:
             fail(error)
 
     sys.excepthook = hook
+
+
+def _hook_multiprocessing(joined: Rank) -> None:
+    """Its children end with ``os._exit``, and print their exceptions themselves."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or multiprocessing.parent_process() is None:
+        return
+
+    def finish() -> None:
+        error = sys.exc_info()[1]
+        if error and not (isinstance(error, SystemExit) and not error.code):
+            fail(error)
+            return
+        threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
+        at_exit()
+        if joined.member.row[Row.STATE] == State.FAILED:
+            sys.stdout.flush()
+            os._exit(1)
+
+    multiprocessing.util.Finalize(None, finish, exitpriority=0)
 
 
 def at_exit() -> None:

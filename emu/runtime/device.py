@@ -13,6 +13,7 @@ from emu.ipc.parking import ParkingLot
 from emu.job.place import Handle, Place, checked_name
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
+from emu.memory.dtypes import as_dtype
 from emu.memory.heap import Heap
 from emu.notify.event import Event, create_event, open_event
 from emu.notify.notify import Notify, create_notify, open_notify
@@ -71,8 +72,9 @@ class Device(Handle):
 
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Buffer:
         """A buffer with a copy of ``values``, flattened."""
-        host = host_values(values)
-        buffer = self.empty(host.size, host.dtype if dtype is None else dtype, name=name)
+        kind = None if dtype is None else as_dtype(dtype)
+        host = host_values(values, kind)
+        buffer = self.empty(host.size, host.dtype if kind is None else kind, name=name)
         buffer.write(host)
         return buffer
 

@@ -14,6 +14,7 @@ from time import monotonic_ns
 from emu.errors import Code, EmuError
 from emu.ipc.semaphore import Semaphore
 from emu.job.board import DONE, ENQUEUED, WaitKind
+from emu.job.member import BACKSTOP
 from emu.job.notes import add_note
 from emu.job.place import Place
 from emu.job.tasklog import QUEUE_DEPTH, StreamLabel, TaskLog
@@ -65,6 +66,14 @@ class Engine(Worker):
 
     def push(self, task: Task, site: int) -> None:
         task.site = site
+        try:
+            self._append(task, site)
+        finally:
+            if self._idle:
+                self._idle = False
+                self.actor.bell.give()
+
+    def _append(self, task: Task, site: int) -> None:
         counts = self.counts
         while True:
             with self._enqueueing:
@@ -82,11 +91,10 @@ class Engine(Worker):
                     # No call comes between these two, so no KeyboardInterrupt can either.
                     counts[ENQUEUED] = position + 1
                     self._tasks += (task,)
-                    break
+                    return
+            if self.member.thread.actor is self.actor:
+                raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
             self.member.block(_Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, math.inf))
-        if self._idle:
-            self._idle = False
-            self.actor.bell.give()
 
     @property
     def is_drained(self) -> bool:
@@ -139,7 +147,7 @@ class Engine(Worker):
                 continue
             self._idle = True
             if not tasks and self.interval:
-                actor.bell.take()
+                actor.bell.sleep(BACKSTOP)
             self._idle = False
         thread.actor = None
         self._release()
@@ -219,8 +227,9 @@ class _Progress(Wait):
             self._stalled = (turn, now)
         return bool(turn & 1) and now - self._stalled[1] > _STALL_NS
 
-    def abandon(self, bell: Semaphore) -> None:
+    def abandon(self, bell: Semaphore) -> bool:
         self._engine._sleepers.pop(bell, None)
+        return False
 
     def describe(self) -> str:
         left = self._count - self._engine.counts[DONE]

@@ -192,7 +192,7 @@ def drain_all(engines: Sequence[Engine], site: int, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     for engine in engines:
         engine.drain(site, timeout)
-        if engine.error and engine.error.code == Code.TASK_TIMEOUT:
+        if engine.error and engine.error.code == Code.TASK_TIMEOUT and not engine.error_was_raised:
             return  # the others may be stuck behind the same thing
         timeout = max(0.0, deadline - time.monotonic())
 

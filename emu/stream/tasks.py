@@ -117,6 +117,7 @@ class Kernel(Task):
         for array in reads:
             array.flags.writeable = False
         _call(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
+        buffer.check_still_there(*self._reads, *self._writes)
 
 
 class Callback(Task):

@@ -102,3 +102,13 @@ def test_with_few_descriptors_stderr_joins_stdout_and_with_too_few_the_job_is_re
 def test_it_runs_from_a_checkout(tmp_path):
     done = run(sys.executable, ROOT / "scripts/emurun", "-n", 2, ROOT / "examples/tour.py", cwd=tmp_path)
     assert sorted(done.stdout.splitlines()) == ["rank 0 is done", "rank 1 is done"]
+
+
+def test_a_stalled_reader_does_not_disable_the_timeout():
+    with started(EMURUN, "--timeout", 0.5, "yes") as launcher:
+        assert launcher.wait() == 124
+
+
+def test_output_that_cannot_be_written_is_an_error():
+    done = run("sh", "-c", f"{EMURUN} echo hello > /dev/full")
+    assert done.returncode == 2 and "No space left" in done.stderr

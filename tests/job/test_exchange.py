@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import numpy as np
@@ -45,3 +46,13 @@ def test_a_handle_cannot_be_exchanged_in_place_of_its_key():
     with refused(107000, r"Buffer cannot be pickled.*export\(\)"):
         emu.exchange(emu.device().zeros(1))
     assert emu.exchange(None) == [None]
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_that_races_the_last_arrival_keeps_the_ranks_in_step():
+    for step in range(1500):
+        while True:
+            with contextlib.suppress(emu.EmuError):
+                values = emu.exchange(step, timeout=0 if emu.rank() else None)
+                break
+        assert values == [step, step]

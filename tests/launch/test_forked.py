@@ -10,6 +10,7 @@ import atexit, __main__, pickle
 class Local:
     def __del__(self): print("finalized")
 kept = Local()
+import typing; annotation = typing.Optional[Local]  # typing's cache now refers to our globals
 unclosed = open("unclosed.txt", "w"); unclosed.write("flushed")
 atexit.register(print, "atexit")
 threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()

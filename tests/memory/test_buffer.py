@@ -204,3 +204,19 @@ def test_a_full_shm_is_an_error_and_not_sigbus(program):
     """)
     done = with_own_shm(f"emurun {path} && ls /dev/shm", size="8m")
     assert (done.stdout, done.stderr) == ("207001 True True\n" * 8 + "0 [1]\n", "")
+
+
+@pytest.mark.ranks(1)
+def test_freeing_under_a_running_task_is_an_error():
+    dev = emu.device()
+    s, x = dev.stream(), dev.zeros(8)
+    s.launch(lambda out: x.free(), writes=[x])
+    with refused(107017, "was freed"):
+        s.synchronize()
+
+
+@pytest.mark.ranks(1)
+def test_host_integers_arrive_exactly_or_are_refused():
+    assert emu.device().array([2**64 - 1, 2**63 + 1, 1], "u8").numpy().tolist() == [2**64 - 1, 2**63 + 1, 1]
+    with refused(107000, "do not all fit"):
+        emu.device().array([100], "int4")

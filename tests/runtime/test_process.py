@@ -77,3 +77,42 @@ def test_a_forked_child_cannot_use_the_handles_and_frees_nothing(program, starte
         print(x.numpy().sum(), dev.open_memory(x.export()).size)
     """)
     assert run(*starter, path).stdout == "True\n" * 5 + "9999.0 9999\n"
+
+
+@STARTERS
+def test_an_exception_ends_the_rank_while_another_thread_is_blocked(program, starter):
+    path = program("""
+        dev = emu.device(); s = dev.stream(); s.wait(dev.notify(), timeout=math.inf)
+        threading.Thread(target=s.synchronize).start()
+        while not s._engine._sleepers: time.sleep(0.01)
+        1 / 0
+    """)
+    assert run(*starter, path).returncode == 1
+
+
+def test_a_rank_that_multiprocessing_forked_finishes_its_streams(program):
+    path = program("""
+        import multiprocessing
+        def work(kernel):
+            s = emu.device().stream(); s.sleep(0.05); s.launch(kernel)
+        for kernel in (lambda: print("ran"), lambda: 1 / 0):
+            child = multiprocessing.get_context("fork").Process(target=work, args=(kernel,))
+            child.start(); child.join(); print(child.exitcode, flush=True)
+    """)
+    assert run(sys.executable, path).stdout == "ran\n0\n1\n"
+
+
+def test_streams_and_locks_survive_interrupts_that_the_program_catches(program):
+    path = program("""
+        dev = emu.device(); s, event, n = dev.stream(), dev.event(), dev.notify()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for step in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + step * 1e-6)
+                while True: s.sleep(0); event.query()
+            except KeyboardInterrupt:
+                pass
+            s.record(n); s.wait(n); s.synchronize()
+    """)
+    done = run(sys.executable, path)
+    assert (done.returncode, done.stderr) == (0, "")
