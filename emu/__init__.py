@@ -1,6 +1,6 @@
 """Run multi-device Ascend host code on any Linux machine.
 
-Names load at first use, so that importing the package costs nothing.
+Names load at first use, so that importing the package costs nothing. PYTEST_DONT_REWRITE: it has no test code.
 """
 
 import atexit as _atexit
@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from emu.memory.buffer import Buffer
     from emu.notify.event import Event
     from emu.notify.notify import Notify
-    from emu.runtime.api import barrier, device, exchange, rank, world_size
+    from emu.runtime.api import barrier, device, exchange, inject, rank, world_size
     from emu.runtime.device import Device
     from emu.stream.rdma import QueuePair, WorkRequest
     from emu.stream.stream import Stream
+    from emu.testing.functions import run
 
 __version__ = "0.1.0"
 
@@ -31,7 +32,9 @@ __all__ = [
     "barrier",
     "device",
     "exchange",
+    "inject",
     "rank",
+    "run",
     "world_size",
 ]
 
@@ -40,10 +43,11 @@ _HOMES = {
     "emu.memory.buffer": ("Buffer",),
     "emu.notify.event": ("Event",),
     "emu.notify.notify": ("Notify",),
-    "emu.runtime.api": ("barrier", "device", "exchange", "rank", "world_size"),
+    "emu.runtime.api": ("barrier", "device", "exchange", "inject", "rank", "world_size"),
     "emu.runtime.device": ("Device",),
     "emu.stream.rdma": ("QueuePair", "WorkRequest"),
     "emu.stream.stream": ("Stream",),
+    "emu.testing.functions": ("run",),
 }
 
 

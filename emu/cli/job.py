@@ -31,6 +31,8 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
         notify_timeout=options.notify_timeout,
         notify_mode=options.notify_mode,
         device_memory=options.device_memory,
+        seed=options.seed,
+        faults=";".join(options.fault) or None,
     )
     plan = Plan(
         [program_for(section.count, section.command, section.environment) for section in sections],

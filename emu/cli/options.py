@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import emu
-from emu.job.settings import MAX_RANKS, parse_bytes, parse_notify_mode, parse_seconds
+from emu.job.settings import MAX_RANKS, parse_bytes, parse_notify_mode, parse_seconds, parse_seed
 
 T = TypeVar("T")
 
@@ -84,6 +84,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="write the findings as JSON, or as a page if FILE ends in .html",
     )
+    add(
+        "--seed",
+        type=checked(parse_seed),
+        metavar="N",
+        help="hold tasks back by a seeded schedule, to expose missing waits",
+    )
+    add("--fault", action="append", default=[], metavar="SPEC", help="inject a fault, such as kill:rank=1,nth=5")
     add("--trace", metavar="FILE", help="write every task as a Chrome trace, for Perfetto")
     add("--debug-rank", type=int, metavar="N", help="give rank N the terminal, for pdb, and suspend timeouts")
     add("--tag-output", "-tag-output", action="store_true", help="start each line with its rank")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from emu.diagnose.findings import Finding, Site, name_ranks
@@ -78,3 +78,10 @@ def lost_signals(collisions: Sequence[Collision]) -> list[Finding]:
         victims = [rank for rank in owners if rank not in culprits]
         findings.append(Finding("lost-signal", "warning", None, message, culprits, victims, sites, fix))
     return findings
+
+
+def unfired_faults(specs: Iterable[str]) -> list[Finding]:
+    fix = "No operation matched it, or fewer than its nth=, or the job ended first."
+    return [
+        Finding("unfired-fault", "warning", None, f"the fault {spec!r} never fired", [], [], [], fix) for spec in specs
+    ]

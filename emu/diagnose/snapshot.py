@@ -36,6 +36,7 @@ class Wait:
     timeout: float = math.inf
     timeout_origin: str = ""  # which timeout that is, to follow "raise"
     signalled: bool = False  # it has what it needs, and is about to go on
+    is_held: bool = False  # on purpose, by a seeded schedule
     may_expire: bool = False  # a host wait with the caller's timeout, after which the thread goes on
     fails_with_stream: bool = False  # it ends, with the error, when the stream that it waits for fails
 

@@ -99,7 +99,8 @@ def _lines(finding: Finding, prefix: str, paint: Paint) -> Iterator[str]:
         yield heading(group, f"behind them: {describe(site)}  ") + paint("place", place_of(site.file, site.line))
     if hidden := [rank for group in causes[_GROUPS_SHOWN:] + behind[_BEHIND_SHOWN:] for rank in group.ranks]:
         yield paint("dim", f"  and more on {name_ranks(hidden)}; --report has every line")
-    yield ""
+    if finding.sites:
+        yield ""
     roles = (("at fault", finding.culprits), ("held up", finding.victims))
     if summary := "; ".join(f"{role}: {name_ranks(ranks)}" for role, ranks in roles if ranks):
         yield f"  {summary}"

@@ -44,6 +44,7 @@ class WaitKind(IntEnum):
     EXCHANGE = 6
     BARRIER = 7
     LOCK = 8
+    HELD = 9  # by a seeded schedule; the ident is the stream's priority
 
 
 class Owner(NamedTuple):

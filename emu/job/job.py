@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import errno
 import json
 import os
 import shlex
@@ -21,8 +20,8 @@ from emu.job.identity import Identity
 from emu.job.settings import Settings
 
 _LAYOUT = 1  # of everything in shared memory; the processes of one job must agree on it
-_DESCRIPTION = slice(128, 4096)  # JSON, written once before anybody joins
-_ROWS = 4096 // 8
+_DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins
+_ROWS = 8192 // 8
 _LAUNCHER_SEAT, JUDGE_SEAT, _FIRST_RANK_SEAT = range(3)
 
 
@@ -188,9 +187,8 @@ class _Blueprint:
             "settings": dataclasses.asdict(self.settings),
         }
         text = json.dumps(description).encode()
+        self.settings.check_size(self.size)
         try:
-            if len(text) >= _DESCRIPTION.stop - _DESCRIPTION.start:
-                raise OSError(errno.E2BIG, "its settings are too long")
             os.posix_fallocate(fd, 0, 8 * (_ROWS + self.size * _ROW_WORDS))
         except OSError as error:
             raise explain(error, "a job") from None

@@ -8,23 +8,24 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic_ns
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from emu.errors import Code, EmuError
 from emu.ipc import libc
 from emu.ipc.mutex import Mutex
 from emu.ipc.names import UidSource
 from emu.job.board import Actor, Board
+from emu.job.faults import ArmedFaults
 from emu.job.job import Job, Row, Shared, State
+from emu.job.notes import add_note
 from emu.job.settings import DEVICES_PER_SERVER
 from emu.job.texts import TextWriter
 from emu.job.waits import LockWait, Wait
 
 # Sleepers are woken by whoever ends their wait. This only covers one that died, or got Ctrl-C, before its post.
 BACKSTOP = 2.0
-_RETRY = 0.005
 _YIELD_NS = 100_000
 _sched_yield = libc.blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
 _VERDICTS = int(Shared.VERDICTS)
@@ -70,6 +71,8 @@ class Member:
             job.space.leave()
             raise
         self.judge: Judge = _NoJudge()
+        self.faults = ArmedFaults(rank, lambda spec: add_note(job, "fault-fired", spec=spec, rank=rank))
+        self.interpose: Callable[[Any, Any], Any] | None = None  # given each task and its stream, returns a task
         self.thread = _ThreadState()
         self.stream_ids = itertools.count()
         self.task_ids = itertools.count()
@@ -123,7 +126,7 @@ class Member:
                     )  # fmt: skip
                 if actor.interruption:
                     raise actor.interruption
-                bell.sleep(min(left, BACKSTOP if posted else _RETRY))
+                bell.sleep(min(left, BACKSTOP if posted else wait.retry))
                 if words[_VERDICTS] != verdicts:
                     # Before the attempt: a peer that fails on the same verdict goes on, and may release us.
                     verdicts = words[_VERDICTS]

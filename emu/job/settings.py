@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 from emu.errors import EmuError
+from emu.job.faults import Fault
 
 MAX_RANKS = 1024
 DEVICES_PER_SERVER = 64
+MAX_FAULT_CHARACTERS = 2000
 NOTIFY_MODES = ("stub", "hardware")
 
 
@@ -40,6 +43,21 @@ def parse_notify_mode(text: str) -> str:
     return text.strip().lower()
 
 
+def parse_seed(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 20):
+        raise ValueError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
+def parse_faults(text: str) -> list[str]:
+    specs = [spec.strip() for spec in text.split(";") if spec.strip()]
+    if len(json.dumps(specs)) > MAX_FAULT_CHARACTERS:
+        raise ValueError(f"a job's faults can take at most {MAX_FAULT_CHARACTERS} characters")
+    for spec in specs:
+        Fault(spec)
+    return specs
+
+
 def check_timeout(timeout: float | None, default: float) -> float:
     """The seconds that a call's ``timeout`` argument stands for."""
     if timeout is None:
@@ -53,6 +71,8 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "notify_timeout": ("EMU_NOTIFY_TIMEOUT", parse_seconds),
     "notify_mode": ("EMU_NOTIFY_MODE", parse_notify_mode),
     "device_memory": ("EMU_DEVICE_MEMORY", parse_bytes),
+    "seed": ("EMU_SEED", parse_seed),
+    "faults": ("EMU_FAULT", parse_faults),
 }
 
 
@@ -61,17 +81,24 @@ class Settings:
     notify_timeout: float = 20.0
     notify_mode: str = "stub"
     device_memory: int = 64 << 30
+    seed: int | None = None
+    faults: Sequence[str] = ()
     timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
     spill: str = ""  # the file that keeps what the task logs overwrite
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str], **given: Any) -> Settings:
         """Values in ``given`` that are not None beat the environment."""
-        values = {field: value for field, value in given.items() if value is not None}
+        values = {}
         for field, (variable, parse) in _VARIABLES.items():
-            if field not in values and environ.get(variable):
+            source, value = (variable, environ.get(variable)) if given.get(field) is None else (field, given[field])
+            if value not in (None, ""):
                 try:
-                    values[field] = parse(environ[variable])
+                    values[field] = parse(str(value))
                 except ValueError as error:
-                    raise EmuError(f"{variable}: {error}") from None
+                    raise EmuError(f"{source}: {error}") from None
         return cls(**values)
+
+    def check_size(self, size: int) -> None:
+        for spec in self.faults:
+            Fault(spec)._check_rank(size)

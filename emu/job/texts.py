@@ -49,6 +49,9 @@ class TextWriter:
         self._texts[text] = at
         return at
 
+    def text(self, at: int) -> str:
+        return next(text for text, known in self._texts.copy().items() if known == at)
+
     def line(self, site: int) -> Line | None:
         found = (key for key, known in self._sites.copy().items() if known == site != UNKNOWN)
         return next((Line(absolute(file), number) for file, number in found), None)

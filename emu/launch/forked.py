@@ -81,9 +81,7 @@ def parse_command(arguments: Sequence[str]) -> PythonCommand | None:
 
 def run_as_main(body: Callable[[], object]) -> NoReturn:
     """Call ``body``, then end the process as the interpreter would: threads, atexit, flushing and all."""
-    _reopen_standard_streams()
-    if random := sys.modules.get("numpy.random"):  # the random module reseeds itself after a fork
-        random.seed()
+    refresh_after_fork()
     gc.freeze()
     preloaded = {name: module for name, module in sys.modules.items() if name not in ("__main__", "builtins", "sys")}
     status = _status_of(body)
@@ -121,8 +119,10 @@ def _status_of(body: Callable[[], object]) -> int:
     return 130 if isinstance(failure, KeyboardInterrupt) else 1
 
 
-def _reopen_standard_streams() -> None:
-    """The launcher's stream objects remember what its descriptors were, such as seekable."""
+def refresh_after_fork() -> None:
+    if random := sys.modules.get("numpy.random"):  # the random module reseeds itself
+        random.seed()
+    # The parent's stream objects remember what its descriptors were, such as seekable.
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         old = getattr(sys, f"__{name}__")
         raw = io.FileIO(fd, "w" if fd else "r", closefd=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from emu.errors import Code, EmuError
 from emu.ipc.names import MissingName, Uid, c_string
+from emu.job.faults import ALLOCATION
 from emu.job.keys import Grant, open_key, withdrawn
 from emu.job.place import MAX_NAME_BYTES, Place
 from emu.memory.arena import Arena
@@ -58,6 +59,11 @@ class Allocation(Region):
     _held = False
 
     def __init__(self, heap: Heap, nbytes: int, name: str) -> None:
+        faults = heap.place.member.faults
+        for fault in faults.due(ALLOCATION, heap.place.device, name) if faults.waiting else ():
+            faults.fire(fault)
+            message = f"device {heap.place.device} is out of memory: the fault {fault._spec!r} was injected"
+            raise EmuError(message, Code.MEMORY_ALLOCATION)
         self._heap = heap
         self._arena, offset = heap.take(nbytes)
         super().__init__(heap.place, self._arena, offset, nbytes, name)

@@ -8,21 +8,20 @@ import math
 import os
 import sys
 import threading
-import time
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TypeVar
 
-from emu.diagnose.conclusion import lost_signals
 from emu.diagnose.text import render, wants_colour
 from emu.errors import EmuError
 from emu.ipc import libc, namespace
+from emu.job.faults import FailedTask, Fault
 from emu.job.identity import identify
 from emu.job.job import Job, Row, State
-from emu.job.settings import check_timeout
+from emu.job.settings import Settings, check_timeout
 from emu.runtime.device import Device
 from emu.runtime.process import Rank
 from emu.runtime.stacks import arm_dumps
-from emu.runtime.watch import Watcher
 
 T = TypeVar("T")
 
@@ -70,6 +69,28 @@ def exchange(value: T, timeout: float | None = None) -> list[T]:
 def barrier(timeout: float | None = None) -> None:
     """Block until every rank has called it. It waits for no stream."""
     current().exchange.barrier(check_timeout(timeout, math.inf))
+
+
+def inject(fault: str, on_failure: Callable[[FailedTask], object] | None = None) -> Fault:
+    """Arm a fault, such as ``"fail:type=memcpy"``, for what this rank does from now on."""
+    armed = Fault(fault, on_failure)
+    current().inject(armed)
+    return armed
+
+
+@contextlib.contextmanager
+def isolated(settings: Settings, title: str) -> Iterator[Rank]:
+    """Be the one rank of a new job for the length of the block. Threads that already exist are not part of it."""
+    global _rank
+    bystanders = sys._current_frames().keys() - {threading.get_ident()}
+    previous = _rank
+    own = _rank = Rank(Job.start(1, settings, command=title, launcher=False), 0, bystanders)
+    try:
+        yield own
+    finally:
+        _rank = previous
+        own.end_streams()
+        own.leave()
 
 
 def fail(error: BaseException) -> None:
@@ -121,13 +142,6 @@ def at_exit() -> None:
         # An atexit function cannot set the status. This has libc call _exit(1) once Python has finished.
         libc.quick["__cxa_atexit"](libc.quick._exit, ctypes.c_void_p(1), None)
     else:
-        if not _rank.member.job.launcher_pid:
-            _warn(_rank)
+        if not _rank.member.job.launcher_pid and (findings := _rank.warnings()):
+            print(render(findings, prefix="emu: ", colour=wants_colour(2)), file=sys.stderr)
         _rank.leave()
-
-
-def _warn(joined: Rank) -> None:
-    """Without a launcher, each rank prints the warnings about its own records."""
-    collisions = Watcher(joined.member.job, time.sleep).collisions()
-    if findings := lost_signals([each for each in collisions if each.records[-1].rank == joined.member.rank]):
-        print(render(findings, prefix="emu: ", colour=wants_colour(2)), file=sys.stderr)

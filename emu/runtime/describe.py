@@ -159,6 +159,9 @@ class Describer:
     def _lock(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
         wait.what = "waits for a lock of the emulator's"
 
+    def _held(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+        wait.what, wait.is_held = "is held back by the seed", True
+
 
 def _notify_facts(wait: Wait, owner: int, importers: frozenset[int], facts: tuple[int, ...], waits: int) -> list[str]:
     counts = f"waits {waits}, records {facts[pool.RECORDS] + facts[pool.MERGED]}"
@@ -185,4 +188,5 @@ _WAITS: dict[int, Callable[[Describer, Wait, int, Posted, list[Slot]], None]] = 
     WaitKind.EXCHANGE: Describer._exchange,
     WaitKind.BARRIER: Describer._exchange,
     WaitKind.LOCK: Describer._lock,
+    WaitKind.HELD: Describer._held,
 }

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 from collections.abc import Collection
 from numbers import Integral
 
+from emu.diagnose.conclusion import lost_signals
+from emu.diagnose.findings import Finding
 from emu.errors import Code, EmuError
 from emu.job.exchange import Exchange
+from emu.job.faults import Fault
 from emu.job.job import Job
 from emu.job.member import Member
+from emu.job.notes import add_note
 from emu.job.place import Place
 from emu.job.settings import DEVICES_PER_SERVER
 from emu.runtime.device import Device
 from emu.runtime.judge import RankJudge, note_failure
+from emu.runtime.mischief import Mischief
 from emu.runtime.monitor import Monitor
+from emu.runtime.watch import Watcher
+from emu.stream.engine import Engine
 from emu.stream.stream import drain_all, raise_first
 
 MIN_VISIBLE_DEVICES = 8
@@ -27,6 +36,10 @@ class Rank:
         self.device_count = max(MIN_VISIBLE_DEVICES, min(job.size, DEVICES_PER_SERVER))
         self._devices: dict[int, Device] = {}
         self._lock = threading.Lock()
+        for spec in job.settings.faults:
+            self.member.faults.arm(Fault(spec))
+        if self.member.faults.waiting or job.settings.seed is not None:
+            self.member.interpose = Mischief(self.member)
         self.member.judge = RankJudge(self.member)
         self._monitor = Monitor(self.member, bystanders)
 
@@ -50,10 +63,34 @@ class Rank:
         member.thread.device = index
         return self._devices[index]
 
+    def inject(self, fault: Fault) -> None:
+        member = self.member
+        member.check()
+        fault._check_rank(member.job.size)
+        member.faults.arm(fault)
+        if fault in member.faults.waiting:
+            add_note(member.job, "fault-armed", spec=fault._spec, rank=member.rank)
+            member.interpose = member.interpose or Mischief(member)
+
+    def warnings(self) -> list[Finding]:
+        """Those about this rank's own doings, for when there is no launcher to report them."""
+        watcher, rank = Watcher(self.member.job, time.sleep), self.member.rank
+        own = [each for each in watcher.collisions() if each.records[-1].rank == rank]
+        return lost_signals(own) + watcher.unfired_faults(rank)
+
+    def _engines(self) -> list[Engine]:
+        return [engine for device in list(self._devices.values()) for engine in device._engines()]
+
+    def end_streams(self) -> None:
+        """Drop their tasks and end their threads, for a process that outlives its rank."""
+        for engine in self._engines():
+            with contextlib.suppress(EmuError):  # stuck in a kernel; it ends when that returns
+                engine.close()
+
     def drain(self) -> None:
         """Finish every stream's work, and raise the earliest error that the program has not seen."""
         while True:  # callbacks can enqueue more
-            engines = [engine for device in list(self._devices.values()) for engine in device._engines()]
+            engines = self._engines()
             drain_all(engines, 0, float("inf"))
             raise_first([engine for engine in engines if not engine.error_was_raised])
             if all(engine.is_drained for engine in engines):

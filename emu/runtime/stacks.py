@@ -27,6 +27,9 @@ from emu.stream.worker import EmulatorThread
 _DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a rank that has lost the handler
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _FRAMES_KEPT = 64
+_STARTERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
+# Frames that only lead up to the program's own.
+_SCAFFOLDING = re.compile(r"/(threading|runpy)\.py$|^<frozen runpy>$|/(_pytest|pluggy|unittest)/")
 _ANSWER_WITHIN, _DUMP_WITHIN = 0.3, 0.2
 
 Nap = Callable[[float], object]
@@ -74,11 +77,9 @@ def users_frames(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:
 def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
     kept: list[Frame] = []
     for frame in frames:
-        if frame.file.startswith(os.path.join(PACKAGE_DIR, "launch")):
+        if frame.file.startswith(_STARTERS):
             kept.clear()  # what came before is the launcher's
-        elif not frame.file.startswith(PACKAGE_DIR) and (
-            kept or not frame.file.endswith(("/threading.py", "runpy>", "/runpy.py"))
-        ):
+        elif not frame.file.startswith(PACKAGE_DIR) and (kept or not _SCAFFOLDING.search(frame.file)):
             kept.append(frame)
     return kept[-_FRAMES_KEPT:]
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from typing import NamedTuple
 
 from emu.diagnose.blame import explain_failures, explain_running, explain_stuck
-from emu.diagnose.conclusion import Collision, Timeout, conclude
+from emu.diagnose.conclusion import Collision, Timeout, conclude, unfired_faults
 from emu.diagnose.findings import Finding, Site
 from emu.diagnose.proof import prove
 from emu.diagnose.snapshot import Actor, Phase, Snapshot
 from emu.job.board import WaitKind
+from emu.job.faults import Fault
 from emu.job.job import Job, Row
 from emu.job.notes import Note
 from emu.job.texts import TextReader
@@ -147,4 +149,19 @@ class Watcher:
 
     def conclude(self, verdict: Verdict) -> list[Finding]:
         """The job's report."""
-        return conclude(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
+        findings = conclude(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
+        fired = dict.fromkeys(repr(note["spec"]) for note in self.observer.notes.read("fault-fired"))
+        for finding in findings[:1] if fired else ():
+            finding.fix = f"Injected: {', '.join(fired)}. {finding.fix}".rstrip()
+        return findings + self.unfired_faults()
+
+    def unfired_faults(self, rank: int | None = None) -> list[Finding]:
+        """Of the whole job, or of those that only ``rank`` could have fired."""
+        notes, job = self.observer.notes, self.job
+        fired = collections.Counter((note["spec"], note["rank"]) for note in notes.read("fault-fired"))
+        armed = collections.Counter((note["spec"], note["rank"]) for note in notes.read("fault-armed"))
+        specs = [spec for spec, where in armed - fired if rank in (None, where)]
+        for spec in job.settings.faults:
+            ours = rank is None or job.size == 1 or Fault(spec)._values.get("rank") == rank
+            specs += [spec] if ours and not any(spec == other for other, _ in fired) else []
+        return unfired_faults(dict.fromkeys(specs))

@@ -17,7 +17,7 @@ from emu.job.board import DONE, ENQUEUED, WaitKind
 from emu.job.member import BACKSTOP
 from emu.job.notes import add_note
 from emu.job.place import Place
-from emu.job.tasklog import QUEUE_DEPTH, StreamLabel, TaskLog
+from emu.job.tasklog import QUEUE_DEPTH, LogImage, StreamLabel, TaskLog
 from emu.job.waits import Wait
 from emu.notify.pool import Recorder
 from emu.stream.tasks import Task
@@ -30,13 +30,14 @@ _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to s
 
 
 class Engine(Worker):
-    def __init__(self, place: Place, name: str, *, stop_on_failure: bool) -> None:
+    def __init__(self, place: Place, name: str, *, stop_on_failure: bool, is_helper: bool = False) -> None:
         super().__init__()
         self.place = place
         self.member = member = place.member
         self.id = next(member.stream_ids)
         self.name = name
         self.recorder = Recorder(member.job.id, member.rank, self.id).pack()
+        self.is_helper = is_helper  # it runs another stream's non-blocking callbacks
         self.enabled = True
         self.stop_on_failure = stop_on_failure
         self.error: EmuError | None = None  # the first that was not yet raised; for good, if stop_on_failure
@@ -66,6 +67,8 @@ class Engine(Worker):
 
     def push(self, task: Task, site: int) -> None:
         task.site = site
+        if self.member.interpose:
+            task = self.member.interpose(task, self)
         try:
             self._append(task, site)
         finally:
@@ -151,6 +154,10 @@ class Engine(Worker):
             self._idle = False
         thread.actor = None
         self._release()
+
+    def current_task_id(self) -> int:
+        entry = LogImage.read(self.uid).entry(self.counts[DONE])
+        return entry.task_id if entry else 0
 
     def _run_head(self, log: TaskLog) -> None:
         task, counts = self._tasks.popleft(), self.counts

@@ -118,7 +118,9 @@ class Stream(Handle):
         with self._starting_callbacks:
             if self._callbacks is None:
                 self._check()
-                self._callbacks = Engine(self._place, f"callbacks of stream {self.id}", stop_on_failure=False)
+                self._callbacks = Engine(
+                    self._place, f"callbacks of stream {self.id}", stop_on_failure=False, is_helper=True
+                )
         self._engine.push(tasks.HandOver(task, self._callbacks), site)
 
     def rdma_send(self, request: WorkRequest) -> None:

@@ -1,0 +1,106 @@
+"""Faults to inject: how they are written, and which operation each one hits."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from emu.errors import EmuError
+from emu.job.tasklog import TaskType
+
+_TASK_FILTERS = ("rank", "device", "nth", "type", "name")
+_KEYS = {
+    "delay": (*_TASK_FILTERS, "seconds"),
+    "kill": _TASK_FILTERS,
+    "fail": _TASK_FILTERS,
+    "drop": ("rank", "device", "nth", "name"),
+    "alloc": ("rank", "device", "nth", "name"),
+}
+_TYPES = [kind.name.lower() for kind in TaskType]
+ALLOCATION = "allocation"  # in place of a task type
+
+
+class FailedTask(NamedTuple):
+    """What a ``fail`` fault's callback is told, as by the stub."""
+
+    task_id: int
+    stream_id: int
+    device_id: int
+    retcode: int = 1
+
+
+class Fault:
+    """One fault. It fires once, at the ``nth`` operation that matches."""
+
+    def __init__(self, spec: str, on_failure: Callable[[FailedTask], object] | None = None) -> None:
+        kind, _, rest = (part.strip() for part in str(spec).partition(":"))
+        if kind not in _KEYS:
+            raise EmuError(f"fault {spec!r}: it must start with {', '.join(_KEYS)}, as in 'kill:rank=1,nth=5'")
+        self._spec, self._kind, self._on_failure = spec, kind, on_failure
+        self._values: dict[str, Any] = {}
+        for item in filter(str.strip, rest.split(",")):
+            key, _, text = (part.strip() for part in item.partition("="))
+            if key not in _KEYS[kind] or key in self._values:
+                raise EmuError(f"fault {spec!r}: {kind} takes {', '.join(_KEYS[kind])}, once each, not {key!r}")
+            self._values[key] = self._parse(key, text)
+        if kind == "delay" and "seconds" not in self._values:
+            raise EmuError(f"fault {spec!r}: a delay needs seconds=")
+        if on_failure and kind != "fail":
+            raise EmuError(f"fault {spec!r}: only a 'fail' fault takes a callback")
+        if implied := {"drop": "notify_record", "alloc": ALLOCATION}.get(kind):
+            self._values["type"] = implied
+        self._left: int = self._values.get("nth", 1)
+        self.fired = False
+
+    def _parse(self, key: str, text: str) -> object:
+        if key == "name":
+            return text
+        if key == "type":
+            if text.lower() not in _TYPES:
+                raise EmuError(f"fault {self._spec!r}: type must be one of {', '.join(_TYPES)}")
+            return text.lower()
+        least = int(key == "nth")
+        try:
+            if least <= (value := float(text) if key == "seconds" else int(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        raise EmuError(f"fault {self._spec!r}: {key} must be a number from {least}, not {text!r}")
+
+    def _check_rank(self, size: int) -> None:
+        if self._values.get("rank", 0) >= size:
+            raise EmuError(f"fault {self._spec!r}: the job has ranks 0 to {size - 1}")
+
+    def __repr__(self) -> str:
+        return f"<fault {self._spec!r}{', fired' * self.fired}>"
+
+
+class ArmedFaults:
+    """One rank's. Operations count as the program issues them, so the same one is hit in every run."""
+
+    def __init__(self, rank: int, on_fire: Callable[[str], None]) -> None:
+        self.waiting: list[Fault] = []
+        self._rank = rank
+        self._on_fire = on_fire
+        self._lock = threading.Lock()
+
+    def arm(self, fault: Fault) -> None:
+        if fault._values.get("rank", self._rank) == self._rank:
+            self.waiting.append(fault)
+
+    def due(self, kind: str, device: int, name: str) -> list[Fault]:
+        """Count an operation, and return the faults that are to hit it."""
+        facts = {"type": kind, "device": device, "name": name}
+        with self._lock:
+            for fault in self.waiting:
+                if all(fault._values.get(key, value) == value for key, value in facts.items()):
+                    fault._left -= (kind == ALLOCATION) == (fault._kind == "alloc")
+            hits = [fault for fault in self.waiting if not fault._left]
+            self.waiting = [fault for fault in self.waiting if fault._left]
+        return hits
+
+    def fire(self, fault: Fault) -> None:
+        fault.fired = True
+        self._on_fire(fault._spec)

@@ -1,0 +1,137 @@
+"""What is done to tasks on purpose: injected faults, and the delays of a seeded schedule."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from emu.diagnose.snapshot import Phase
+from emu.errors import Code, EmuError
+from emu.ipc.semaphore import Semaphore
+from emu.job.board import WaitKind
+from emu.job.faults import FailedTask, Fault
+from emu.job.member import Member
+from emu.job.tasklog import TaskType
+from emu.job.waits import Wait
+from emu.runtime.observer import Observer
+from emu.stream.engine import Engine
+from emu.stream.tasks import Sleep, Task
+
+_NEVER_HELD = {TaskType.NOTIFY_RECORD, TaskType.RECORD, TaskType.MULTIDEV_RECORD, TaskType.WAIT, TaskType.USLEEP}
+_HOLD_FOR_HOST, _HOLD_AT_MOST = 0.1, 1.0
+_FREE_SECONDS, _SHARE = 2.0, 0.2  # a stream is held this long in all, and after that this share of the time
+
+Step = Callable[[Engine, "_Prefixed"], bool]  # whether the task is still to run
+
+
+class _Prefixed(Task):
+    """A task with a step before it."""
+
+    def __init__(self, step: Step, task: Task) -> None:
+        self._step, self._task = step, task
+        self.type, self.site, self.name, self.ident = task.type, task.site, task.name, task.ident
+        self.nbytes, self.moves_data = task.nbytes, task.moves_data
+
+    def accept(self, engine: Engine) -> None:
+        self._task.accept(engine)
+
+    def run(self, engine: Engine) -> int | None:
+        proceed = False
+        try:
+            proceed = self._step(engine, self)
+        finally:
+            if not proceed:
+                self.discard()
+        return self._task.run(engine) if proceed else None
+
+    def discard(self) -> None:
+        self._task.discard()
+
+
+class Mischief:
+    """Called with each task as it is enqueued."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._started = time.monotonic()
+        self._held: dict[int, float] = {}  # seconds, by stream
+
+    def __call__(self, task: Task, engine: Engine) -> Task:
+        member = self._member
+        if member.faults.waiting and not engine.is_helper:
+            for fault in member.faults.due(task.type.name.lower(), engine.place.device, member.texts.text(task.name)):
+                task = _Prefixed(functools.partial(self._strike, fault), task)
+        if member.job.settings.seed is not None and task.type not in _NEVER_HELD:
+            task = _Prefixed(self._hold, task)
+        return task
+
+    def _strike(self, fault: Fault, engine: Engine, task: _Prefixed) -> bool:
+        self._member.faults.fire(fault)
+        if fault._kind == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault._kind == "delay":
+            Sleep(fault._values["seconds"]).run(engine)
+        elif fault._kind == "fail":
+            if fault._on_failure:
+                fault._on_failure(FailedTask(engine.current_task_id(), engine.id, engine.place.device))
+            raise EmuError(f"the fault {fault._spec!r} was injected", Code.TS_ERROR)
+        return fault._kind != "drop"
+
+    def _hold(self, engine: Engine, task: _Prefixed) -> bool:
+        held, started = self._held.get(engine.id, 0.0), time.monotonic()
+        if held < _FREE_SECONDS + _SHARE * (started - self._started):
+            self._member.block(_Hold(self._member, engine, task.site))
+            self._held[engine.id] = held + time.monotonic() - started
+        return True
+
+
+def priority(seed: int, rank: int, stream: int) -> int:
+    """Lower runs first. Seeds 2k and 2k + 1 give opposite orders, so between them each stream precedes each other."""
+    digest = hashlib.blake2b(f"{seed // 2} {rank} {stream}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") ^ (2**64 - 1) * (seed % 2)
+
+
+class _Hold(Wait):
+    """Until nothing else in the job can move, and no held stream comes before this one."""
+
+    kind = WaitKind.HELD
+
+    def __init__(self, member: Member, engine: Engine, site: int) -> None:
+        self.site = site
+        self.ident = priority(member.job.settings.seed or 0, member.rank, engine.id)
+        self.retry = 0.0001 * max(4, member.job.size)
+        self._me = (member.rank, engine.actor.index)
+        self._observer = Observer(member.job)
+        self._since = time.monotonic()
+
+    def attempt(self, bell: Semaphore) -> bool:
+        held = time.monotonic() - self._since
+        behind = moving = False
+        for rank, (phase, board) in enumerate(self._observer.glance()):
+            if phase not in (Phase.STARTING, Phase.ALIVE):
+                continue
+            moving |= not any(slot.wait and not slot.wait.is_task for slot in board.slots)
+            for slot in board.slots:
+                if wait := slot.wait:
+                    if time.monotonic_ns() - wait.since > 0.5e9 * wait.timeout:
+                        return True  # we must not be the cause of a timeout
+                    behind |= wait.kind == WaitKind.HELD and wait.ident < self.ident
+                elif (rank, slot.index_) != self._me:
+                    moving |= slot.done < slot.enqueued
+        if behind or moving:
+            return held > (_HOLD_AT_MOST if behind else _HOLD_FOR_HOST)
+        return held > _HOLD_AT_MOST or self._all_is_quiet()
+
+    def _all_is_quiet(self) -> bool:
+        """A wait on a board may have been signalled already."""
+        snapshot = self._observer.snapshot()
+        return all(rank.steady for rank in snapshot.ranks) and not any(
+            wait.signalled and not wait.is_held for _, wait in snapshot.waiting()
+        )
+
+    def describe(self) -> str:
+        return "its turn in the seeded schedule"

@@ -1,0 +1,1 @@
+"""Running functions and pytest tests on the ranks of a fresh job."""

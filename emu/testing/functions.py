@@ -1,0 +1,118 @@
+"""``emu.run``: a function on every rank of a fresh job."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib.machinery
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from emu.diagnose.text import render
+from emu.errors import Code, EmuError
+from emu.testing.client import ForkServer
+from emu.testing.protocol import Reply, make_request
+
+T = TypeVar("T")
+
+_idle: list[ForkServer] = []
+importing = False  # in a rank, while it loads the function
+
+
+def run(
+    function: Callable[..., T],
+    ranks: int = 1,
+    *,
+    args: Iterable[Any] = (),
+    timeout: float | None = None,
+    seed: int | None = None,
+    faults: Iterable[str] | str | None = None,
+    notify_timeout: float | None = None,
+    notify_mode: str | None = None,
+    device_memory: int | str | None = None,
+) -> list[T]:
+    """Call ``function(*args)`` on every rank of a new job, and return the results in rank order.
+
+    If the job fails or hangs, this raises an ``EmuError`` with the report.
+    """
+    if importing:
+        raise EmuError("emu.run() was called as a rank imported its module; put it under if __name__ == '__main__':")
+    if not callable(function):
+        raise EmuError(f"emu.run() takes a function, not {function!r:.60}")
+    request = make_request(
+        ranks, getattr(function, "__name__", "emu.run"), timeout=timeout, seed=seed, faults=faults,
+        notify_timeout=notify_timeout, notify_mode=notify_mode, device_memory=device_memory,
+    )  # fmt: skip
+    try:
+        with _by_value_unless_importable(getattr(function, "__module__", None)):
+            request.work = cloudpickle.dumps((function, tuple(args)))
+    except (pickle.PicklingError, TypeError) as error:
+        raise EmuError(
+            f"cannot send the function, its arguments or what it refers to, to the ranks: {error}"
+        ) from error
+    with _server() as server:
+        reply = server.run(
+            request, lambda rank, fd, text: print(text, end="", file=sys.stdout if fd == 1 else sys.stderr)
+        )
+    if reply.status:
+        raise _error(reply)
+    if reply.findings:
+        print(render(reply.findings, prefix="emu: "), file=sys.stderr)
+    if silent := [rank for rank in range(ranks) if rank not in reply.results]:
+        raise EmuError(f"rank {silent[0]} exited before the function returned", Code.INTERNAL_ERROR)
+    return [pickle.loads(reply.results[rank]) for rank in range(ranks)]
+
+
+def _error(reply: Reply) -> EmuError:
+    first = next((finding for finding in reply.findings if finding.severity == "error"), None)
+    cause = None
+    if first and first.kind == "rank-failed":
+        with contextlib.suppress(Exception):  # not every exception survives pickling, and a killed rank sent none
+            cause = pickle.loads(reply.results[first.culprits[0]])
+    failed = first is None or first.kind == "rank-failed"
+    code = cause.code if isinstance(cause, EmuError) else Code.INTERNAL_ERROR if failed else Code.TASK_TIMEOUT
+    error = EmuError("\n".join(filter(None, [render(reply.findings), reply.remark])), code)
+    error.findings = [finding.to_json() for finding in reply.findings]
+    error.__cause__ = cause if isinstance(cause, BaseException) else None
+    return error
+
+
+@contextlib.contextmanager
+def _by_value_unless_importable(name: str | None) -> Iterator[None]:
+    """A test runner may have loaded the module from a file that is not on ``sys.path``."""
+    module = sys.modules.get(name or "")
+    needed = (
+        name and hasattr(module, "__file__") and not importlib.machinery.PathFinder.find_spec(name.partition(".")[0])
+    )
+    if needed:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        if needed:
+            with contextlib.suppress(ValueError):  # another thread was first
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+@contextlib.contextmanager
+def _server() -> Iterator[ForkServer]:
+    """One that no other thread is using."""
+    try:
+        while not (server := _idle.pop()).is_usable:
+            server.close()
+    except IndexError:
+        server = ForkServer("emu.testing.function_server")
+    try:
+        yield server
+    finally:
+        _idle.append(server)
+
+
+@atexit.register
+def _close_servers() -> None:
+    while _idle:
+        _idle.pop().close()

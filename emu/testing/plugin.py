@@ -1,0 +1,77 @@
+"""The pytest plugin. Every pytest run loads this, so the rest is imported only when a test needs it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from emu.runtime.device import Device
+
+IN_RANK = pytest.StashKey[bool]()  # set in the fork server's pytest, and so in its ranks
+SIZE_PARAMETER = "_emu_ranks"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("emu", "hccl-emu")
+    group.addoption(
+        "--emu-seeds", type=int, metavar="K", help="run each emulator test under the schedules of seeds 0 to K-1"
+    )
+    group.addoption("--emu-seed", type=int, metavar="N", help="run each emulator test under the schedule of seed N")
+    group.addoption("--emu-timeout", metavar="S", help="default timeout of a multi-rank test, or inf")
+    parser.addini("emu_timeout", "default timeout of a multi-rank test, in seconds", default="60")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ranks(n, timeout=, expect=, faults=, seed=, notify_timeout=, notify_mode=, device_memory=): "
+        "run the test on every rank of a new job of n ranks; a list gives a test for each size",
+    )
+    for option, least in (("emu_seeds", 1), ("emu_seed", 0)):
+        if (value := config.getoption(option)) is not None and value < least:
+            raise pytest.UsageError(f"--{option.replace('_', '-')} must be at least {least}")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("ranks")
+    if marker is None:
+        count = metafunc.config.getoption("emu_seeds")
+        if count and "emu_device" in metafunc.fixturenames and metafunc.config.getoption("emu_seed") is None:
+            metafunc.parametrize("emu_device", range(count), indirect=True, ids="seed{}".format)
+    elif marker.args and isinstance(marker.args[0], list | tuple | range):
+        metafunc.fixturenames.append(SIZE_PARAMETER)
+        metafunc.parametrize(SIZE_PARAMETER, list(marker.args[0]), ids="{}ranks".format)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("ranks") and not item.config.stash.get(IN_RANK, False):
+        from emu.testing.launcher import run_on_ranks
+
+        # The ranks run the fixtures and the body. Here pytest only evaluates marks, and reports.
+        vars(item).update(setup=lambda: None, runtest=functools.partial(run_on_ranks, item), teardown=lambda: None)
+
+
+@pytest.fixture
+def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
+    """A device in a job of its own, in this process. In a test with ``ranks``, the rank's device."""
+    from emu.job.settings import Settings
+    from emu.runtime import api
+
+    if request.config.stash.get(IN_RANK, False):
+        yield api.device()
+        return
+    seed = getattr(request, "param", request.config.getoption("emu_seed"))
+    with api.isolated(Settings.from_environment(os.environ, seed=seed), request.node.nodeid) as rank:
+        yield rank.device()
+        rank.drain()
+        findings = rank.warnings()
+    if findings:
+        from emu.testing.launcher import report_warnings
+
+        report_warnings(findings)

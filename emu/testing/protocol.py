@@ -1,0 +1,88 @@
+"""What a client and its fork server tell each other."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from emu.diagnose.findings import Finding
+from emu.errors import EmuError
+from emu.job.settings import MAX_RANKS, Settings, check_timeout
+
+
+@dataclass
+class Request:
+    size: int
+    settings: Settings
+    timeout: float
+    title: str
+    work: Any = None  # for the kind of server to interpret
+    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    cwd: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=lambda: list(sys.path))
+    coverage: dict[str, Any] | None = None
+
+
+@dataclass
+class Written:
+    """Some of a rank's output; no data at its end."""
+
+    rank: int
+    fd: int
+    data: bytes
+
+
+@dataclass
+class Reply:
+    status: int
+    findings: list[Finding]
+    remark: str
+    results: dict[int, Any]  # the last that each rank reported
+
+
+def make_request(
+    ranks: int,
+    title: str,
+    *,
+    timeout: float | None = None,
+    seed: int | None = None,
+    faults: Iterable[str] | str | None = None,
+    notify_timeout: float | None = None,
+    notify_mode: str | None = None,
+    device_memory: int | str | None = None,
+) -> Request:
+    if isinstance(ranks, bool) or not (isinstance(ranks, Integral) and 1 <= ranks <= MAX_RANKS):
+        raise EmuError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r:.60}")
+    settings = Settings.from_environment(
+        os.environ,
+        seed=seed,
+        faults=faults if faults is None or isinstance(faults, str) else ";".join(faults),
+        notify_timeout=notify_timeout,
+        notify_mode=notify_mode,
+        device_memory=device_memory,
+    )
+    settings.check_size(ranks)
+    return Request(int(ranks), settings, check_timeout(timeout, math.inf), title, coverage=_coverage_options())
+
+
+def _coverage_options() -> dict[str, Any] | None:
+    """How to measure the ranks as this process is being measured, if it is."""
+    coverage = sys.modules.get("coverage")
+    current = coverage.Coverage.current() if coverage else None
+    if current is None:
+        return None
+    config = current.config
+    return {
+        "data_file": os.path.abspath(config.data_file),
+        "config_file": config.config_file or False,
+        "branch": config.branch,
+        "source": config.source,
+        "source_pkgs": config.source_pkgs,
+        "include": config.run_include,
+        "omit": config.run_omit,
+    }

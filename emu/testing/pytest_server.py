@@ -1,0 +1,155 @@
+"""The fork server of the pytest plugin: a second pytest that collects the same tests, and runs each in forked ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Literal, NoReturn
+
+import pytest
+
+from emu.errors import EmuError
+from emu.runtime import api
+from emu.testing.client import python_command
+from emu.testing.launcher import RankResult, Setup, names_of
+from emu.testing.plugin import IN_RANK
+from emu.testing.protocol import Request
+from emu.testing.server import Ended, Report, Server, live_as_rank
+
+_HANDED_OVER = "EMU_TEST_RANK"
+# What only the user's own pytest may do: distribute, select by history, stop early, prompt, and write files.
+_DISABLED = {
+    "numprocesses": 0, "dist": "no", "tx": [], "distload": False, "looponfail": False,
+    "lf": False, "failedfirst": False, "cacheclear": False, "stepwise": False, "stepwise_skip": False,
+    "stepwise_reset": False, "maxfail": 0, "continue_on_collection_errors": True, "usepdb": False, "trace": False,
+    "xmlpath": None, "htmlpath": None, "report_log": None, "log_file": os.devnull, "reruns": 0,
+}  # fmt: skip
+
+
+def main() -> None:
+    if handed := os.environ.pop(_HANDED_OVER, None):
+        setup, request, results, stdout = pickle.loads(bytes.fromhex(handed))
+        plugin = _Runner(setup, request.work.file, lambda: plugin.be_rank(request, results, stdout))
+    else:
+        server = Server()
+        setup = server.setup
+        plugin = _Runner(setup, None, lambda: server.serve(plugin.entry_for))
+    os._exit(pytest.main(setup.args, plugins=[plugin]) or 1)
+
+
+class _Runner:
+    """Takes over this pytest after collection."""
+
+    def __init__(self, setup: Setup, only_file: str | None, take_over: Callable[[], NoReturn]) -> None:
+        self._setup, self._only_file, self._take_over = setup, only_file, take_over
+        self._items: dict[tuple[str, ...], pytest.Item] = {}
+        self._result = RankResult()
+        self._report: Report = print
+        self._tmp_path = ""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        config.stash[IN_RANK] = True
+        vars(config.option).update({key: value for key, value in _DISABLED.items() if hasattr(config.option, key)})
+        config.option.basetemp = f"{self._setup.basetemp}/emu-{os.getpid()}"
+        if self._only_file:
+            config.args = [self._only_file]
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        self._items = {names_of(item): item for item in session.items}
+        session.config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]  # or each rank would clear it
+        self._take_over()
+
+    def entry_for(self, request: Request, results: str) -> Callable[[], NoReturn]:
+        if request.work.names not in self._items:
+            raise EmuError(
+                f"the ranks' own collection did not find {request.title}. Test ids must be the same in every "
+                "process, so they cannot depend on time, addresses or unseeded random numbers"
+            )
+        if len(os.listdir("/proc/self/task")) == 1:
+            return functools.partial(self.be_rank, request, results)
+        return functools.partial(self._start_afresh, request, results)
+
+    def _start_afresh(self, request: Request, results: str) -> NoReturn:
+        """Importing the tests has started threads, which a fork would lack. So each rank does its own import."""
+        request.environ = {}
+        stdout = os.dup(1)  # put aside while pytest prints its banner
+        os.set_inheritable(stdout, True)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.environ[_HANDED_OVER] = pickle.dumps((self._setup, request, results, stdout)).hex()
+        command = python_command(__name__)
+        os.execv(command[0], command)
+
+    def be_rank(self, request: Request, results: str, stdout: int = 1) -> NoReturn:
+        os.dup2(stdout, 1)
+        item, self._tmp_path = self._items[request.work.names], request.work.tmp_path
+
+        def body(report: Report) -> None:
+            self._report = report
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)  # through it, for other plugins' wrappers
+            report(self._result)
+
+        live_as_rank(body, request, results)
+
+    @pytest.fixture
+    def tmp_path(self) -> Path:
+        """The same folder on every rank."""
+        os.makedirs(self._tmp_path, exist_ok=True)
+        return Path(self._tmp_path)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        hook = item.ihook
+
+        def call() -> None:
+            hook.pytest_runtest_call(item=item)
+            api.current().drain()
+
+        try:
+            if self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item)):
+                self._phase(item, "call", call)
+        except Ended as ended:
+            api.fail(ended)  # so that a teardown cannot block in the emulator
+            with contextlib.suppress(Exception):
+                hook.pytest_runtest_teardown(item=item, nextitem=None)
+            raise
+        if self._phase(item, "teardown", lambda: hook.pytest_runtest_teardown(item=item, nextitem=None)):
+            self._result.properties = [(name, str(value)) for name, value in item.user_properties]
+        return True
+
+    def _phase(
+        self, item: pytest.Item, when: Literal["setup", "call", "teardown"], action: Callable[[], object]
+    ) -> bool:
+        info = pytest.CallInfo.from_call(action, when, reraise=Ended)
+        report = item.ihook.pytest_runtest_makereport(item=item, call=info)
+        result = self._result
+        result.sections = [(title.removeprefix("Captured "), text) for title, text in report.sections]
+        if info.excinfo is None or result.outcome != "passed":  # a strict xfail that passed is for the client to judge
+            return info.excinfo is None
+        if hasattr(report, "wasxfail"):
+            result.outcome, result.text = "xfailed", report.wasxfail.removeprefix("reason: ")
+        elif report.skipped:
+            result.outcome, result.text = "skipped", str(info.excinfo.value)
+        else:
+            error = info.excinfo.value
+            result.outcome, result.text = (
+                "failed",
+                f"in the {when} of a fixture:\n" * (when != "call") + report.longreprtext,
+            )
+            result.is_consequence = isinstance(error, EmuError) and bool(error._verdict or error._follows is not None)
+        self._report(result)
+        if result.outcome != "skipped":
+            api.fail(info.excinfo.value)  # now, since a teardown may take long
+        return False
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            found = warning_message
+            self._result.warnings.append((found.category.__name__, str(found.message), found.filename, found.lineno))
