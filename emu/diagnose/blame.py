@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from emu.diagnose.findings import NOTIFY_TIMEOUT_CODE, Finding, Site, agree, name_ranks
 from emu.diagnose.graph import Node, WaitGraph
 from emu.diagnose.sites import ended_sites, running_sites, site_of, task_site, wait_site
 from emu.diagnose.snapshot import Actor, Phase, RankState, Snapshot, Wait
+
+_STALLED_AFTER = 0.2  # seconds; a job that is making progress has many younger waits
 
 
 def explain_stuck(snapshot: Snapshot, stuck: Sequence[Actor], live: set[int]) -> list[Finding]:
@@ -30,7 +33,8 @@ def explain_timeout(snapshot: Snapshot, expired: Actor) -> tuple[Finding, list[A
     dead = [] if holders else _dead_ends(graph, ends)
     if not holders and not (dead and dead[0].kind != "deadlock") and not any(_all_queued(graph, part) for part in ends):
         # The waits go round in a circle, but a background thread or an expiring host wait may yet break it.
-        circle = {node.rank for part in ends for node in part}
+        nodes = [node for part in ends for node in part]
+        circle = {rank for _, wait in _unserved(graph, nodes) for rank in wait.expected}
         holders = [rank for rank in snapshot.ranks if rank.rank in circle and _has_loose_end(rank)]
     if holders:
         finding = _slow(graph, holders, ends)
@@ -53,7 +57,7 @@ def explain_timeout(snapshot: Snapshot, expired: Actor) -> tuple[Finding, list[A
 
 def explain_running(snapshot: Snapshot, reason: str) -> list[Finding]:
     """Who a job that is being ended from outside was waiting for."""
-    graph = WaitGraph(snapshot, [actor for actor, _ in snapshot.waiting()])
+    graph = WaitGraph(snapshot, [actor for actor, wait in snapshot.waiting() if wait.seconds > _STALLED_AFTER])
     ends = graph.ends()
     holders = [part[0] for part in ends if _is_busy(graph, part)]
     findings = _dead_ends(graph, ends)
@@ -64,10 +68,9 @@ def explain_running(snapshot: Snapshot, reason: str) -> list[Finding]:
     if not findings and (alive := [rank for rank in snapshot.ranks if not rank.is_gone]):
         sites = [site for rank in alive for site in running_sites(rank)]
         sites += [wait_site(graph, actor, "cause") for actor, _ in snapshot.waiting()]
+        busy = " still running, and none was held up by another"
         culprits = [rank.rank for rank in alive]
-        findings.append(
-            Finding("slow-rank", "error", None, agree(culprits, "was", "were") + " still running", culprits, [], sites)
-        )
+        findings.append(Finding("slow-rank", "error", None, agree(culprits, "was", "were") + busy, culprits, [], sites))
     for finding in findings[:1]:
         finding.message = f"{reason}; {finding.message}"
     return findings
@@ -82,7 +85,9 @@ def explain_failures(snapshot: Snapshot) -> list[Finding]:
         if failure.verdict or (failure.follows is not None and snapshot.ranks[failure.follows].failure):
             followers.append(rank)
         else:
-            groups.setdefault((failure.what.partition(":")[0], *failure.stack[-1:]), []).append(snapshot.ranks[rank])
+            groups.setdefault((re.sub(r"\d+", "", failure.what.splitlines()[0]), *failure.stack[-1:]), []).append(
+                snapshot.ranks[rank]
+            )
     graph = WaitGraph(snapshot, [actor for actor, _ in snapshot.waiting()])
     findings = [_failed(graph, sorted(ranks, key=lambda rank: rank.rank)) for ranks in groups.values()]
     for first in findings[:1]:
@@ -92,6 +97,9 @@ def explain_failures(snapshot: Snapshot) -> list[Finding]:
 
 def _failed(graph: WaitGraph, ranks: list[RankState]) -> Finding:
     sites = [site for rank in ranks for site in ended_sites(rank)]
+    for rank in ranks:
+        if rank.failure and rank.failure.gave_up:  # so the cause may lie further on
+            sites += [wait_site(graph, actor, "cause") for actor in rank.actors if actor.wait and actor.pending]
     finding = _finding(graph, "rank-failed", ranks, [], sites)
     finding.sites.sort(key=lambda site: site.rank not in finding.culprits)
     for site in finding.sites[len(sites) :]:
@@ -132,12 +140,14 @@ def _exited(graph: WaitGraph, ranks: list[RankState]) -> Finding:
         f"{agree((actor.rank for actor in waiters), 'still waits', 'still wait')} for {them}"
     )
     finding.fix = f"Look for an early exit, or a loop that runs fewer times, in {name_ranks(finding.culprits)}."
+    if others := {rank for _, wait in _waits(waiters) for rank in wait.expected} - {*finding.culprits}:
+        finding.fix += f" Failing that, look at {name_ranks(others)}, which could also have ended the wait."
     return finding
 
 
 def _deadlock(graph: WaitGraph, parts: list[list[Node]]) -> Finding:
     nodes = [node for part in parts for node in part]
-    unserved = [(actor, wait) for actor, wait in _waits(nodes) if wait.expected and not graph.queued_for(wait)]
+    unserved = _unserved(graph, nodes)
     releases = {
         id(task): site_of(graph.snapshot.ranks[other.rank], task.line, f"has, queued behind a wait: {task.what}", other)
         for _, wait in _waits(nodes)
@@ -146,9 +156,9 @@ def _deadlock(graph: WaitGraph, parts: list[list[Node]]) -> Finding:
     finding = _finding(graph, "deadlock", [], nodes, list(releases.values()))
     everyone = {*finding.victims}
     if unserved:
-        finding.culprits = sorted({target.rank for actor, _ in unserved for target in graph.edges[actor]})
+        finding.culprits = sorted({rank for _, wait in unserved for rank in wait.expected})
         actor, wait = unserved[0]
-        who = agree(finding.culprits, "is", "are")
+        who = agree((target.rank for actor, _ in unserved for target in graph.edges[actor]), "is", "are")
         if len(unserved) == 1 and finding.culprits == [actor.rank]:
             finding.message = f"deadlock: rank {actor.rank} {wait.what}, and nobody is left to {wait.lacks}"
         elif len(unserved) == 1:
@@ -169,6 +179,11 @@ def _deadlock(graph: WaitGraph, parts: list[list[Node]]) -> Finding:
             "or see whether an earlier one is missing."
         )
     finding.victims = sorted(everyone - {*finding.culprits})
+    for rank in (graph.snapshot.ranks[culprit] for culprit in reversed(finding.culprits)):
+        for actor in rank.actors:
+            if actor.error:
+                finding.sites.insert(0, site_of(rank, actor.error.line, actor.error.what, actor))
+                finding.fix = "A task failed before this, and no synchronize has raised its error. Mend that first."
     return finding
 
 
@@ -186,8 +201,8 @@ def _slow(graph: WaitGraph, holders: Sequence[Node], ends: list[list[Node]]) -> 
     finding.sites.sort(key=lambda site: site not in sites)
     stopped = all(ranks[rank].stopped for rank in finding.culprits)
     finding.message = agree(finding.culprits, "is", "are") + (" stopped" if stopped else " alive but late")
-    if all(graph.edges.get(holder) for holder in holders):
-        finding.fix = "Every other thread is blocked. If the threads shown will never end the wait, this is a deadlock."
+    if any(isinstance(holder, RankState) and holder.host_waits and not holder.stopped for holder in holders):
+        finding.fix = "Other threads there are blocked. If those shown will never end the wait, this is a deadlock."
     else:
         finding.fix = f"This is no deadlock: look at what {agree(finding.culprits, 'is', 'are')} doing."
     return finding
@@ -226,6 +241,11 @@ def _finding(graph: WaitGraph, kind: str, ends: Sequence[Node], cycle: Sequence[
 
 def _waits(nodes: Iterable[Node]) -> list[tuple[Actor, Wait]]:
     return [(node, node.wait) for node in nodes if isinstance(node, Actor) and node.wait]
+
+
+def _unserved(graph: WaitGraph, nodes: Iterable[Node]) -> list[tuple[Actor, Wait]]:
+    """The waits for which no task is queued anywhere."""
+    return [(actor, wait) for actor, wait in _waits(nodes) if wait.expected and not graph.queued_for(wait)]
 
 
 def _is_busy(graph: WaitGraph, part: list[Node]) -> bool:

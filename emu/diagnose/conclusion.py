@@ -66,7 +66,7 @@ def lost_signals(collisions: Sequence[Collision]) -> list[Finding]:
     findings = []
     for group in groups.values():
         group.sort(key=lambda each: each.records[-1].rank)
-        sites = list({repr(site): site for each in group for site in each.records}.values())
+        sites = list({(site.rank, site.stream, site.what): site for each in group for site in each.records}.values())
         culprits = sorted({site.rank for site in sites})
         owners = sorted({each.owner for each in group if each.owner is not None})
         effect = "the two merged, as on hardware" if group[0].merged else "on hardware the two would merge"

@@ -39,7 +39,9 @@ class WaitGraph:
         ranks = self.snapshot.ranks
         if isinstance(node, RankState):
             main_runs = any(thread.is_main and thread.is_free for thread in node.threads)
-            return [] if node.is_gone or node.stopped or main_runs or not node.answers else list(node.host_waits)
+            if node.is_gone or node.stopped or main_runs or not node.answers:
+                return []
+            return [*node.host_waits, *(actor for actor in node.actors if actor.has_callback and node.host_waits)]
         wait, own = node.wait, ranks[node.rank]
         if own.stopped or (wait and not own.answers):
             return [own]
@@ -51,7 +53,10 @@ class WaitGraph:
             rank = ranks[wait.stream[0]]
             return [rank if rank.is_gone else self.snapshot.stream(*wait.stream) or rank]
         queued: list[Node] = [actor for actor, _ in self.queued_for(wait)]
-        return queued or [ranks[rank] for rank in sorted(wait.all_of or wait.expected)]
+        meant = [ranks[rank] for rank in sorted(wait.all_of or wait.expected)]
+        if wait.last_act and wait.last_act[0] in wait.expected and not ranks[wait.last_act[0]].is_gone:
+            meant = [rank for rank in meant if not rank.is_gone]  # those have more likely just finished their part
+        return queued or [*meant]
 
     def ends(self) -> list[list[Node]]:
         """The strongly connected parts that wait for nothing outside themselves: single nodes, and cycles."""

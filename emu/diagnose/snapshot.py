@@ -68,6 +68,8 @@ class Actor:
     wait: Wait | None = None
     pending: int = 0  # unfinished tasks, the current one included
     finished: int = 0
+    has_callback: bool = False  # among them, which may enqueue anything
+    error: Task | None = None  # a failure that the program has not been told of
     tasks: list[Task] = field(default_factory=list)  # the last few finished, the current, and the next few
     releases: dict[int, Task] = field(default_factory=dict)  # its first queued task for each resource
 
@@ -106,6 +108,7 @@ class Failure:
     stack: list[Frame] = field(default_factory=list)
     task: tuple[int, int, Line | None] | None = None  # device, stream and line of the task that failed
     verdict: str = ""  # the verdict whose error this is
+    gave_up: bool = False  # a host wait for a stream timed out
     follows: int | None = None  # the rank whose end caused it
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import linecache
 import os
 import re
@@ -45,15 +46,16 @@ def describe(site: Site) -> str:
 def fold(finding: Finding) -> tuple[list[Group], list[Group]]:
     """The causes, and the ranks that only wait behind them."""
     groups: dict[object, Group] = {}
+    repeats: collections.Counter[object] = collections.Counter()
     shown = {site.rank for site in finding.sites if site.role == "cause"}
     for site in finding.sites:
         if site.role == "behind":
             if site.rank in shown:
                 continue
             shown.add(site.rank)
-        what = re.sub(r"\d+", "", site.what.partition(":")[0])
-        key = (site.role, site.rank in finding.culprits, site.file, site.line, what)
-        groups.setdefault(key, Group([], site)).ranks.append(site.rank)
+        key = (site.role, site.rank in finding.culprits, site.file, site.line, re.sub(r"\d+", "", describe(site)))
+        repeats[site.rank, key] += 1  # two streams of one rank stay apart
+        groups.setdefault((key, repeats[site.rank, key]), Group([], site)).ranks.append(site.rank)
     causes = [group for group in groups.values() if group.site.role == "cause"]
     return causes, [group for group in groups.values() if group.site.role == "behind"]
 

@@ -47,7 +47,7 @@ def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Ev
         free_at = origin
         for entry in track.entries:
             start = max(entry.started_at or entry.enqueued_at, free_at)
-            free_at = max(entry.finished_at or track.ended_at, start + 3)
+            free_at = max(entry.finished_at or track.ended_at, start + 5)
             yield {
                 "ph": "X",
                 **thread,
@@ -62,12 +62,16 @@ def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Ev
                     {**thread, "ts": (start + 1 - origin) / 1e3}
                 )
             elif entry.ordinal and entry.type in _WAITS:
-                waits.append(((entry.ident, entry.ordinal), {**thread, "ts": (free_at - 1 - origin) / 1e3}))
+                waits.append(((entry.ident, entry.ordinal), {**thread, "ts": (free_at - 3 - origin) / 1e3}))
     pairs = ((signal, wait) for key, wait in waits for signal in signals.get(key, ()))
     for number, (signal, wait) in enumerate(pairs, 1):
         arrow = {"name": "releases", "cat": "signal", "id": number}
         yield {"ph": "s", **arrow, **signal}
+        # Perfetto points an arrow at whichever slice starts later, so it must end in one at the end of the wait.
+        marker = {**wait, "name": "released", "cat": "signal"}
+        yield {"ph": "B", **marker}
         yield {"ph": "f", "bp": "e", **arrow, **wait}
+        yield {"ph": "E", **marker, "ts": wait["ts"] + 0.001}
 
 
 def _about(track: Track, entry: Entry) -> Event:

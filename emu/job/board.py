@@ -28,8 +28,10 @@ _CENSUS_AT, _USAGE_AT, _SLOTS_AT = 8, 64, 64 + 16 * DEVICES_PER_SERVER
 _CENSUS = Sealed("II")
 
 # Slot: three words, who the actor is, and the wait that it last posted.
-_SLOT = 192
+_SLOT_WORDS = struct.Struct("24Q")
+_SLOT = _SLOT_WORDS.size
 _TURN, ENQUEUED, DONE = 0, 1, 2  # the turn is odd while the actor waits, and never repeats
+ERROR_SITE, ERROR_TEXT = 22, 23  # of a stream's error that is yet to be raised; for people only, so not sealed
 _OWNER_AT, _WAIT_AT = 24, 64
 _OWNER = Sealed("iiIIQQ")
 _WAIT = Sealed("QQdHBBIIQQIIIIIII")
@@ -87,6 +89,8 @@ class Slot(NamedTuple):
     enqueued: int
     done: int
     wait: Posted | None
+    error_site: int
+    error_text: int
 
 
 class Actor:
@@ -129,7 +133,7 @@ class Actor:
 
     def _vacate(self) -> None:
         self._bytes[_OWNER_AT:_WAIT_AT] = bytes(_WAIT_AT - _OWNER_AT)
-        self.words[ENQUEUED] = self.words[DONE] = 0
+        self.words[ENQUEUED] = self.words[DONE] = self.words[ERROR_TEXT] = 0
         self.interruption = None
         self.clear()
 
@@ -201,11 +205,14 @@ class BoardImage:
     def slots(self) -> list[Slot]:
         slots = []
         for at in range(0, len(self.raw_slots), _SLOT):
-            turn, enqueued, done = struct.unpack_from("QQQ", self.raw_slots, at)
+            words = _SLOT_WORDS.unpack_from(self.raw_slots, at)
+            turn, enqueued, done = words[:3]
             owner = _OWNER.read(self.raw_slots, at + _OWNER_AT)
             wait = _WAIT.read(self.raw_slots, at + _WAIT_AT) if turn & 1 else None
             posted = Posted(*wait) if wait and wait[0] == turn else None
-            slots.append(Slot(at // _SLOT, Owner(*owner) if owner else None, turn, enqueued, done, posted))
+            slots.append(
+                Slot(at // _SLOT, Owner(*owner) if owner else None, turn, enqueued, done, posted, *words[ERROR_SITE:])
+            )
         return slots
 
     @functools.cached_property

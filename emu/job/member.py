@@ -37,8 +37,8 @@ class Judge(Protocol):
     def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
         """The error to end the actor's posted wait with, if it was found unable to finish."""
 
-    def timed_out(self, actor: Actor, wait: Wait) -> EmuError:
-        """Explain why a stream's posted wait expired."""
+    def timed_out(self, actor: Actor, wait: Wait) -> EmuError | None:
+        """Explain why a stream's posted wait expired. None if it was signalled in the meantime."""
 
 
 class _NoJudge:
@@ -135,8 +135,7 @@ class Member:
                 if wait.attempt(actor.bell):
                     return
                 left = timeout - (monotonic_ns() - since) / 1e9
-                if left <= 0:
-                    error = self.judge.timed_out(actor, wait) if is_task else wait.expired()
+                if left <= 0 and (error := self.judge.timed_out(actor, wait) if is_task else wait.expired()):
                     if wait.abandon(actor.bell):
                         return
                     raise error

@@ -12,7 +12,7 @@ from emu.diagnose.conclusion import lost_signals
 from emu.diagnose.findings import Finding
 from emu.diagnose.proof import prove
 from emu.diagnose.text import render
-from emu.errors import EmuError
+from emu.errors import Code, EmuError
 from emu.ipc.names import Uid
 from emu.ipc.namespace import Namespace
 from emu.ipc.parking import ring
@@ -25,6 +25,7 @@ from emu.runtime.stacks import users_frames
 from emu.runtime.watch import Verdict, Watcher
 
 _FRESH_NS = 2_000_000_000  # an older explanation would show stacks that have moved on
+_HOST_TIMEOUTS = (Code.STREAM_SYNC_TIMEOUT, Code.EVENT_SYNC_TIMEOUT)
 _TURN_WITHIN = 5.0  # after that, whoever is diagnosing is taken to be stopped
 
 
@@ -38,13 +39,12 @@ class RankJudge:
     def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
         return self._noted(actor, wait, expired=False)
 
-    def timed_out(self, actor: Actor, wait: Wait) -> EmuError:
+    def timed_out(self, actor: Actor, wait: Wait) -> EmuError | None:
         deadline = time.monotonic() + _TURN_WITHIN
         while not (error := self._noted(actor, wait, expired=True)) and not self._member.refusal:
             with turn_to_judge(self._member.job) as ours:
                 if ours or time.monotonic() > deadline:
-                    error = self._noted(actor, wait, expired=True) or self._diagnose(actor, wait)
-                    break
+                    return self._noted(actor, wait, expired=True) or self._diagnose(actor, wait)
             time.sleep(0.02)
         return error or wait.expired()
 
@@ -52,13 +52,15 @@ class RankJudge:
         watcher = Watcher(self._member.job, time.sleep)
         snapshot = watcher.inspect()
         expired = next(each for each in snapshot.ranks[self._member.rank].actors if each.slot == actor.index)
+        if wait.target and expired.wait and expired.wait.signalled:
+            return None
         verdict = watcher.judge(snapshot, *prove(snapshot))
         proved = verdict is not None and expired in verdict.stuck
         if verdict is None or not proved:
             finding, covered = explain_timeout(snapshot, expired)
             verdict = Verdict([finding], covered, snapshot)
         publish(watcher, verdict, proved=proved)
-        return self._noted(actor, wait, expired=True)
+        return self._noted(actor, wait, expired=True) or wait.expired()
 
     def _noted(self, actor: Actor, wait: Wait, *, expired: bool) -> EmuError | None:
         this = [self._member.rank, actor.index, actor.turn]
@@ -125,6 +127,7 @@ def note_failure(member: Member, error: BaseException) -> None:
         stack += users_frames(traceback.walk_tb(error.__cause__.__traceback__))
     add_note(
         member.job, "failure", rank=member.rank, what=what[:4000], status=status, stack=stack, task=task,
+        gave_up=any(each.code in _HOST_TIMEOUTS for each in ours),
         verdict=next((each._verdict for each in ours if each._verdict), ""),
         follows=next((each._follows for each in ours if each._follows is not None), None),
     )  # fmt: skip

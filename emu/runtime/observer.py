@@ -7,12 +7,12 @@ import signal
 import time
 from typing import NamedTuple
 
-from emu.diagnose.snapshot import Actor, Failure, Frame, Phase, RankState, Snapshot
+from emu.diagnose.snapshot import Actor, Failure, Frame, Phase, RankState, Snapshot, Task
 from emu.ipc.names import Uid
 from emu.job.board import BoardImage, Slot
 from emu.job.job import Job, Row, State
 from emu.job.notes import Note, NoteReader
-from emu.job.tasklog import LogImage
+from emu.job.tasklog import LogImage, TaskType
 from emu.job.texts import Line
 from emu.runtime.describe import Describer, released_by
 from emu.runtime.stacks import dumped_stack
@@ -84,7 +84,12 @@ class Observer:
                     actor.stream, actor.device = owner.stream, owner.device
                     actor.name = describer.texts[rank].text(owner.name)
                     actor.pending, actor.finished = slot.enqueued - slot.done, slot.done
-                if slot.wait and not state.is_gone:
+                    if slot.error_text:
+                        texts = describer.texts[rank]
+                        actor.error = Task(
+                            f"has a task that failed: {texts.text(slot.error_text)}", texts.line(slot.error_site)
+                        )
+                if slot.wait and (state.phase == Phase.FAILED or not state.is_gone):
                     actor.wait = describer.wait(rank, slot, board.slots)
                 if actor.wait or actor.stream is not None:
                     state.actors.append(actor)
@@ -109,6 +114,7 @@ class Observer:
                 state = done if position < head else "current" if position == head else "queued"
                 actor.tasks.append(describer.task(actor.rank, entry, state))
         for (ident, kind), position in log.first_of_each(head + bool(actor.wait), end).items():
+            actor.has_callback |= kind == TaskType.CALLBACK_FUNC
             if (resource := released_by(ident, kind)) and (entry := log.entry(position)):
                 actor.releases[resource] = describer.task(actor.rank, entry, "queued")
 
@@ -123,6 +129,7 @@ class Observer:
             failure.stack = dumped_stack(self.job, rank, fatal=True)
         if note:
             failure.what, failure.verdict, failure.follows = note["what"], note["verdict"], note["follows"]
+            failure.gave_up = note["gave_up"]
             failure.stack = [Frame(*frame) for frame in note["stack"]]
             failure.status = note["status"] or failure.status
             if task := note["task"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import time
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Watcher:
             if not any(waits):
                 return None
             glances = self._take_census(glances, settled)
-            seen = (waits, [(glance.phase, glance.board.free_threads) for glance in glances])
+            seen = (waits, [(phase, board.free_threads, board.looks_blocked(math.inf)) for phase, board in glances])
             if seen == self._seen:
                 return None
             snapshot = self.observer.snapshot()

@@ -13,7 +13,7 @@ from time import monotonic_ns
 
 from emu.errors import Code, EmuError
 from emu.ipc.semaphore import Semaphore
-from emu.job.board import DONE, ENQUEUED, WaitKind
+from emu.job.board import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, WaitKind
 from emu.job.member import BACKSTOP
 from emu.job.notes import add_note
 from emu.job.place import Place
@@ -113,6 +113,7 @@ class Engine(Worker):
     def raise_error(self) -> None:
         error = self.error
         if error:
+            self.counts[ERROR_TEXT] = 0
             if self.stop_on_failure:
                 self.error_was_raised = True
             else:
@@ -195,6 +196,8 @@ class Engine(Worker):
         error.__cause__ = cause.__cause__ if known else cause
         error._task = (self.place.device, self.id, line)
         if not self.error:
+            self.counts[ERROR_SITE] = task.site
+            self.counts[ERROR_TEXT] = self.member.texts.intern(str(cause).partition("\n")[0][:200])
             self.failed_at, self.error = monotonic_ns(), error
         return error.code
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import importlib.machinery
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -85,9 +84,8 @@ def _error(reply: Reply) -> EmuError:
 def _by_value_unless_importable(name: str | None) -> Iterator[None]:
     """A test runner may have loaded the module from a file that is not on ``sys.path``."""
     module = sys.modules.get(name or "")
-    needed = (
-        name and hasattr(module, "__file__") and not importlib.machinery.PathFinder.find_spec(name.partition(".")[0])
-    )
+    top = (name or "__main__").partition(".")[0]
+    needed = hasattr(module, "__file__") and not any(finder.find_spec(top, None) for finder in sys.meta_path)
     if needed:
         cloudpickle.register_pickle_by_value(module)
     try:

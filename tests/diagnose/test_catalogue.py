@@ -138,6 +138,44 @@ CASES = {
             for _ in range(1 + BUG): s.record(right)  # HERE
         s.synchronize(); emu.barrier()
     """, "cannot record notify 'ready', which is still set"),
+    "record_in_a_callback_behind_a_stuck_wait": Case(2, "deadlock", [0], """
+        if rank == 0:
+            gate, side = dev.notify("gate"), dev.stream()
+            s.wait(gate)  # HERE
+            s.callback(lambda: side.record(right))
+            if not BUG: side.record(gate)
+        else:
+            s.wait(mine); s.synchronize()
+        emu.barrier()
+    """),
+    "record_dropped_after_a_failed_kernel": Case(2, "deadlock", [0], """
+        if rank == 0:
+            halting = dev.stream(stop_on_failure=True); halting.wait(ack)
+            halting.launch(lambda: 1 / (not BUG))  # HERE
+            halting.record(right); s.record(ack)
+        else:
+            s.wait(mine); s.synchronize()
+        emu.barrier()
+    """, "ZeroDivisionError.*Mend that first"),
+    "second_record_omitted_beside_a_rank_that_is_done": Case(3, "deadlock", [1, 2], """
+        root = dev.open_notify(keys[0][0])
+        if rank == 0: s.wait(mine); s.record(right); s.wait(mine); s.record(right_ack)  # HERE
+        if rank == 1: s.record(root); s.wait(mine); BUG or s.record(root); s.wait(ack)
+        s.synchronize()
+    """, "rank 1 last recorded it"),
+    "host_timeout_not_handled": Case(2, "rank-failed", [1], """
+        if rank == 0: time.sleep(1000 * BUG); s.record(right)
+        if rank == 1: s.wait(mine)  # HERE
+        s.synchronize(timeout=0.5 if BUG else 80)  # HERE
+    """, "timed out after 0.5 s.*only rank 0 imported it", 1),
+    "late_callback": Case(2, "slow-rank", [0], """
+        if rank == 0:
+            s.sleep(1000 * BUG)  # HERE
+            s.callback(lambda: s.record(right))
+        else:
+            s.wait(mine); s.synchronize()
+        emu.barrier()
+    """, "is running sleep", options=SHORT),
     "one_loop_short_2": Case(2, "rank-exited", [1], TOKEN, "waits 3, records 2.*after 4 tasks"),
     "one_loop_short_64": Case(64, "rank-exited", [1], TOKEN, "ranks 0, 3-63 +behind them"),
     "exit_before_a_barrier_while_others_are_busy": Case(4, "rank-exited", [2], """

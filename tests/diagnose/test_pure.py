@@ -25,6 +25,7 @@ def snapshots(draw):
         could = draw(some)
         wait = Wait(
             "waits",
+            seconds=1,
             any_of=could | {rank},
             expected=could,
             resource=rank + 1,

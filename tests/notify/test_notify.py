@@ -98,7 +98,7 @@ def test_data_sent_before_a_record_is_there_after_the_wait():
     emu.barrier()
 
 
-@pytest.mark.ranks(8)
+@pytest.mark.ranks(8, expect="lost-signal")
 def test_in_stub_mode_no_record_from_many_ranks_is_lost():
     dev = emu.device()
     s, n = dev.stream(), dev.notify()
@@ -176,7 +176,7 @@ def test_an_importer_records_but_neither_waits_nor_frees():
     emu.barrier()
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(1, expect="slow-rank")
 def test_a_wait_times_out_and_the_stream_goes_on():
     dev = emu.device()
     s, n, ran = dev.stream(), dev.notify("late"), []
