@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import TracebackType
 from typing import TypeVar
 
@@ -31,6 +31,15 @@ _joining = threading.RLock()
 
 def current() -> Rank:
     """This process's rank. The first call joins the job."""
+    return _rank or join()
+
+
+def other_threads() -> set[int]:
+    return sys._current_frames().keys() - {threading.get_ident()}
+
+
+def join(bystanders: Collection[int] = ()) -> Rank:
+    """``bystanders`` are threads that will never use the emulator."""
     global _rank
     if _rank is None:
         with _joining:
@@ -38,7 +47,7 @@ def current() -> Rank:
                 who = identify(os.environ)
                 if not who.launched and who.rank == 0:
                     namespace.sweep()
-                _rank = Rank(Job.join(who), who.rank)
+                _rank = Rank(Job.join(who), who.rank, bystanders)
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
                 if who.job is not None:
@@ -82,9 +91,8 @@ def inject(fault: str, on_failure: Callable[[FailedTask], object] | None = None)
 def isolated(settings: Settings, title: str) -> Iterator[Rank]:
     """Be the one rank of a new job for the length of the block. Threads that already exist are not part of it."""
     global _rank
-    bystanders = sys._current_frames().keys() - {threading.get_ident()}
     previous = _rank
-    own = _rank = Rank(Job.start(1, settings, command=title, launcher=False), 0, bystanders)
+    own = _rank = Rank(Job.start(1, settings, command=title, launcher=False), 0, other_threads())
     try:
         yield own
     finally:

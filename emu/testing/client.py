@@ -15,6 +15,8 @@ from emu.testing.protocol import Reply, Request, Written
 
 OnLine = Callable[[int, int, str], None]  # a rank, 1 or 2, and whole lines
 
+_START_WITHIN = 600  # seconds, which includes collecting all tests
+
 # With the client's path, so that the server runs the same emu, wherever that came from.
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from importlib import import_module; import_module(sys.argv[1]).main()"
 
@@ -27,6 +29,7 @@ class ForkServer:
     def __init__(self, module: str, setup: object = None, cwd: str | None = None) -> None:
         """``module`` has the server's ``main``, whose first message is ``setup``."""
         self._owner = os.getpid()
+        self._is_ready = False
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
@@ -52,6 +55,10 @@ class ForkServer:
     def run(self, request: Request, on_line: OnLine) -> Reply:
         unfinished: dict[tuple[int, int], bytes] = {}
         try:
+            if not self._is_ready:
+                if not self._connection.poll(_START_WITHIN):
+                    raise EmuError(f"the fork server did not start within {_START_WITHIN} s; does an import block?")
+                self._is_ready = bool(self._connection.recv())
             self._connection.send(request)
             while isinstance(message := self._connection.recv(), Written):
                 data = unfinished.pop((message.rank, message.fd), b"") + message.data

@@ -25,16 +25,18 @@ def _call(work: bytes, report: Report) -> None:
         functions.importing = True
         function, args = pickle.loads(work)
         functions.importing = False
-        result = function(*args)
+        try:
+            result = function(*args)
+        except SystemExit as request:
+            if request.code:
+                raise
+            result = None
         threading._shutdown()  # type: ignore[attr-defined]  # as at the end of a program
         api.current().drain()
         report(cloudpickle.dumps(result))
     except Ended:
         raise
     except BaseException as error:
-        if isinstance(error, SystemExit) and not error.code:
-            report(cloudpickle.dumps(None))
-            return
         with contextlib.suppress(Exception):
             report(cloudpickle.dumps(error))
         api.fail(error)

@@ -63,7 +63,13 @@ def run(
         print(render(reply.findings, prefix="emu: "), file=sys.stderr)
     if silent := [rank for rank in range(ranks) if rank not in reply.results]:
         raise EmuError(f"rank {silent[0]} exited before the function returned", Code.INTERNAL_ERROR)
-    return [pickle.loads(reply.results[rank]) for rank in range(ranks)]
+    results = []
+    for rank in range(ranks):
+        try:
+            results.append(pickle.loads(reply.results[rank]))
+        except Exception as error:
+            raise EmuError(f"the result of rank {rank} cannot be unpickled: {error!r}") from error
+    return results
 
 
 def _error(reply: Reply) -> EmuError:

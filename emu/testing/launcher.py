@@ -38,6 +38,7 @@ class Setup:
 
     args: list[str]
     basetemp: str
+    workerinput: dict[str, Any]
 
 
 @dataclass
@@ -52,6 +53,7 @@ class RankResult:
     outcome: str = "passed"  # or "failed", "skipped", "xfailed"
     text: str = ""
     is_consequence: bool = False
+    passed_strictly: bool = False
     sections: list[tuple[str, str]] = field(default_factory=list)
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[tuple[str, str, str, int]] = field(default_factory=list)  # category, message, file, line
@@ -65,6 +67,8 @@ def names_of(item: pytest.Item) -> tuple[str, ...]:
 def run_on_ranks(item: pytest.Item) -> None:
     marker = item.get_closest_marker("ranks")
     assert marker
+    for each in getattr(getattr(item, "callspec", None), "marks", ()):
+        marker = each if each.name == "ranks" else marker
     options = dict(marker.kwargs)
     if len(marker.args) != 1 or not options.keys() <= {*_OPTIONS}:
         _fail(
@@ -74,6 +78,8 @@ def run_on_ranks(item: pytest.Item) -> None:
     if expect not in (None, *KINDS):
         _fail(f"expect= must be one of {', '.join(KINDS)}, not {expect!r}")
     sizes = getattr(getattr(item, "callspec", None), "params", {}).get(SIZE_PARAMETER, marker.args[0])
+    if sizes is not marker.args[0] and not isinstance(marker.args[0], list | tuple | range):
+        _fail("this test has a list of sizes, so its parameters cannot have a ranks() mark of their own")
     for size in sizes if isinstance(sizes, list | tuple | range) else [sizes]:  # unittest cannot be parametrized
         for seed in _seeds(item.config, options.get("seed")):
             try:
@@ -117,13 +123,20 @@ def _timeout(item: pytest.Item, options: dict[str, Any]) -> Any:
 
 def _launch(item: pytest.Item, request: Request) -> tuple[Reply, dict[tuple[int, int], list[str]]]:
     config = item.config
-    base: Path = config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]  # as xdist finds it
+    if not hasattr(config, "_tmp_path_factory"):
+        raise EmuError("multi-rank tests need pytest's tmpdir plugin")
+    base: Path = config._tmp_path_factory.getbasetemp()  # as xdist finds it
     server = config.stash.get(_SERVER, None)
     if server is None or not server.is_usable:
         args = list(map(str, config.invocation_params.args))
         end = args.index("--") if "--" in args else len(args)
-        args[end:end] = ["--capture=no", *["--no-cov"] * hasattr(config.option, "no_cov")]
-        server = ForkServer("emu.testing.pytest_server", Setup(args, str(base)), str(config.invocation_params.dir))
+        args[end:end] = [
+            flag for flag, option in (("-s", "capture"), ("--no-cov", "no_cov")) if option in config.option
+        ]
+        worker = getattr(config, "workerinput", {"workerid": "master", "workercount": 1, "testrunuid": base.name})
+        server = ForkServer(
+            "emu.testing.pytest_server", Setup(args, str(base), worker), str(config.invocation_params.dir)
+        )
         config.stash[_SERVER] = server
         config.add_cleanup(server.close)
     folder = re.sub(r"\W", "_", item.name)[:30]
@@ -131,7 +144,7 @@ def _launch(item: pytest.Item, request: Request) -> tuple[Reply, dict[tuple[int,
     output: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
 
     def on_line(rank: int, fd: int, text: str) -> None:
-        if config.getoption("capture") == "no":
+        if config.getoption("capture", "no") == "no":
             print(text, end="", file=sys.stdout if fd == 1 else sys.stderr)
         else:
             output[rank, fd].append(text)
@@ -163,19 +176,25 @@ def _judge(item: pytest.Item, reply: Reply, expect: str | None, size: int) -> st
     for rank, result in results.items():
         if result.outcome == "failed" and not result.is_consequence:
             failures.setdefault(result.text, []).append(rank)
-    for result in () if failures else results.values():
+    kinds = [finding.kind for finding in reply.findings]
+    for result in () if failures or "rank-failed" in kinds else results.values():
         if result.outcome == "xfailed":
             pytest.xfail(result.text)
         if result.outcome == "skipped":
             raise pytest.skip.Exception(result.text, _use_item_location=True)
-    kinds = [finding.kind for finding in reply.findings]
-    if expect in kinds and (expect == "rank-failed" or "rank-failed" not in kinds):
+    errors = [finding for finding in reply.findings if finding.severity == "error"]
+    if expect == "rank-failed":  # one failure, and not another beside it
+        as_expected = [finding.kind for finding in errors] == [expect]
+    else:
+        as_expected = expect in kinds and not failures and all(finding.kind == expect for finding in errors)
+    if as_expected:
         report_warnings([each for each in reply.findings if each.severity == "warning" and each.kind != expect])
         return ""
     silent = [rank for rank in range(size) if rank not in results]
     if not (reply.status or expect or silent):
         report_warnings(reply.findings)
-        return ""
+        marked_here = item.get_closest_marker("xfail")  # then pytest sees to it
+        return "[XPASS(strict)]" * (not marked_here and all(result.passed_strictly for result in results.values()))
     parts = [f"expected a finding of kind {expect!r}, but got {', '.join(kinds) or 'none'}"] if expect else []
     if silent and not reply.status:
         parts.append(f"{name_ranks(silent)} exited before the test had finished")

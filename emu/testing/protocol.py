@@ -61,7 +61,7 @@ def make_request(
     settings = Settings.from_environment(
         os.environ,
         seed=seed,
-        faults=faults if faults is None or isinstance(faults, str) else ";".join(faults),
+        faults=";".join(map(str, faults)) if isinstance(faults, Iterable) and not isinstance(faults, str) else faults,
         notify_timeout=notify_timeout,
         notify_mode=notify_mode,
         device_memory=device_memory,

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import pickle
+import threading
 import warnings
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -48,6 +49,7 @@ class _Runner:
     def __init__(self, setup: Setup, only_file: str | None, take_over: Callable[[], NoReturn]) -> None:
         self._setup, self._only_file, self._take_over = setup, only_file, take_over
         self._items: dict[tuple[str, ...], pytest.Item] = {}
+        self._collection_errors: list[str] = []
         self._result = RankResult()
         self._report: Report = print
         self._tmp_path = ""
@@ -57,18 +59,28 @@ class _Runner:
         config.stash[IN_RANK] = True
         vars(config.option).update({key: value for key, value in _DISABLED.items() if hasattr(config.option, key)})
         config.option.basetemp = f"{self._setup.basetemp}/emu-{os.getpid()}"
+        config.pluginmanager.unregister(name="rerunfailures")  # it would start a thread
         if self._only_file:
             config.args = [self._only_file]
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Look like an xdist worker, which is what hooks that must run only once check for."""
+        vars(session.config)["workerinput"] = self._setup.workerinput
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         self._items = {names_of(item): item for item in session.items}
-        session.config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]  # or each rank would clear it
+        if factory := getattr(session.config, "_tmp_path_factory", None):
+            factory.getbasetemp()  # or each rank would clear it
         self._take_over()
 
     def entry_for(self, request: Request, results: str) -> Callable[[], NoReturn]:
         if request.work.names not in self._items:
+            if errors := [text for text in self._collection_errors if os.path.basename(request.work.file) in text]:
+                raise EmuError(f"the ranks' pytest could not import the tests a second time:\n{errors[0]}")
             raise EmuError(
                 f"the ranks' own collection did not find {request.title}. Test ids must be the same in every "
                 "process, so they cannot depend on time, addresses or unseeded random numbers"
@@ -109,8 +121,20 @@ class _Runner:
         hook = item.ihook
 
         def call() -> None:
+            fixtures_threads = set(threading.enumerate())
             hook.pytest_runtest_call(item=item)
-            api.current().drain()
+            while started := [each for each in threading.enumerate() if not (each.daemon or each in fixtures_threads)]:
+                started[0].join()
+            drain()
+
+        def teardown() -> None:
+            hook.pytest_runtest_teardown(item=item, nextitem=None)
+            if self._result.outcome == "passed":
+                drain()
+
+        def drain() -> None:
+            if not api.current().member.refusal:
+                api.current().drain()
 
         try:
             if self._phase(item, "setup", lambda: hook.pytest_runtest_setup(item=item)):
@@ -120,7 +144,7 @@ class _Runner:
             with contextlib.suppress(Exception):
                 hook.pytest_runtest_teardown(item=item, nextitem=None)
             raise
-        if self._phase(item, "teardown", lambda: hook.pytest_runtest_teardown(item=item, nextitem=None)):
+        if self._phase(item, "teardown", teardown):
             self._result.properties = [(name, str(value)) for name, value in item.user_properties]
         return True
 
@@ -131,23 +155,35 @@ class _Runner:
         report = item.ihook.pytest_runtest_makereport(item=item, call=info)
         result = self._result
         result.sections = [(title.removeprefix("Captured "), text) for title, text in report.sections]
-        if info.excinfo is None or result.outcome != "passed":  # a strict xfail that passed is for the client to judge
-            return info.excinfo is None
-        if hasattr(report, "wasxfail"):
-            result.outcome, result.text = "xfailed", report.wasxfail.removeprefix("reason: ")
-        elif report.skipped:
-            result.outcome, result.text = "skipped", str(info.excinfo.value)
-        else:
-            error = info.excinfo.value
-            result.outcome, result.text = (
-                "failed",
-                f"in the {when} of a fixture:\n" * (when != "call") + report.longreprtext,
-            )
+        if info.excinfo is None:
+            # A strict xfail has passed here. It fails if it did on all ranks, which is for the client to judge.
+            result.passed_strictly |= report.failed and when == "call"
+        elif report.failed:
+            self._fail(f"in the {when} of a fixture:\n" * (when != "call") + report.longreprtext, info.excinfo.value)
+        elif result.outcome == "passed":
+            reason = getattr(report, "wasxfail", None)
+            result.outcome = "skipped" if reason is None else "xfailed"
+            result.text = str(info.excinfo.value) if reason is None else reason.removeprefix("reason: ")
+            self._report(result)
+        return info.excinfo is None
+
+    def _fail(self, text: str, error: BaseException) -> None:
+        result = self._result
+        if result.outcome != "failed":
+            result.outcome, result.text = "failed", text
             result.is_consequence = isinstance(error, EmuError) and bool(error._verdict or error._follows is not None)
-        self._report(result)
-        if result.outcome != "skipped":
-            api.fail(info.excinfo.value)  # now, since a teardown may take long
-        return False
+            self._report(result)
+            api.fail(error)  # now, since a teardown may take long
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """We log no reports ourselves, so this is a subtest's."""
+        if report.failed:
+            self._fail(report.longreprtext, AssertionError(f"a subtest failed: {report.head_line}"))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._collection_errors.append(report.longreprtext)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":

@@ -46,6 +46,7 @@ class Server:
     def serve(self, entry_for: Callable[[Request, str], Callable[[], NoReturn]]) -> NoReturn:
         """``entry_for`` gives what each rank calls, from a request and the file that takes its results."""
         with contextlib.suppress(EOFError, ConnectionError):
+            self._connection.send("ready")
             while True:
                 request = self._connection.recv()
                 try:
@@ -99,7 +100,7 @@ def live_as_rank(body: Body, request: Request, results: str) -> NoReturn:
             raise Ended
 
     faulthandler.disable()  # pytest's would write to the server's log
-    rank = api.current()
+    rank = api.join(bystanders=api.other_threads())
     status = 1
     try:
         with _measured(request.coverage), contextlib.suppress(Ended):

@@ -167,9 +167,21 @@ def test_skip_xfail_and_expect(suite):
         def test_failed_for_a_bad_option(): pass
         @pytest.mark.ranks(2, faults=["kill:nth=9"])
         def test_failed_as_its_fault_never_fired(): pass
+        def test_failed_by_a_crash_beside_a_skip(): os.abort() if emu.rank() else pytest.skip()
+        def test_failed_in_a_late_thread(): __import__("threading").Timer(0.2, os.abort).start()
+        def test_failed_by_passing_a_late_mark(request): request.applymarker(pytest.mark.xfail(strict=True))
+        @pytest.fixture
+        def bad_teardown(): yield; emu.device().stream().launch(lambda: 1 / 0)
+        def test_failed_in_a_task_of_the_teardown(bad_teardown): pass
+        @pytest.mark.ranks(1, expect="lost-signal")
+        def test_failed_with_more_than_expected():
+            s, n = emu.device().stream(), emu.device().notify(); s.record(n); s.record(n)
+        class TestSub(__import__("unittest").TestCase):
+            def test_failed_in_a_subtest(self):
+                with self.subTest(): self.assertEqual(emu.rank(), 0)
     """, "-v", "-rs")  # fmt: skip
-    outcomes = re.findall(r"^test_it.py::test_([a-z]+)_\w+ ([A-Z]+)", result.stdout.str(), re.MULTILINE)
-    assert len(outcomes) == 13 and all(wanted.upper().startswith(got) for wanted, got in outcomes), outcomes
+    outcomes = re.findall(r"^test_it.py::(?:TestSub::)?test_([a-z]+)_\w+ ([A-Z]+)", result.stdout.str(), re.MULTILINE)
+    assert len(outcomes) == 19 and all(wanted.upper().startswith(got) for wanted, got in outcomes), outcomes
     for text in (
         "not today",
         "but got none",
