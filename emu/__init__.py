@@ -9,6 +9,7 @@ import sys as _sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from emu.errors import EmuError
+    from emu.hccl.communicator import Communicator, world
     from emu.memory.buffer import Buffer
     from emu.notify.event import Event
     from emu.notify.notify import Notify
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Buffer",
+    "Communicator",
     "Device",
     "EmuError",
     "Event",
@@ -35,11 +37,13 @@ __all__ = [
     "inject",
     "rank",
     "run",
+    "world",
     "world_size",
 ]
 
 _HOMES = {
     "emu.errors": ("EmuError",),
+    "emu.hccl.communicator": ("Communicator", "world"),
     "emu.memory.buffer": ("Buffer",),
     "emu.notify.event": ("Event",),
     "emu.notify.notify": ("Notify",),

@@ -32,6 +32,18 @@ class Code(IntEnum):
     EVENT_SYNC_TIMEOUT = 507047
 
 
+class HcclCode(IntEnum):
+    """The ``HCCL_E_*`` values in use."""
+
+    PARA = 1
+    PTR = 2
+    INTERNAL = 4
+    NOT_SUPPORT = 5
+    UNAVAIL = 7
+    TIMEOUT = 9
+    REMOTE = 21
+
+
 class EmuError(Exception):
     """A call or a stream task failed. ``code`` is the number that the vendor's runtime would return.
 

@@ -22,3 +22,16 @@ def test_the_debugging_guide_shows_what_each_hang_example_prints(example):
 
     assert steady(faulty.stderr) == steady(shown)
     assert (fixed.returncode, fixed.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("algorithm", ["", "level0:NA;level1:ring"])
+def test_data_parallel_training(algorithm):
+    done = run(
+        EMURUN,
+        "--rank-table",
+        "examples/two_servers.json",
+        "examples/data_parallel.py",
+        cwd=ROOT,
+        env={"HCCL_ALGO": algorithm},
+    )
+    assert done.stdout.startswith("ok: 8 ranks on 2 servers") and done.stderr == ""

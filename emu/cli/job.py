@@ -9,7 +9,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from emu.cli.options import Section
+from emu.cli.options import Section, topology_settings
 from emu.diagnose.findings import Finding
 from emu.diagnose.text import render, wants_colour
 from emu.job.settings import Settings
@@ -33,6 +33,7 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
         device_memory=options.device_memory,
         seed=options.seed,
         faults=";".join(options.fault) or None,
+        **topology_settings(options),
     )
     plan = Plan(
         [program_for(section.count, section.command, section.environment) for section in sections],

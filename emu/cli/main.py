@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import emu
+from emu.cli import bench, topo
 from emu.errors import EmuError
 from emu.ipc import namespace
 
@@ -22,15 +23,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     status.add_argument("--watch", action="store_true", help="look again every second")
     status.add_argument("--json", action="store_true", help="print one line of JSON per look")
     status.set_defaults(run=_status)
+    topo.add_command(commands.add_parser("topo", help="show a topology; check or write a rank table"))
+    bench.add_command(commands.add_parser("bench", help="time a collective, with hccl_test's flags"))
     options = parser.parse_args(argv)
     try:
-        options.run(options)
+        return options.run(options) or 0
     except EmuError as error:
         print(f"emu: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _status(options: argparse.Namespace) -> None:

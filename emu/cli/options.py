@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import emu
-from emu.job.settings import MAX_RANKS, parse_bytes, parse_notify_mode, parse_seconds, parse_seed
+from emu.job.ranktable import load_table
+from emu.job.settings import MAX_RANKS, parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed
+from emu.job.topology import parse_soc
 
 T = TypeVar("T")
 
@@ -37,10 +39,17 @@ def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-def _count(text: str) -> int:
-    if not (text.strip().isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_RANKS):
-        raise ValueError(f"expected 1 to {MAX_RANKS} ranks, not {text!r}")
-    return int(text)
+def add_topology_options(parser: argparse.ArgumentParser, *, table: bool = True) -> None:
+    add = parser.add_argument
+    if table:
+        add("--rank-table", metavar="FILE", help="take ranks, servers and devices from this table")
+    add("--servers", type=checked(parse_count), metavar="N", help="spread the ranks over N servers")
+    add("--pods", type=checked(parse_count), metavar="N", help="spread the servers over N super pods")
+    add("--soc", type=checked(parse_soc), metavar="NAME", help="the chip: 910, 310P3, 910B (default), 910_93 or 950")
+
+
+def topology_settings(options: argparse.Namespace) -> dict[str, object]:
+    return {name: getattr(options, name) for name in ("rank_table", "servers", "pods", "soc")}
 
 
 def _variable(text: str) -> dict[str, str]:
@@ -59,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     seconds = checked(parse_seconds)
-    add("-n", "-np", "--np", dest="count", type=checked(_count), metavar="N", help="ranks of this program (1)")
+    add("-n", "-np", "--np", dest="count", type=checked(parse_count), metavar="N", help="ranks of this program (1)")
     add(
         "-x",
         dest="exports",
@@ -95,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--debug-rank", type=int, metavar="N", help="give rank N the terminal, for pdb, and suspend timeouts")
     add("--tag-output", "-tag-output", action="store_true", help="start each line with its rank")
     add("--output-filename", "-output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
+    add_topology_options(parser)
     add("--version", action="version", version=f"emurun {emu.__version__}")
     ignored = parser.add_argument_group("accepted and ignored, so that mpirun lines can be pasted").add_argument
     ignored("--oversubscribe", "-oversubscribe", action="store_true")
@@ -114,13 +124,15 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
     while True:
         words = list(itertools.takewhile(lambda word: word != ":", rest))
         split = _program_starts_at(parser, words)
-        options.count, options.exports = 1, []
+        options.count, options.exports = None, []
         parser.parse_args(words[:split], options)
         command = words[split + (words[split : split + 1] == ["--"]) :]
         if command in ([], ["-m"]):
             parser.error("no program to run" + (" on one side of ':'" if ":" in argv else ""))
         environment = {name: value for export in options.exports for name, value in export.items()}
-        sections.append(Section(options.count, command, environment))
+        if options.count is None and options.rank_table and ":" not in argv:
+            options.count = len(load_table(options.rank_table).seats)
+        sections.append(Section(options.count or 1, command, environment))
         if len(words) == len(rest):
             break
         rest = rest[len(words) + 1 :]

@@ -34,7 +34,7 @@ def explain_timeout(snapshot: Snapshot, expired: Actor) -> tuple[Finding, list[A
     if not holders and not (dead and dead[0].kind != "deadlock") and not any(_all_queued(graph, part) for part in ends):
         # The waits go round in a circle, but a background thread or an expiring host wait may yet break it.
         nodes = [node for part in ends for node in part]
-        circle = {rank for _, wait in _unserved(graph, nodes) for rank in wait.expected}
+        circle = {rank for _, wait in _unserved(graph, nodes) for rank in graph.unserved(wait)}
         holders = [rank for rank in snapshot.ranks if rank.rank in circle and _has_loose_end(rank)]
     if holders:
         finding = _slow(graph, holders, ends)
@@ -156,12 +156,16 @@ def _deadlock(graph: WaitGraph, parts: list[list[Node]]) -> Finding:
     finding = _finding(graph, "deadlock", [], nodes, list(releases.values()))
     everyone = {*finding.victims}
     if unserved:
-        finding.culprits = sorted({rank for _, wait in unserved for rank in wait.expected})
+        finding.culprits = sorted({rank for _, wait in unserved for rank in graph.unserved(wait)})
         actor, wait = unserved[0]
-        who = agree((target.rank for actor, _ in unserved for target in graph.edges[actor]), "is", "are")
+        who = agree(
+            (target.rank for actor, _ in unserved for target in graph.edges[actor] if isinstance(target, RankState)),
+            "is",
+            "are",
+        )
         if len(unserved) == 1 and finding.culprits == [actor.rank]:
             finding.message = f"deadlock: rank {actor.rank} {wait.what}, and nobody is left to {wait.lacks}"
-        elif len(unserved) == 1:
+        elif len(unserved) == 1 or wait.all_of:
             finding.message = f"deadlock: rank {actor.rank} {wait.what}, and {who} blocked and did not {wait.lacks}"
         else:
             finding.message = f"deadlock: {who} blocked, and what the waits need was never enqueued"
@@ -178,6 +182,8 @@ def _deadlock(graph: WaitGraph, parts: list[list[Node]]) -> Finding:
             "What each wait needs is queued behind another wait. Enqueue it earlier, or on another stream; "
             "or see whether an earlier one is missing."
         )
+    if advice := " ".join(dict.fromkeys(wait.advice for _, wait in _waits(nodes) if wait.advice)):
+        finding.fix = f"{finding.fix} {advice}" if unserved else advice
     finding.victims = sorted(everyone - {*finding.culprits})
     for rank in (graph.snapshot.ranks[culprit] for culprit in reversed(finding.culprits)):
         for actor in rank.actors:
@@ -225,11 +231,12 @@ def _finding(graph: WaitGraph, kind: str, ends: Sequence[Node], cycle: Sequence[
         if not (wait.stream and target.rank == actor.rank)
     }
     on_device = any(actor.stream is not None for actor, _ in _waits(involved))
+    codes = (wait.code for _, wait in _waits(near) if wait.code)
     victims = sorted({node.rank for node in involved} - culprits)
     return Finding(
         kind,
         "error",
-        NOTIFY_TIMEOUT_CODE if on_device else None,
+        next(codes, NOTIFY_TIMEOUT_CODE if on_device else None),
         "",
         sorted(culprits),
         victims,
@@ -245,7 +252,7 @@ def _waits(nodes: Iterable[Node]) -> list[tuple[Actor, Wait]]:
 
 def _unserved(graph: WaitGraph, nodes: Iterable[Node]) -> list[tuple[Actor, Wait]]:
     """The waits for which no task is queued anywhere."""
-    return [(actor, wait) for actor, wait in _waits(nodes) if wait.expected and not graph.queued_for(wait)]
+    return [(actor, wait) for actor, wait in _waits(nodes) if graph.unserved(wait)]
 
 
 def _is_busy(graph: WaitGraph, part: list[Node]) -> bool:

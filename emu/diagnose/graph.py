@@ -35,6 +35,11 @@ class WaitGraph:
     def queued_for(self, wait: Wait) -> list[tuple[Actor, Task]]:
         return [(actor, actor.releases[wait.resource]) for actor in self._queued.get(wait.resource, ())]
 
+    def unserved(self, wait: Wait) -> frozenset[int]:
+        """The ranks that should end a wait, but have no task queued that would."""
+        queued = {actor.rank for actor in self._queued.get(wait.resource, ())}
+        return wait.expected - queued if wait.all_of or not queued else frozenset()
+
     def _targets(self, node: Node) -> list[Node]:
         ranks = self.snapshot.ranks
         if isinstance(node, RankState):
@@ -56,6 +61,9 @@ class WaitGraph:
         meant = [ranks[rank] for rank in sorted(wait.all_of or wait.expected)]
         if wait.last_act and wait.last_act[0] in wait.expected and not ranks[wait.last_act[0]].is_gone:
             meant = [rank for rank in meant if not rank.is_gone]  # those have more likely just finished their part
+        if wait.all_of:
+            served = {actor.rank for actor in queued}
+            return [*queued, *(rank for rank in meant if rank.rank not in served)]
         return queued or [*meant]
 
     def ends(self) -> list[list[Node]]:

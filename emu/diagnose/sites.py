@@ -35,7 +35,7 @@ def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
     wait = actor.wait
     assert wait
     site = site_of(graph.snapshot.ranks[actor.rank], wait.line, wait.what, actor)
-    site.role = role
+    site.role, site.comm = role, wait.comm
     site.details = [*wait.facts]
     if actor.name:
         site.details.insert(0, f"the stream is named {actor.name!r}")

@@ -35,6 +35,9 @@ class Wait:
     seconds: float = 0.0
     timeout: float = math.inf
     timeout_origin: str = ""  # which timeout that is, to follow "raise"
+    comm: str | None = None
+    code: str | None = None  # the vendor's, if not that of a notify timeout
+    advice: str = ""  # for a deadlock that it is part of
     signalled: bool = False  # it has what it needs, and is about to go on
     is_held: bool = False  # on purpose, by a seeded schedule
     may_expire: bool = False  # a host wait with the caller's timeout, after which the thread goes on

@@ -53,7 +53,9 @@ def fold(finding: Finding) -> tuple[list[Group], list[Group]]:
             if site.rank in shown:
                 continue
             shown.add(site.rank)
-        key = (site.role, site.rank in finding.culprits, site.file, site.line, re.sub(r"\d+", "", describe(site)))
+        # Ranks' numbers and names differ without meaning anything, except where the differences are the finding.
+        what = site.what if finding.kind == "collective-mismatch" else re.sub(r"\d+", "", describe(site))
+        key = (site.comm, site.role, site.rank in finding.culprits, site.file, site.line, what)
         repeats[site.rank, key] += 1  # two streams of one rank stay apart
         groups.setdefault((key, repeats[site.rank, key]), Group([], site)).ranks.append(site.rank)
     causes = [group for group in groups.values() if group.site.role == "cause"]

@@ -23,6 +23,7 @@ DEVICE_MEMORY = "hccl-dmem-"
 NOTIFY = "hccl-notify-stub-"
 # Ours.
 JOB = "hccl-job-"
+COMMUNICATOR = "hccl-comm-"
 EVIDENCE = "hccl-log-"
 
 _UID = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})-([0-9a-f]{8})")

@@ -67,6 +67,17 @@ class ParkingLot(Mutex):
                     break
         return found
 
+    def unpark_range(self, start: int, end: int) -> list[Sleeper]:
+        """Take out the sleepers with any tag from ``start`` up to ``end``."""
+        words = self._words
+        entries = words[_FIRST : _FIRST + 2 * words[_COUNT]].tolist()
+        found = []
+        for at in range(len(entries) - 2, -1, -2):
+            if start <= entries[at] >> 16 < end:
+                found.append((entries[at] & 0xFFFF, entries[at + 1]))
+                self._remove(_FIRST + at)
+        return found
+
     def _remove(self, at: int) -> None:
         words = self._words
         count = words[_COUNT] - 1

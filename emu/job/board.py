@@ -19,7 +19,7 @@ from emu.ipc.names import Uid, UidSource
 from emu.ipc.segment import PAGE, Segment
 from emu.ipc.semaphore import Semaphore
 from emu.job.records import Sealed
-from emu.job.settings import DEVICES_PER_SERVER
+from emu.job.topology import DEVICES_PER_SERVER
 
 MAX_ACTORS = 4096
 
@@ -47,6 +47,19 @@ class WaitKind(IntEnum):
     BARRIER = 7
     LOCK = 8
     HELD = 9  # by a seeded schedule; the ident is the stream's priority
+    CONNECT = 10  # for a communicator's members
+    COLLECTIVE = 11
+    TRANSFER = 12  # for the other side of a send or recv
+    ORDER = 13  # a communicator's call, for its previous one on another stream
+
+
+class Limit(IntEnum):
+    """Whose timeout a wait has."""
+
+    CALLER = 0
+    NOTIFY = 1
+    EXEC = 2
+    CONNECT = 3
 
 
 class Owner(NamedTuple):
@@ -68,7 +81,7 @@ class Posted(NamedTuple):
     timeout: float
     kind: int
     is_task: int  # a stream's own wait, not a call of host code
-    by_default: int  # the timeout is the job's, not the caller's
+    limit: int
     site: int
     name: int
     ident: int  # of what it waits on; task records carry the same number

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from emu.errors import Code, EmuError
-from emu.job.settings import DEVICES_PER_SERVER, MAX_RANKS
+from emu.job.settings import MAX_RANKS
+from emu.job.topology import Seat
 
 
 class Identity(NamedTuple):
@@ -49,9 +50,10 @@ def job_id(name: str) -> int:
     return zlib.crc32(os.fsencode(f"{os.geteuid()}:{name}"))
 
 
-def rank_environment(job: int, rank: int, size: int) -> dict[str, str]:
+def rank_environment(job: int, rank: int, seats: Sequence[Seat]) -> dict[str, str]:
     """What emurun tells a rank."""
-    local_rank = str(rank % DEVICES_PER_SERVER)
+    size, seat = len(seats), seats[rank]
+    local_rank = sum(other.server == seat.server for other in seats[max(0, rank - 64) : rank])
     return {
         "EMU_JOB": f"{job:08x}",
         "EMU_LAUNCHED_JOB": f"{job:08x}",
@@ -59,8 +61,8 @@ def rank_environment(job: int, rank: int, size: int) -> dict[str, str]:
         "RANK_ID": str(rank),
         "WORLD_SIZE": str(size),
         "RANK_SIZE": str(size),
-        "LOCAL_RANK": local_rank,
-        "ASCEND_DEVICE_ID": local_rank,
+        "LOCAL_RANK": str(local_rank),
+        "ASCEND_DEVICE_ID": str(seat.device),
     }
 
 

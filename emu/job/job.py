@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import shlex
@@ -17,7 +18,9 @@ from emu.ipc.namespace import Namespace, job_file
 from emu.ipc.parking import ParkingLot
 from emu.ipc.segment import Segment
 from emu.job.identity import Identity
+from emu.job.ranktable import topology_for
 from emu.job.settings import Settings
+from emu.job.topology import Topology
 
 _LAYOUT = 1  # of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins
@@ -78,6 +81,7 @@ class Job:
         self.started_at: int = description["started_at"]
         self.launcher_pid: int = description["launcher_pid"]  # 0 without a launcher
         self.settings = Settings(**description["settings"])
+        self.topology = _parse_topology(files.read(self.file("topology")))
 
     @classmethod
     def start(cls, size: int, settings: Settings, *, command: str, launcher: bool) -> Job:
@@ -148,9 +152,16 @@ class Job:
         """The lot that guards exchanges."""
         return ParkingLot.open(_lot_id(self.id), lasting=True)
 
-    def file(self, what: str) -> str:
-        """The name of one of the job's evidence files."""
-        return f"{EVIDENCE}{self.id:08x}-{what}"
+    def file(self, what: str, job: int | None = None) -> str:
+        """The name of one of this job's evidence files, or another job's."""
+        return _evidence(self.id if job is None else job, what)
+
+
+_parse_topology = functools.lru_cache(maxsize=4)(Topology.loads)  # so that forked ranks share the launcher's
+
+
+def _evidence(job: int, what: str) -> str:
+    return f"{EVIDENCE}{job:08x}-{what}"
 
 
 def seat_of(rank: int) -> int:
@@ -184,14 +195,16 @@ class _Blueprint:
             "command": self.command[:200],
             "started_at": time.monotonic_ns(),
             "launcher_pid": os.getpid() if self.launcher else 0,
-            "settings": dataclasses.asdict(self.settings),
+            "settings": dataclasses.asdict(dataclasses.replace(self.settings, rank_table=None)),
         }
         text = json.dumps(description).encode()
         self.settings.check_size(self.size)
+        topology = topology_for(self.settings, self.size)
         try:
             os.posix_fallocate(fd, 0, 8 * (_ROWS + self.size * _ROW_WORDS))
         except OSError as error:
             raise explain(error, "a job") from None
         files.write(job_file(self.job), text, _DESCRIPTION.start)
+        files.write(_evidence(self.job, "topology"), topology.dumps())
         ParkingLot.create(_lot_id(self.job), lasting=True)
         self.built = True

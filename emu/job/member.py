@@ -20,7 +20,6 @@ from emu.job.board import Actor, Board
 from emu.job.faults import ArmedFaults
 from emu.job.job import Job, Row, Shared, State
 from emu.job.notes import add_note
-from emu.job.settings import DEVICES_PER_SERVER
 from emu.job.texts import TextWriter
 from emu.job.waits import LockWait, Wait
 
@@ -40,8 +39,14 @@ class Judge(Protocol):
     def timed_out(self, actor: Actor, wait: Wait) -> EmuError | None:
         """Explain why a stream's posted wait expired. None if it was signalled in the meantime."""
 
+    def recall(self, error: EmuError) -> EmuError:
+        """``error``, with the findings of the verdict that it names."""
+
 
 class _NoJudge:
+    def recall(self, error: EmuError) -> EmuError:
+        return error
+
     def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
         return None
 
@@ -61,7 +66,8 @@ class Member:
         job.claim(rank)
         self.job = job
         self.rank = rank
-        self.server = rank // DEVICES_PER_SERVER
+        self.server = job.topology.seats[rank].server
+        self.pid = os.getpid()
         self.row = job.row(rank)
         self.new_uid = UidSource(job.id, rank)
         self.texts = TextWriter(job.file(f"texts-{rank}"))
@@ -121,7 +127,7 @@ class Member:
                     posted = wait.target
                     bell = actor.sleeps_on = wait.semaphore or actor.bell
                     actor.post(
-                        since, timeout, wait.kind, is_task, wait.by_default, wait.site, wait.name, wait.ident,
+                        since, timeout, wait.kind, is_task, wait.limit, wait.site, wait.name, wait.ident,
                         posted, *wait.home, wait.index, *bell.uid,
                     )  # fmt: skip
                 if actor.interruption:
@@ -135,7 +141,9 @@ class Member:
                 if wait.attempt(actor.bell):
                     return
                 left = timeout - (monotonic_ns() - since) / 1e9
-                if left <= 0 and (error := self.judge.timed_out(actor, wait) if is_task else wait.expired()):
+                if left <= 0 and (
+                    error := self.judge.timed_out(actor, wait) if is_task or wait.limit else wait.expired()
+                ):
                     if wait.abandon(actor.bell):
                         return
                     raise error

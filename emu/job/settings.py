@@ -12,9 +12,9 @@ from typing import Any
 
 from emu.errors import EmuError
 from emu.job.faults import Fault
+from emu.job.topology import parse_soc
 
 MAX_RANKS = 1024
-DEVICES_PER_SERVER = 64
 MAX_FAULT_CHARACTERS = 2000
 NOTIFY_MODES = ("stub", "hardware")
 
@@ -41,6 +41,12 @@ def parse_notify_mode(text: str) -> str:
     if text.strip().lower() not in NOTIFY_MODES:
         raise ValueError(f"expected 'stub' or 'hardware', not {text!r}")
     return text.strip().lower()
+
+
+def parse_count(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_RANKS):
+        raise ValueError(f"expected 1 to {MAX_RANKS}, not {text!r}")
+    return int(text)
 
 
 def parse_seed(text: str) -> int:
@@ -73,6 +79,10 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "device_memory": ("EMU_DEVICE_MEMORY", parse_bytes),
     "seed": ("EMU_SEED", parse_seed),
     "faults": ("EMU_FAULT", parse_faults),
+    "soc": ("EMU_SOC", parse_soc),
+    "servers": ("EMU_SERVERS", parse_count),
+    "pods": ("EMU_PODS", parse_count),
+    "rank_table": ("EMU_RANK_TABLE", str),
 }
 
 
@@ -83,6 +93,10 @@ class Settings:
     device_memory: int = 64 << 30
     seed: int | None = None
     faults: Sequence[str] = ()
+    soc: str | None = None
+    servers: int | None = None
+    pods: int | None = None
+    rank_table: str | None = None
     timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
     spill: str = ""  # the file that keeps what the task logs overwrite
 

@@ -38,6 +38,10 @@ class TaskType(IntEnum):
     RDMA_SEND = 8
     CALLBACK_FUNC = 9
     KERNEL = 16
+    COLLECTIVE = 17
+    SEND = 18
+    RECV = 19
+    BATCH_SEND_RECV = 20
 
 
 class Entry(NamedTuple):

@@ -9,7 +9,7 @@ from emu.ipc.mutex import Mutex
 from emu.ipc.names import Uid
 from emu.ipc.parking import ParkingLot, Sleeper, wake
 from emu.ipc.semaphore import Semaphore
-from emu.job.board import WaitKind
+from emu.job.board import Limit, WaitKind
 
 # A lock is held for microseconds. One that is held longer belongs to a rank that is stopped or starved, and
 # the wait for it must honour timeouts like any other.
@@ -20,9 +20,9 @@ class Wait:
     """The fields are those of ``board.Posted``."""
 
     kind: WaitKind
-    code = Code.TASK_TIMEOUT  # of the error when it times out or is found stuck
+    code: int = Code.TASK_TIMEOUT  # of the error when it times out or is found stuck
     timeout = math.inf
-    by_default = False
+    limit = Limit.CALLER
     site = 0
     name = 0
     ident = 0

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from emu.errors import EmuError
+from emu.hccl import communicator  # noqa: F401 (loaded once here, instead of in every rank)
 from emu.job.texts import PACKAGE_DIR
 from emu.memory.region import Allocation
 from emu.runtime import api

@@ -87,7 +87,9 @@ class _Supervisor:
             for rank, program in enumerate(each for each in plan.programs for _ in range(each.count)):
                 if children.stop_signal:
                     break
-                environment = {**program.environment, **rank_environment(job.id, rank, job.size)}
+                environment = {**program.environment, **rank_environment(job.id, rank, job.topology.seats)}
+                if plan.settings.rank_table:
+                    environment["RANK_TABLE_FILE"] = os.path.abspath(plan.settings.rank_table)
                 if plan.debug_rank not in (None, rank):
                     environment["PYTHONBREAKPOINT"] = "0"
                 job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environment)

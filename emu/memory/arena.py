@@ -24,6 +24,7 @@ class Arena:
     def __init__(self, mutex: Mutex) -> None:
         self.mutex = mutex
         self.segment = mutex.segment
+        self.uid = Uid.find(self.segment.name)
         self.data = np.frombuffer(self.segment.bytes, np.uint8)
 
     @classmethod

@@ -164,14 +164,14 @@ def check_buffer(verb: str, buffer: Buffer) -> None:
 
 def copy(dst: Buffer, src: Buffer) -> None:
     to, values = dst._use(), src._use()
-    to[...] = values.copy() if _overlap(dst, src) else values
+    to[...] = values.copy() if overlap(dst, src) else values
     check_still_there(dst, src)
 
 
 def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
     """Atomic per element against other reductions, from any process."""
     to, values = dst._use(), src._use()
-    if _overlap(dst, src):
+    if overlap(dst, src):
         values = values.copy()
     member, mutex = dst._region.place.member, dst._region.arena.mutex
     step = _REDUCE_BLOCK // to.itemsize
@@ -188,7 +188,7 @@ def check_still_there(*buffers: Buffer) -> None:
         buffer._region.check()
 
 
-def _overlap(a: Buffer, b: Buffer) -> bool:
+def overlap(a: Buffer, b: Buffer) -> bool:
     # By name, since NumPy cannot see that two mappings show the same memory.
     return (
         a._offset < b._offset + b._array.nbytes

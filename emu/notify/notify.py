@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from emu.errors import Code, EmuError
 from emu.ipc.names import Uid, c_string
 from emu.ipc.parking import Sleeper, wake
-from emu.job.board import WaitKind
+from emu.job.board import Limit, WaitKind
 from emu.job.keys import Grant, open_key, withdrawn
 from emu.job.notes import add_note
 from emu.job.place import MAX_NAME_BYTES, Handle, Place
@@ -120,7 +120,7 @@ class _NotifyUse(ParkedWait):
 
     ordinal = 0
 
-    def __init__(self, notify: Notify, site: int, timeout: float, by_default: bool) -> None:
+    def __init__(self, notify: Notify, site: int, timeout: float, limit: Limit) -> None:
         self._notify = notify
         self.lot = notify._pool.lot
         self.home = notify._pool.uid
@@ -129,7 +129,7 @@ class _NotifyUse(ParkedWait):
         self.name = notify._name_id
         self.site = site
         self.timeout = timeout
-        self.by_default = by_default
+        self.limit = limit
 
     def _stale(self) -> EmuError:
         return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", Code.INVALID_HANDLE)

@@ -11,12 +11,13 @@ from emu.diagnose.sites import at
 from emu.diagnose.snapshot import Task, Wait
 from emu.ipc import files
 from emu.job import keys
-from emu.job.board import Posted, Slot, WaitKind, counter_home
+from emu.job.board import Limit, Posted, Slot, WaitKind, counter_home
 from emu.job.job import Job, Row, Shared
 from emu.job.tasklog import Entry, TaskType
 from emu.job.texts import TextReader
 from emu.notify import pool
 from emu.notify.event import read_lane
+from emu.runtime.describe_comm import CommDescriber
 
 _TASKS = {
     TaskType.MEMCPY: "copy",
@@ -30,8 +31,23 @@ _TASKS = {
     TaskType.RDMA_SEND: "RDMA send",
     TaskType.CALLBACK_FUNC: "callback",
     TaskType.KERNEL: "kernel",
+    TaskType.COLLECTIVE: "collective",
+    TaskType.SEND: "send",
+    TaskType.RECV: "recv",
+    TaskType.BATCH_SEND_RECV: "batch_send_recv",
 }
-_RELEASES: dict[int, WaitKind] = {TaskType.NOTIFY_RECORD: WaitKind.NOTIFY, TaskType.NOTIFY_WAIT: WaitKind.NOTIFY_CLEAR}
+_LIMITS: dict[int, str] = {
+    Limit.NOTIFY: "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT",
+    Limit.EXEC: "the execution timeout, with HCCL_EXEC_TIMEOUT",
+    Limit.CONNECT: "the connect timeout, with HCCL_CONNECT_TIMEOUT",
+}
+_RELEASES: dict[int, WaitKind] = {
+    TaskType.NOTIFY_RECORD: WaitKind.NOTIFY,
+    TaskType.NOTIFY_WAIT: WaitKind.NOTIFY_CLEAR,
+    TaskType.COLLECTIVE: WaitKind.COLLECTIVE,
+    TaskType.SEND: WaitKind.TRANSFER,
+    TaskType.RECV: WaitKind.TRANSFER,
+}
 
 
 def resource_of(ident: int, kind: int) -> int:
@@ -50,24 +66,24 @@ class Describer:
         self.job = job
         self.texts = [TextReader(job.file(f"texts-{rank}")) for rank in range(job.size)]
         self.everyone = frozenset(range(job.size))
+        self._comms = CommDescriber(job)
         self._missing: dict[int, frozenset[int]] = {}
 
     def task(self, rank: int, entry: Entry, state: str) -> Task:
         name = self.texts[rank].text(entry.name)
+        shown = name if entry.type in (TaskType.SEND, TaskType.RECV) else repr(name)
         return Task(
-            _TASKS[TaskType(entry.type)] + (f" {name!r}" if name else ""), self.texts[rank].line(entry.site), state
+            name if entry.type == TaskType.COLLECTIVE else _TASKS[TaskType(entry.type)] + f" {shown}" * bool(name),
+            self.texts[rank].line(entry.site),
+            state,
         )
 
     def wait(self, rank: int, slot: Slot, slots: list[Slot]) -> Wait:
         posted = slot.wait
         assert posted and slot.owner
         wait = Wait("", self.texts[rank].line(posted.site), (time.monotonic_ns() - posted.since) / 1e9, posted.timeout)
-        wait.may_expire = posted.timeout < math.inf and not posted.is_task
-        wait.timeout_origin = (
-            "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT"
-            if posted.by_default
-            else f"the timeout= of the wait{at(wait.line)}"
-        )
+        wait.may_expire = posted.timeout < math.inf and not (posted.is_task or posted.limit)
+        wait.timeout_origin = _LIMITS.get(posted.limit) or f"the timeout= of the wait{at(wait.line)}"
         _WAITS[posted.kind](self, wait, rank, posted, slots)
         wait.signalled |= not posted.target
         return wait
@@ -143,6 +159,8 @@ class Describer:
         wait.fails_with_stream = posted.kind == WaitKind.STREAM
         if posted.kind == WaitKind.QUEUE:
             wait.what = f"waits for room in the queue of stream {slot.owner.stream}"
+        elif posted.kind == WaitKind.ORDER:
+            wait.what = f"waits for the communicator's previous call, on stream {slot.owner.stream}"
         else:
             wait.what = f"waits for stream {slot.owner.stream}" + ("" if wait.line else ", at exit")
 
@@ -155,6 +173,10 @@ class Describer:
         wait.signalled = not wait.all_of or self.job.words[Shared.ROUNDS] >= posted.target
         if not wait.signalled:
             wait.facts = [f"{agree(wait.all_of, 'has', 'have')} not reached it (call {posted.target} of the job)"]
+
+    def _comm(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+        wait.resource = resource_of(posted.ident, posted.kind)
+        self._comms.describe(wait, posted, self.texts[rank].text(posted.name))
 
     def _lock(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
         wait.what = "waits for a lock of the emulator's"
@@ -189,4 +211,8 @@ _WAITS: dict[int, Callable[[Describer, Wait, int, Posted, list[Slot]], None]] = 
     WaitKind.BARRIER: Describer._exchange,
     WaitKind.LOCK: Describer._lock,
     WaitKind.HELD: Describer._held,
+    WaitKind.ORDER: Describer._stream,
+    WaitKind.CONNECT: Describer._comm,
+    WaitKind.COLLECTIVE: Describer._comm,
+    WaitKind.TRANSFER: Describer._comm,
 }

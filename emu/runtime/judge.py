@@ -48,6 +48,13 @@ class RankJudge:
             time.sleep(0.02)
         return error or wait.expired()
 
+    def recall(self, error: EmuError) -> EmuError:
+        for note in self._notes.read("verdict"):
+            if note["verdict"] == error._verdict:
+                error.findings = note["findings"]
+                error.args = (f"{error}: {render([Finding.from_json(finding) for finding in error.findings])}",)
+        return error
+
     def _diagnose(self, actor: Actor, wait: Wait) -> EmuError | None:
         watcher = Watcher(self._member.job, time.sleep)
         snapshot = watcher.inspect()
@@ -104,6 +111,14 @@ def publish(watcher: Watcher, verdict: Verdict, *, proved: bool) -> None:
             for slot in BoardImage.read(job.file(f"board-{rank}")).slots:
                 if slot.wait:
                     ring(Uid(slot.wait.bell_job, slot.wait.bell_rank, slot.wait.bell_serial))
+
+
+def publish_finding(job: Job, finding: Finding) -> str:
+    """Report an error that needs no snapshot. The launcher, if any, ends the job. Returns the verdict's name."""
+    verdict = time.monotonic_ns()
+    add_note(job, "verdict", verdict=str(verdict), proved=True, findings=[finding.to_json()], warnings=[], waits=[])
+    job.words[Shared.VERDICTS] = verdict
+    return str(verdict)
 
 
 def note_failure(member: Member, error: BaseException) -> None:

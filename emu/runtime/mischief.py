@@ -19,7 +19,7 @@ from emu.job.tasklog import TaskType
 from emu.job.waits import Wait
 from emu.runtime.observer import Observer
 from emu.stream.engine import Engine
-from emu.stream.tasks import Sleep, Task
+from emu.stream.tasks import Sleep, Task, Wrapper
 
 _NEVER_HELD = {TaskType.NOTIFY_RECORD, TaskType.RECORD, TaskType.MULTIDEV_RECORD, TaskType.WAIT, TaskType.USLEEP}
 _HOLD_FOR_HOST, _HOLD_AT_MOST = 0.1, 1.0
@@ -28,16 +28,12 @@ _FREE_SECONDS, _SHARE = 2.0, 0.2  # a stream is held this long in all, and after
 Step = Callable[[Engine, "_Prefixed"], bool]  # whether the task is still to run
 
 
-class _Prefixed(Task):
+class _Prefixed(Wrapper):
     """A task with a step before it."""
 
     def __init__(self, step: Step, task: Task) -> None:
-        self._step, self._task = step, task
-        self.type, self.site, self.name, self.ident = task.type, task.site, task.name, task.ident
-        self.nbytes, self.moves_data = task.nbytes, task.moves_data
-
-    def accept(self, engine: Engine) -> None:
-        self._task.accept(engine)
+        super().__init__(task)
+        self._step = step
 
     def run(self, engine: Engine) -> int | None:
         proceed = False
@@ -46,10 +42,7 @@ class _Prefixed(Task):
         finally:
             if not proceed:
                 self.discard()
-        return self._task.run(engine) if proceed else None
-
-    def discard(self) -> None:
-        self._task.discard()
+        return self.task.run(engine) if proceed else None
 
 
 class Mischief:

@@ -11,13 +11,13 @@ from numbers import Integral
 from emu.diagnose.conclusion import lost_signals
 from emu.diagnose.findings import Finding
 from emu.errors import Code, EmuError
+from emu.ipc.namespace import Namespace
 from emu.job.exchange import Exchange
 from emu.job.faults import Fault
 from emu.job.job import Job
 from emu.job.member import Member
 from emu.job.notes import add_note
 from emu.job.place import Place
-from emu.job.settings import DEVICES_PER_SERVER
 from emu.runtime.device import Device
 from emu.runtime.judge import RankJudge, note_failure
 from emu.runtime.mischief import Mischief
@@ -33,7 +33,8 @@ class Rank:
     def __init__(self, job: Job, rank: int, bystanders: Collection[int] = ()) -> None:
         self.member = Member(job, rank)
         self.exchange = Exchange(self.member)
-        self.device_count = max(MIN_VISIBLE_DEVICES, min(job.size, DEVICES_PER_SERVER))
+        self.device_count = max(MIN_VISIBLE_DEVICES, 1 + max(seat.device for seat in job.topology.seats))
+        self._held: list[Namespace] = []
         self._devices: dict[int, Device] = {}
         self._lock = threading.Lock()
         for spec in job.settings.faults:
@@ -50,7 +51,7 @@ class Rank:
         if index is None:
             index = member.thread.device
         if index is None:
-            index = member.rank % DEVICES_PER_SERVER
+            index = member.job.topology.seats[member.rank].device
         if not (isinstance(index, Integral) and 0 <= index < self.device_count):
             raise EmuError(
                 f"there is no device {index!r:.60}: this job has devices 0 to {self.device_count - 1}",
@@ -71,6 +72,13 @@ class Rank:
         if fault in member.faults.waiting:
             add_note(member.job, "fault-armed", spec=fault._spec, rank=member.rank)
             member.interpose = member.interpose or Mischief(member)
+
+    def hold(self, job: int) -> Namespace | None:
+        """Keep another job's names alive, until the result is left or this rank leaves."""
+        if job == self.member.job.id:
+            return None
+        self._held = [*(space for space in self._held if space.close.alive), Namespace.enter(job, None)]
+        return self._held[-1]
 
     def warnings(self) -> list[Finding]:
         """Those about this rank's own doings, for when there is no launcher to report them."""
@@ -102,3 +110,5 @@ class Rank:
                 note_failure(self.member, failure)
             self._monitor.end()
             self.member.leave(failed=failure is not None)
+            for space in self._held:
+                space.leave()

@@ -97,7 +97,7 @@ class Engine(Worker):
                     return
             if self.member.thread.actor is self.actor:
                 raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
-            self.member.block(_Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, math.inf))
+            self.member.block(Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, math.inf))
 
     @property
     def is_drained(self) -> bool:
@@ -108,7 +108,7 @@ class Engine(Worker):
         if self.member.thread.actor is self.actor and not self.closed:
             raise EmuError(f"a task of {self} cannot wait for its own stream")
         if not self.is_drained:
-            self.member.block(_Progress(self, WaitKind.STREAM, self.counts[ENQUEUED], site, timeout))
+            self.member.block(Progress(self, WaitKind.STREAM, self.counts[ENQUEUED], site, timeout))
 
     def raise_error(self) -> None:
         error = self.error
@@ -210,7 +210,7 @@ class Engine(Worker):
             self.member.board.give_back(self.actor)
 
 
-class _Progress(Wait):
+class Progress(Wait):
     """Until a stream has finished so many tasks."""
 
     code = Code.STREAM_SYNC_TIMEOUT
@@ -219,6 +219,8 @@ class _Progress(Wait):
         self._engine, self._count = engine, count
         self.kind, self.site, self.timeout, self.index = kind, site, timeout, engine.actor.index
         self.home = engine.uid
+        if kind == WaitKind.ORDER:
+            self.code = Code.TASK_TIMEOUT
         self._stalled = (-1, 0)  # the worker's turn, and when we first saw it
 
     def attempt(self, bell: Semaphore) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 
 from emu.errors import Code, EmuError
+from emu.job.board import Limit
 from emu.job.place import Handle, Place
 from emu.job.settings import check_timeout
 from emu.job.tasklog import TaskType
@@ -67,7 +68,7 @@ class Stream(Handle):
         site = self._enter()
         if isinstance(signal, Notify):
             signal._check()
-            record = NotifyRecord(signal, site, self._timeout(None, self._settings.notify_timeout), by_default=True)
+            record = NotifyRecord(signal, site, self._timeout(None, self._settings.notify_timeout), Limit.NOTIFY)
             record.recorder = self._engine.recorder
             self._engine.push(tasks.Blocking(TaskType.NOTIFY_RECORD, record), site)
         else:
@@ -87,7 +88,10 @@ class Stream(Handle):
                     f"{self._engine} is on device {self._place.device} and cannot wait on {signal!r}: "
                     "the owner waits, and importers record"
                 )
-            task = tasks.Blocking(TaskType.NOTIFY_WAIT, NotifyWait(signal, site, seconds, timeout is None))
+            task = tasks.Blocking(
+                TaskType.NOTIFY_WAIT,
+                NotifyWait(signal, site, seconds, Limit.NOTIFY if timeout is None else Limit.CALLER),
+            )
         else:
             task = tasks.Blocking(TaskType.WAIT, EventWait(_event("wait", signal)._use(), site, seconds))
         self._engine.push(task, site)

@@ -39,6 +39,22 @@ class Task:
         """Called instead of ``run``."""
 
 
+class Wrapper(Task):
+    """Stands in for a task, and looks the same in the log."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.type, self.site, self.name, self.ident = task.type, task.site, task.name, task.ident
+        self.nbytes, self.moves_data = task.nbytes, task.moves_data
+
+    def accept(self, engine: Engine) -> None:
+        self.task.site = self.site
+        self.task.accept(engine)
+
+    def discard(self) -> None:
+        self.task.discard()
+
+
 class Copy(Task):
     type = TaskType.MEMCPY
     moves_data = True

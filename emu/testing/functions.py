@@ -14,7 +14,7 @@ import cloudpickle
 from emu.diagnose.text import render
 from emu.errors import Code, EmuError
 from emu.testing.client import ForkServer
-from emu.testing.protocol import Reply, make_request
+from emu.testing.protocol import JOB_OPTIONS, Reply, make_request
 
 T = TypeVar("T")
 
@@ -27,25 +27,19 @@ def run(
     ranks: int = 1,
     *,
     args: Iterable[Any] = (),
-    timeout: float | None = None,
-    seed: int | None = None,
-    faults: Iterable[str] | str | None = None,
-    notify_timeout: float | None = None,
-    notify_mode: str | None = None,
-    device_memory: int | str | None = None,
+    **options: Any,
 ) -> list[T]:
     """Call ``function(*args)`` on every rank of a new job, and return the results in rank order.
 
-    If the job fails or hangs, this raises an ``EmuError`` with the report.
+    The options are those of ``make_request``. If the job fails or hangs, this raises an ``EmuError`` with the report.
     """
     if importing:
         raise EmuError("emu.run() was called as a rank imported its module; put it under if __name__ == '__main__':")
     if not callable(function):
         raise EmuError(f"emu.run() takes a function, not {function!r:.60}")
-    request = make_request(
-        ranks, getattr(function, "__name__", "emu.run"), timeout=timeout, seed=seed, faults=faults,
-        notify_timeout=notify_timeout, notify_mode=notify_mode, device_memory=device_memory,
-    )  # fmt: skip
+    if unknown := options.keys() - {*JOB_OPTIONS}:
+        raise EmuError(f"emu.run() takes args and the options {', '.join(JOB_OPTIONS)}, not {min(unknown)}")
+    request = make_request(ranks, getattr(function, "__name__", "emu.run"), **options)
     try:
         with _by_value_unless_importable(getattr(function, "__module__", None)):
             request.work = cloudpickle.dumps((function, tuple(args)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import collections
-import inspect
 import itertools
 import os
 import re
@@ -24,10 +23,10 @@ from emu.errors import EmuError
 from emu.job.settings import parse_seconds
 from emu.testing.client import ForkServer
 from emu.testing.plugin import SIZE_PARAMETER
-from emu.testing.protocol import Reply, Request, make_request
+from emu.testing.protocol import JOB_OPTIONS, Reply, Request, make_request
 
 _SERVER = pytest.StashKey[ForkServer]()
-_OPTIONS = ["expect", *list(inspect.signature(make_request).parameters)[2:]]
+_OPTIONS = ["expect", *JOB_OPTIONS]
 _FAILURES_SHOWN = 3
 _serials = itertools.count()
 

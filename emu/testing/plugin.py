@@ -29,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(n, timeout=, expect=, faults=, seed=, notify_timeout=, notify_mode=, device_memory=): "
+        "ranks(n, timeout=, expect=, faults=, seed=, servers=, soc=, ...): "
         "run the test on every rank of a new job of n ranks; a list gives a test for each size",
     )
     for option, least in (("emu_seeds", 1), ("emu_seed", 0)):

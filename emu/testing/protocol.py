@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import sys
@@ -55,6 +56,10 @@ def make_request(
     notify_timeout: float | None = None,
     notify_mode: str | None = None,
     device_memory: int | str | None = None,
+    servers: int | None = None,
+    pods: int | None = None,
+    soc: str | None = None,
+    rank_table: str | os.PathLike[str] | None = None,
 ) -> Request:
     if isinstance(ranks, bool) or not (isinstance(ranks, Integral) and 1 <= ranks <= MAX_RANKS):
         raise EmuError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r:.60}")
@@ -65,9 +70,16 @@ def make_request(
         notify_timeout=notify_timeout,
         notify_mode=notify_mode,
         device_memory=device_memory,
+        servers=servers,
+        pods=pods,
+        soc=soc,
+        rank_table=rank_table,
     )
     settings.check_size(ranks)
     return Request(int(ranks), settings, check_timeout(timeout, math.inf), title, coverage=_coverage_options())
+
+
+JOB_OPTIONS = list(inspect.signature(make_request).parameters)[2:]
 
 
 def _coverage_options() -> dict[str, Any] | None:

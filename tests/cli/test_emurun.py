@@ -21,7 +21,7 @@ def test_a_pasted_mpirun_line_with_two_programs(program):
     [
         ([], "no program"),
         (["true", ":"], "one side of ':'"),
-        (["-n", "0", "true"], "1 to 1024 ranks"),
+        (["-n", "0", "true"], "1 to 1024"),
         (["-n", "1000", "true", ":", "-n", "25", "true"], "at most 1024 ranks"),
         (["--timeout", "soon", "true"], "seconds above 0"),
         (["--notify-mode", "real", "true"], "'stub' or 'hardware'"),

@@ -180,7 +180,7 @@ def test_skip_xfail_and_expect(suite):
             def test_failed_in_a_subtest(self):
                 with self.subTest(): self.assertEqual(emu.rank(), 0)
     """, "-v", "-rs")  # fmt: skip
-    outcomes = re.findall(r"^test_it.py::(?:TestSub::)?test_([a-z]+)_\w+ ([A-Z]+)", result.stdout.str(), re.MULTILINE)
+    outcomes = re.findall(r"^test_it.py::(?:TestSub::)?test_([a-z]+)_\w+ ([A-Z]+) ", result.stdout.str(), re.MULTILINE)
     assert len(outcomes) == 19 and all(wanted.upper().startswith(got) for wanted, got in outcomes), outcomes
     for text in (
         "not today",

@@ -1,0 +1,78 @@
+"""``emu topo``: show a topology, check a rank table, write one."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+
+from emu.cli.options import add_topology_options, checked, topology_settings
+from emu.diagnose.findings import name_ranks
+from emu.errors import EmuError
+from emu.job.ranktable import VERSIONS, table_for, topology_for
+from emu.job.settings import Settings, parse_count
+from emu.job.topology import Topology
+
+_MATRIX_UP_TO = 16
+
+
+def add_command(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("table", nargs="?", metavar="TABLE", help="a rank table to check and show")
+    add("-n", "-np", dest="count", type=checked(parse_count), metavar="N", help="ranks (8 for each server)")
+    add_topology_options(parser)
+    add("--rank", type=int, default=0, metavar="R", help="whose view to show (0)")
+    add("--json", action="store_true", help="print that rank's HcclTopoAttr as JSON")
+    add("--write", metavar="FILE", help="write a rank table; - for stdout")
+    add("--table-version", choices=VERSIONS, help="of the table to write (1.0, or 1.2 with pods)")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    options.rank_table = options.table or options.rank_table
+    settings = Settings.from_environment(os.environ, **topology_settings(options))
+    default = None if settings.rank_table else 8 * (settings.servers or settings.pods or 1)
+    topology = topology_for(settings, options.count or default)
+    if not 0 <= options.rank < len(topology.seats):
+        raise EmuError(f"--rank {options.rank}: there are ranks 0 to {len(topology.seats) - 1}")
+    if options.write:
+        _write(options.write, topology, options.table_version or ("1.2" if topology.has_pods else "1.0"))
+    elif options.json:
+        print(json.dumps(topology.attributes(options.rank)))
+    else:
+        _show(topology, options.rank)
+
+
+def _write(path: str, topology: Topology, version: str) -> None:
+    text = json.dumps(table_for(topology, version), indent=2)
+    if path == "-":
+        print(text)
+        return
+    try:
+        with open(path, "x") as file:
+            print(text, file=file)
+    except OSError as error:
+        raise EmuError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _show(topology: Topology, rank: int) -> None:
+    seats = topology.seats
+    print(f"{len(seats)} rank{'s' * (len(seats) != 1)} on the {topology.soc}")
+    for server, members in itertools.groupby(range(len(seats)), lambda each: seats[each].server):
+        ranks = list(members)
+        pod = f"pod {seats[ranks[0]].pod}, " * topology.has_pods
+        devices = name_ranks(seats[each].device for each in ranks).replace("rank", "device")
+        print(f"  {pod}server {server}: {name_ranks(ranks)} on {devices}")
+    if 1 < len(seats) <= _MATRIX_UP_TO:
+        print("\nlinks")
+        print(" " * 6 + "".join(f"{each:<8}" for each in range(len(seats))).rstrip())
+        for a in range(len(seats)):
+            print(
+                f"  {a:<4}"
+                + "".join(f"{topology.link(a, b) if a != b else '-':<8}" for b in range(len(seats))).rstrip()
+            )
+    print(f"\nHcclTopoAttr of rank {rank}")
+    for name, value in topology.attributes(rank).items():
+        if name not in ("rankInfoList", "pairLinkInfo"):
+            print(f"  {name:<32}{json.dumps(value)}")

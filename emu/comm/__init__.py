@@ -1,0 +1,1 @@
+"""A communicator's members, how they meet, and its buffer and links."""

@@ -1,0 +1,121 @@
+"""A communicator's configuration: its arguments, or else the vendor's environment variables."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from emu.errors import EmuError, HcclCode
+from emu.job.roster import ident_of
+
+T = TypeVar("T")
+
+OPERATIONS = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce", "scatter", "alltoall")
+_ALGORITHMS = {
+    "na": "NA", "null": "NA", "ring": "ring", "multi-ring": "multi-ring", "fullmesh": "mesh", "mesh": "mesh",
+    "h-d_r": "H-D_R", "nhr": "NHR", "nb": "NB", "pairwise": "pairwise",
+}  # fmt: skip
+_NOT_BUILT = ("nhr_v1", "ahc", "ahc_broke", "pipeline")
+_LEVELS = ("level0", "level1", "level2")
+MAX_BUFFER_MB = 16384
+
+Levels = tuple[str, ...]
+
+
+class _NotBuilt(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Config:
+    buffer_bytes: int
+    strict: bool  # a reduction's order may not depend on the algorithm
+    algorithms: dict[str, Levels]  # by operation; one that is not there uses the emulator's own
+    exec_timeout: float
+    connect_timeout: float
+
+    @classmethod
+    def resolve(
+        cls,
+        buffer_size: int | None = None,
+        deterministic: bool | str | None = None,
+        algorithm: str | None = None,
+        exec_timeout: float | None = None,
+    ) -> Config:
+        return cls(
+            _setting("HCCL_BUFFSIZE", "buffer_size", buffer_size, "200", _megabytes),
+            _setting("HCCL_DETERMINISTIC", "deterministic", deterministic, "false", _is_strict),
+            _setting("HCCL_ALGO", "algorithm", algorithm, "", parse_algorithms),
+            _setting("HCCL_EXEC_TIMEOUT", "exec_timeout", exec_timeout, "1836", _seconds),
+            _setting("HCCL_CONNECT_TIMEOUT", "", None, "120", _seconds),
+        )
+
+    @property
+    def fingerprint(self) -> int:
+        """Of what all members must have alike."""
+        return ident_of(self.buffer_bytes, self.strict, sorted(self.algorithms.items())) & 0xFFFFFFFF
+
+
+def _setting(variable: str, argument: str, given: object, default: str, parse: Callable[[str], T]) -> T:
+    source, text = (variable, os.environ.get(variable) or default) if given is None else (f"{argument}=", str(given))
+    try:
+        return parse(text.strip())
+    except ValueError as error:
+        code = HcclCode.NOT_SUPPORT if isinstance(error, _NotBuilt) else HcclCode.PARA
+        raise EmuError(f"{source} is {text!r} (EI0001): {error}", code) from None
+
+
+def _megabytes(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_BUFFER_MB):
+        raise ValueError(f"expected a whole number of MB from 1 to {MAX_BUFFER_MB}")
+    return int(text) << 20
+
+
+def _is_strict(text: str) -> bool:
+    if text.lower() not in ("false", "true", "strict", "0", "1", "2"):
+        raise ValueError("expected false, true or strict")
+    return text.lower() in ("strict", "2")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) >= 0:
+            return float(text) or math.inf
+    except ValueError:
+        pass
+    raise ValueError("expected a number of seconds, or 0 for never")
+
+
+def parse_algorithms(text: str) -> dict[str, Levels]:
+    """``level0:NA;level1:ring``, or ``allreduce=.../broadcast=...``. A bare name stands for every level."""
+    common: dict[str, Levels] = {}
+    specific = {}
+    for part in filter(None, "".join(text.lower().split()).strip("'\"").split("/")):
+        operation, named, spec = part.rpartition("=")
+        if not named:
+            common = dict.fromkeys(OPERATIONS, _levels(spec))
+        elif operation in OPERATIONS:
+            specific[operation] = _levels(spec)
+        else:
+            raise ValueError(f"expected one of {', '.join(OPERATIONS)} before '=', not {operation!r}")
+    return common | specific
+
+
+def _levels(spec: str) -> Levels:
+    chosen = dict.fromkeys(_LEVELS, "NA")
+    for item in filter(None, spec.split(";")):
+        level, colon, name = item.rpartition(":")
+        if colon and level not in _LEVELS:
+            raise ValueError(f"expected level0, level1 or level2 before ':', not {level!r}")
+        if name not in _ALGORITHMS:
+            known = ", ".join(dict.fromkeys(_ALGORITHMS.values()))
+            raise (
+                _NotBuilt(f"{name} is not emulated; these are: {known}")
+                if name in _NOT_BUILT
+                else ValueError(f"expected one of {known}, not {name!r}")
+            )
+        chosen.update(dict.fromkeys([level] if colon else _LEVELS, _ALGORITHMS[name]))
+    return tuple(chosen.values())

@@ -1,0 +1,259 @@
+"""One member's place in a communicator: joining it, meeting the others, and failing together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from emu.comm.config import Config
+from emu.diagnose.findings import Finding, Site
+from emu.diagnose.text import render
+from emu.errors import Code, EmuError, HcclCode
+from emu.ipc import namespace
+from emu.ipc.names import DEVICE_MEMORY, MissingName, Uid
+from emu.ipc.parking import ParkingLot, Sleeper, wake
+from emu.ipc.semaphore import Semaphore
+from emu.job import roster
+from emu.job.board import Limit, WaitKind
+from emu.job.job import seat_of
+from emu.job.roster import BROKEN_BY, Roster
+from emu.job.texts import TextReader
+from emu.job.topology import Seat, Topology
+from emu.job.waits import ParkedWait
+from emu.memory.arena import Arena
+from emu.runtime.device import Device
+from emu.runtime.judge import publish_finding
+
+# A lot's tags: a member's index in a collective; that plus TRANSFER_TAGS in a send or recv; and one for connecting.
+TRANSFER_TAGS, _CONNECT_TAG = 1 << 12, 1 << 13
+_HEARTBEAT_NS = 1_000_000_000
+
+
+class Group:
+    def __init__(self, device: Device, lot: ParkingLot, size: int, index: int, name: str, config: Config) -> None:
+        self.device = device
+        self.place = device._place
+        self.member = member = device._place.member
+        self.size, self.index, self.name, self.config = size, index, name, config
+        self.roster = Roster(lot, size)
+        self.lot, self.header, self.row = lot, self.roster.header, self.roster.row(index)
+        self.timeout = math.inf if member.job.settings.timeouts_suspended else config.exec_timeout
+        self.soc, self.has_pods = member.job.topology.soc, member.job.topology.has_pods
+        self.explain_mismatch: Callable[[], Finding | None] = lambda: None
+        self.arena = functools.lru_cache(maxsize=4096)(_open_arena)
+        self._connected = False
+
+    def introduce(self, members: Sequence[tuple[int, Seat]] | None) -> None:
+        """Say how large the communicator is and, if known, the process and seat of each member."""
+        with self.member.holding(self.lot):
+            if not self.header[roster.SIZE]:
+                self.roster.name[:] = self.name.encode()[: len(self.roster.name)].ljust(len(self.roster.name), b"\0")
+                for index, (who, seat) in enumerate(members or ()):
+                    self._fill(self.roster.row(index), who, seat)
+                self.header[roster.SIZE] = self.size
+            elif self.header[roster.SIZE] != self.size:
+                message = (
+                    f"members disagree on the communicator's size: {self.header[roster.SIZE]}, but {self.size} here"
+                )
+                raise EmuError(message, HcclCode.PARA)
+            if self.row[roster.STATE] != roster.ABSENT:
+                message = (
+                    f"rank {self.index} of communicator {self.name!r} was already taken by pid {self.row[roster.PID]}"
+                )
+                raise EmuError(message, HcclCode.PARA)
+
+    def join(self, seat: Seat) -> None:
+        member = self.member
+        with member.holding(self.lot):
+            self.introduce(None)
+            self._fill(self.row, roster.pack_who(member.job.id, member.rank), seat)
+            self.row[roster.PID], self.row[roster.CONFIG] = member.pid, self.config.fingerprint
+            self.row[roster.STATE] = roster.PRESENT
+            self._count_in(roster.JOINED)
+
+    @staticmethod
+    def _fill(row: memoryview, who: int, seat: Seat) -> None:
+        row[roster.WHO], row[roster.SERVER], row[roster.DEVICE], row[roster.POD] = who, *seat
+
+    def members(self) -> list[tuple[int, Seat]]:
+        columns = (self.roster.column(field) for field in (roster.WHO, roster.SERVER, roster.DEVICE, roster.POD))
+        return [(who, Seat(*seat)) for who, *seat in zip(*columns, strict=True)]
+
+    @functools.cached_property
+    def topology(self) -> Topology:
+        return Topology(self.soc, [seat for _, seat in self.members()], self.has_pods)
+
+    def connect(self, code: str) -> None:
+        """Block until all have joined, and check that they fit together. ``code`` is the vendor's for the timeout."""
+        if self._connected:
+            return
+        self.member.block(_Connect(self, code, roster.JOINED))
+        places = list(zip(self.roster.column(roster.SERVER), self.roster.column(roster.DEVICE), strict=True))
+        if len(set(places)) < self.size:
+            raise EmuError(self._clash(places), HcclCode.PARA)
+        configs = self.roster.column(roster.CONFIG)
+        if len(set(configs)) > 1:
+            other = next(index for index, config in enumerate(configs) if config != configs[self.index])
+            raise EmuError(
+                f"ranks {self.job_rank(self.index)} and {self.job_rank(other)} configure communicator {self.name!r} "
+                "differently (EI0005): HCCL_BUFFSIZE, HCCL_ALGO and HCCL_DETERMINISTIC must be the same for all",
+                HcclCode.PARA,
+            )
+        self._connected = True
+
+    def announce_links(self) -> None:
+        with self.member.holding(self.lot):
+            self._count_in(roster.LINKED)
+
+    def await_links(self) -> None:
+        self.connect("EI0006")
+        self.member.block(_Connect(self, "EI0006", roster.LINKED))
+
+    def _count_in(self, counter: int) -> None:
+        self.header[counter] += 1
+        if self.header[counter] == self.size:
+            wake(self.lot.unpark(_CONNECT_TAG))
+
+    def _clash(self, places: list[tuple[int, int]]) -> str:
+        lines = [f"members of communicator {self.name!r} have selected the same device:"]
+        for index, (pid, place) in enumerate(zip(self.roster.column(roster.PID), places, strict=True)):
+            clashes = places.count(place) > 1
+            if (clashes or self.size <= 16) and len(lines) <= 32:
+                lines.append(
+                    f"  rank {self.job_rank(index)}  pid {pid}  server {place[0]}  device {place[1]}"
+                    + "  <- clash" * clashes
+                )
+        return "\n".join([*lines, "Call emu.device(...) with a different device on each rank before making it."])
+
+    def job_rank(self, index: int) -> int:
+        """A member's rank in the job; for one of another job, its rank in the communicator."""
+        job, rank = roster.unpack_who(self.roster.row(index)[roster.WHO])
+        return rank if job == self.member.job.id else index
+
+    def site_of(self, index: int, site: int, stream: int, what: str) -> Site:
+        row = self.roster.row(index)
+        job, rank = roster.unpack_who(row[roster.WHO])
+        file, line = TextReader(self.member.job.file(f"texts-{rank}", job)).line(site) or (None, None)
+        return Site(self.job_rank(index), row[roster.PID], row[roster.DEVICE], stream, self.name, file, line, what)
+
+    # Once a call has failed on one member, the members are out of step for good. All later calls then fail at once.
+
+    def break_down(self, cause: EmuError, *, is_mismatch: bool = False) -> None:
+        header = self.header
+        try:
+            if not self.lot.take(1) or header[BROKEN_BY]:  # a stopped member may hold it; the others then time out
+                return
+            header[roster.BROKEN_CODE], header[roster.VERDICT] = cause.code, int(cause._verdict or 0)
+            header[roster.IS_MISMATCH] = is_mismatch
+            header[BROKEN_BY] = 1 + self.index
+            sleepers = self.lot.unpark_range(0, _CONNECT_TAG)
+        finally:
+            self.lot.give_if_held()
+        wake(sleepers)
+
+    def abandon(self) -> None:
+        self.break_down(EmuError("a stream dropped the call", Code.STREAM_ABORT))
+
+    def refuse(self, finding: Finding, *, is_collective: bool) -> EmuError:
+        """Report a mismatch that this member has found, and return the error to fail with."""
+        error = _error_of(finding)
+        error._verdict = publish_finding(self.member.job, finding)
+        self.break_down(error, is_mismatch=is_collective)
+        return error
+
+    def broken(self) -> EmuError:
+        header = self.header
+        index = header[BROKEN_BY] - 1
+        job, rank = roster.unpack_who(self.roster.row(index)[roster.WHO])
+        finding = self.explain_mismatch() if header[roster.IS_MISMATCH] else None
+        message = f"communicator {self.name!r} is unusable, because a call on it failed on rank {self.job_rank(index)}"
+        error = _error_of(finding) if finding else EmuError(message, header[roster.BROKEN_CODE])
+        if job == self.member.job.id:
+            error._verdict, error._follows = (
+                str(header[roster.VERDICT] or ""),
+                rank if rank != self.member.rank else None,
+            )
+            if error._verdict and not finding:
+                error = self.member.judge.recall(error)
+        return error
+
+    def check_heartbeats(self, indexes: Iterable[int]) -> None:
+        """The job's watcher sees to its own ranks, but nobody else would notice that another job's has gone."""
+        for index in indexes:
+            row = self.roster.row(index)
+            job, rank = roster.unpack_who(row[roster.WHO])
+            if row[roster.WHO] and job != self.member.job.id and not namespace.is_seated(job, seat_of(rank)):
+                message = f"rank {index} of communicator {self.name!r}, pid {row[roster.PID]}, has exited or died"
+                raise EmuError(message, HcclCode.REMOTE)
+
+    def leave(self) -> None:
+        with contextlib.suppress(EmuError), self.member.holding(self.lot):
+            self.row[roster.STATE] = roster.DESTROYED
+
+
+def _open_arena(job: int, rank: int, serial: int) -> Arena:
+    try:
+        return Arena.open(f"{DEVICE_MEMORY}{Uid(job, rank, serial)}")
+    except MissingName:
+        raise EmuError(f"rank {rank} has freed a buffer that the call uses", Code.INVALID_HANDLE) from None
+
+
+def _error_of(finding: Finding) -> EmuError:
+    error = EmuError(render([finding]), HcclCode.INTERNAL)
+    error.findings = [finding.to_json()]
+    return error
+
+
+class GroupWait(ParkedWait):
+    """A wait on the communicator's state. It fails if that breaks, or if a peer of another job has gone."""
+
+    limit = Limit.EXEC
+    _since = 0
+
+    def __init__(self, group: Group, site: int) -> None:
+        self.group = group
+        self.lot, self.home, self.index, self.timeout, self.site = (
+            group.lot,
+            group.roster.uid,
+            group.index,
+            group.timeout,
+            site,
+        )
+
+    def awaited(self) -> Iterable[int]:
+        """The members that it waits for."""
+        raise NotImplementedError
+
+    def attempt(self, bell: Semaphore) -> bool:
+        if super().attempt(bell):
+            return True
+        now = time.monotonic_ns()
+        if not self._since:
+            self._since = now
+        elif now - self._since > _HEARTBEAT_NS:
+            self.group.check_heartbeats(self.awaited())
+        return False
+
+
+class _Connect(GroupWait):
+    kind, code, limit, tag = WaitKind.CONNECT, HcclCode.TIMEOUT, Limit.CONNECT, _CONNECT_TAG
+
+    def __init__(self, group: Group, code: str, counter: int) -> None:
+        self._counter = counter
+        texts = group.member.texts
+        super().__init__(group, texts.caller())
+        self.name = texts.intern(code)
+        self.timeout = math.inf if group.member.job.settings.timeouts_suspended else group.config.connect_timeout
+
+    def advance(self) -> list[Sleeper] | None:
+        self.target = self.group.size
+        return [] if self.group.header[self._counter] >= self.target else None
+
+    def awaited(self) -> Iterable[int]:
+        return range(self.group.size)
+
+    def describe(self) -> str:
+        return f"the other members of communicator {self.group.name!r}"

@@ -1,0 +1,1 @@
+"""Communicators, their operations, and the algorithms that carry those out."""

@@ -1,0 +1,84 @@
+"""Checking the arguments of a communicator's operations, with the vendor's codes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+
+from emu.errors import EmuError, HcclCode
+from emu.memory.buffer import Buffer
+
+
+def bad(message: str) -> EmuError:
+    return EmuError(f"{message} (EI0003)", HcclCode.PARA)
+
+
+def buffer(operation: str, argument: str, value: Buffer | None) -> Buffer:
+    if not isinstance(value, Buffer):
+        code = HcclCode.PTR if value is None else HcclCode.PARA
+        raise EmuError(f"{operation}: {argument} must be a device buffer, not {type(value).__name__} (EI0003)", code)
+    value._region.check()
+    return value
+
+
+def pair(
+    operation: str, send: Buffer | None, recv: Buffer | None, ratio: tuple[int, int] | None
+) -> tuple[Buffer, Buffer]:
+    """Two buffers of one type, whose lengths are as ``ratio`` says."""
+    send, recv = buffer(operation, "send", send), buffer(operation, "recv", recv)
+    sent, wanted = send._array, recv._array
+    if sent.dtype != wanted.dtype:
+        raise bad(f"{operation}: send holds {sent.dtype}, but recv holds {wanted.dtype}")
+    if ratio and sent.size * ratio[1] != wanted.size * ratio[0]:
+        rule = "equally long" if ratio == (1, 1) else f"as {ratio[0]} to {ratio[1]} in length"
+        raise bad(f"{operation}: send has {sent.size} elements and recv {wanted.size}, but they must be {rule}")
+    return send, recv
+
+
+def member(operation: str, argument: str, value: int, size: int) -> int:
+    try:
+        if 0 <= (index := operator.index(value)) < size:
+            return index
+    except TypeError:
+        pass
+    raise bad(f"{operation}: {argument} must be a rank of the communicator, from 0 to {size - 1}, not {value!r:.60}")
+
+
+def numbers(operation: str, argument: str, values: Iterable[int], size: int) -> list[int]:
+    try:
+        listed = list(map(operator.index, values))
+    except TypeError:
+        listed = [-1]
+    if len(listed) != size or min(listed) < 0:
+        raise bad(f"{operation}: {argument} must be {size} whole numbers from 0, not {values!r:.80}")
+    return listed
+
+
+def layout(
+    operation: str, side: str, whole: Buffer, counts: Iterable[int], displs: Iterable[int] | None, size: int
+) -> tuple[list[int], list[int]]:
+    """The counts and displacements of a V call's blocks in ``whole``. By default the blocks are packed in order."""
+    lengths = numbers(operation, f"the {side} counts", counts, size)
+    starts = (
+        [0, *itertools.accumulate(lengths[:-1])]
+        if displs is None
+        else numbers(operation, f"the {side} displacements", displs, size)
+    )
+    spans = sorted(
+        (start, start + length, index)
+        for index, (start, length) in enumerate(zip(starts, lengths, strict=True))
+        if length
+    )
+    for _, end, index in spans:
+        if end > whole.size:
+            raise bad(f"{operation}: block {index} ends at element {end}, but {side} has only {whole.size}")
+    for first, second in itertools.pairwise(spans if side == "recv" else ()):
+        if first[1] > second[0]:
+            raise bad(f"{operation}: blocks {first[2]} and {second[2]} of recv overlap")
+    return lengths, [start if length else 0 for start, length in zip(starts, lengths, strict=True)]
+
+
+def own_block(operation: str, argument: str, part: Buffer, counts: Sequence[int], rank: int) -> None:
+    if part.size != counts[rank]:
+        raise bad(f"{operation}: {argument} has {part.size} elements, but counts[{rank}] is {counts[rank]}")

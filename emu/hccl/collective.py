@@ -1,0 +1,178 @@
+"""Enqueueing and running one member's collectives."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from array import array
+from typing import Any
+
+import numpy as np
+
+from emu.comm.gate import Gate
+from emu.comm.group import Group
+from emu.diagnose.findings import Finding, Site
+from emu.errors import EmuError
+from emu.hccl import direct
+from emu.hccl.calls import NO_ROOT, NOWHERE, OPERATIONS, RECORD, Call, Location, Vectors, compare
+from emu.hccl.order import Order
+from emu.hccl.rules import DTYPES, NO_OP, UFUNCS
+from emu.hccl.staged import Staged
+from emu.job import roster
+from emu.job.roster import CALL_BYTES
+from emu.job.tasklog import TaskType
+from emu.memory.buffer import Buffer
+from emu.memory.dtypes import as_dtype
+from emu.memory.reduce import Array
+from emu.stream.engine import Engine
+from emu.stream.tasks import Task
+
+_KINDS = {operation: kind for kind, operation in enumerate(OPERATIONS)}
+_PLANS_KEPT = 64
+
+
+def location_of(buffer: Buffer | None) -> Location:
+    return NOWHERE if buffer is None else (*buffer._region.arena.uid, buffer._offset, buffer._array.nbytes)
+
+
+def memory_at(group: Group, location: Location, dtype: np.dtype[Any]) -> Array:
+    job, rank, serial, offset, nbytes = location
+    return group.arena(job, rank, serial).data[offset : offset + nbytes].view(dtype)
+
+
+class Collectives:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.staged = Staged(group)
+        self.order = Order()
+        self.lock = threading.RLock()  # numbering and enqueueing are one step
+        self.slot = group.roster.calls[group.index * CALL_BYTES :][:CALL_BYTES]
+        self.agreed: tuple[int, str, int] | None = None  # the last call's number, operation and site
+        self._issued = 0
+        self._config = group.config.fingerprint
+        self._ident = roster.ident_of(group.roster.uid)
+        self._known: dict[bytes, _Agreed] = {}
+
+    def enqueue(
+        self, engine: Engine, site: int, operation: str, types: tuple[int, int], count: int,
+        send: Buffer | None, recv: Buffer | None, root: int = NO_ROOT, vectors: Vectors | None = None,
+    ) -> None:  # fmt: skip
+        group = self.group
+        fields = (*types, root, self._config, count, site, engine.id)
+        record = RECORD.pack(_KINDS[operation], *fields, *location_of(send), *location_of(recv))
+        steps = None
+        with self.lock:
+            if self.staged.takes(operation):
+                call = Call(operation, *fields, vectors=vectors)
+                steps = self.staged.prepare(call, as_dtype(DTYPES[types[0]]), send, recv, engine)
+            self.order.follow(engine, site)
+            number = self._issued + 1
+            gate = Gate(group, number, site, group.member.texts.intern(operation), self._ident + number)
+            engine.push(_Collective(self, gate, operation, record, vectors, send, recv, moves=steps is None), site)
+            self._issued = number
+            try:
+                for lane, task in steps or ():
+                    lane.push(task, site)
+            except BaseException:
+                group.abandon()
+                raise
+            self.order.mark(engine)
+
+    def agree(self) -> _Agreed:
+        """The calls that all members have published, if they agree. A loop finds them here again."""
+        data = bytes(self.group.roster.calls)
+        known = self._known.get(data)
+        if known is None:
+            known = _Agreed(self.group, self._calls(data))
+            if finding := self._compare(known.calls):
+                raise self.group.refuse(finding, is_collective=True)
+            if not known.calls[0].vectors:
+                if len(self._known) == _PLANS_KEPT:
+                    self._known.clear()
+                self._known[data] = known
+        return known
+
+    def explain_mismatch(self) -> Finding | None:
+        return self._compare(self._calls(bytes(self.group.roster.calls)))
+
+    def _calls(self, data: bytes) -> list[Call]:
+        shared = self.group.roster
+        return [Call.unpack(data, index, lambda member: shared.counts(member).tolist()) for index in range(shared.size)]
+
+    def _compare(self, calls: list[Call]) -> Finding | None:
+        group = self.group
+
+        def site_of(index: int) -> Site:
+            return group.site_of(index, calls[index].site, calls[index].stream, f"calls {calls[index]}")
+
+        def agreed() -> str:
+            number, operation, site = self.agreed or (0, "", 0)
+            return f"call {number}, {operation} at {group.member.texts.line(site)}" if number else ""
+
+        return compare(group.name, group.header[roster.PHASE] // 2 + 1, calls, site_of, agreed)
+
+
+class _Agreed:
+    def __init__(self, group: Group, calls: list[Call]) -> None:
+        self._group, self.calls = group, calls
+        self.workers = direct.workers_for(calls)
+
+    @functools.cached_property
+    def plan(self) -> direct.Plan:
+        """This member's share."""
+        group, calls = self._group, self.calls
+        dtype, op = as_dtype(DTYPES[calls[0].dtype]), calls[0].op
+        send = functools.cache(lambda index: memory_at(group, calls[index].send, dtype))
+        recv = functools.cache(lambda index: memory_at(group, calls[index].recv, dtype))
+        moves = direct.moves(calls, *((group.index, self.workers) if self.workers else (0, 1)))
+        return direct.Plan(moves, send, recv, None if op == NO_OP else UFUNCS[op])
+
+
+class _Collective(Task):
+    """The meeting of the members; with the default algorithm, the whole operation."""
+
+    type = TaskType.COLLECTIVE
+    moves_data = True
+
+    def __init__(
+        self, owner: Collectives, gate: Gate, operation: str, record: bytes, vectors: Vectors | None,
+        send: Buffer | None, recv: Buffer | None, *, moves: bool,
+    ) -> None:  # fmt: skip
+        self._owner, self._gate, self._operation, self._record, self._vectors = owner, gate, operation, record, vectors
+        self._buffers = [each for each in (send, recv) if each is not None]
+        self._moves = moves
+        self.name, self.ident = gate.name, gate.ident
+        self.nbytes = self._buffers[0]._array.nbytes if self._buffers else 0
+
+    def run(self, engine: Engine) -> None:
+        owner = self._owner
+        try:
+            for buffer in self._buffers:
+                buffer._region.check()
+            self._gate.pass_through(self)
+            for buffer in self._buffers:
+                buffer._region.check()
+        except Exception as error:
+            owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
+            raise
+        owner.agreed = (self._gate._number, self._operation, self.site)
+
+    def discard(self) -> None:
+        self._owner.group.abandon()
+
+    def publish(self) -> None:
+        self._owner.slot[:] = self._record
+        if self._vectors:
+            group = self._owner.group
+            group.roster.counts(group.index, to_write=True)[:] = array(
+                "Q", [each for part in self._vectors for each in part]
+            )
+
+    def decide(self) -> int:
+        agreed = self._owner.agree()
+        if self._moves and not agreed.workers:
+            agreed.plan.run()
+        return agreed.workers if self._moves else 0
+
+    def work(self, workers: int) -> None:
+        self._owner.agree().plan.run()

@@ -1,0 +1,118 @@
+"""The default algorithm, built for one machine: members move data straight between their peers' own buffers.
+
+Reductions go in rank order, whoever does the work, so the result is the same for every size of share and in every run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from emu.hccl.calls import Call
+from emu.memory.reduce import Array
+
+BLOCK_BYTES = 256 << 10  # a block of the result stays in the cache while every source is added to it
+_BYTES_PER_WORKER = 1 << 20  # below this, waking another member costs more than it saves
+# Each worker maps every member's memory. Past this size only a few work, so that mappings grow linearly.
+_ALL_WORK_UP_TO, _FEW_WORKERS = 64, 16
+
+Span = tuple[int, int]  # a member, and an offset in elements
+
+
+class Move(NamedTuple):
+    """Reduce ``sources``, in members' send buffers, into each of ``targets``, in their receive buffers."""
+
+    targets: Sequence[Span]
+    sources: Sequence[Span]
+    count_: int
+
+
+def workers_for(calls: Sequence[Call]) -> int:
+    """How many members share the work; 0 if the last to arrive should do it all."""
+    size = len(calls)
+    wanted = sum(call.send[-1] + call.recv[-1] for call in calls) // _BYTES_PER_WORKER
+    if calls[0].operation == "barrier" or (wanted <= 1 and size <= _ALL_WORK_UP_TO):
+        return 0
+    return max(1, min(wanted, size if size <= _ALL_WORK_UP_TO else _FEW_WORKERS))
+
+
+def moves(calls: Sequence[Call], worker: int, workers: int) -> Iterator[Move]:
+    """One worker's share. No two shares touch the same output, or the input that an in-place output replaces."""
+    operation, count, root, everyone = calls[0].operation, calls[0].count_, calls[0].root, range(len(calls))
+    if operation in ("all_reduce", "reduce", "broadcast"):
+        start, end = count * worker // workers, count * (worker + 1) // workers
+        targets = [root] if operation == "reduce" else [each for each in everyone if each != root]
+        sources = [root] if operation == "broadcast" else everyone
+        yield Move([(each, start) for each in targets], [(each, start) for each in sources], end - start)
+        return
+    vectors = [call.vectors for call in calls if call.vectors]
+    for me in everyone[worker::workers]:
+        if operation == "all_gather":
+            yield Move([(each, me * count) for each in everyone], [(me, 0)], count)
+        elif operation == "all_gather_v":
+            yield Move(
+                [(each, vectors[each].recv_displs[me]) for each in everyone], [(me, 0)], vectors[me].recv_counts[me]
+            )
+        elif operation == "reduce_scatter":
+            yield Move([(me, 0)], [(each, me * count) for each in everyone], count)
+        elif operation == "reduce_scatter_v":
+            yield Move(
+                [(me, 0)], [(each, vectors[each].send_displs[me]) for each in everyone], vectors[me].send_counts[me]
+            )
+        elif operation == "scatter":
+            yield Move([(me, 0)], [(root, me * count)], count)
+        elif operation == "all_to_all":
+            yield from (Move([(me, each * count)], [(each, me * count)], count) for each in everyone)
+        elif vectors:
+            mine = vectors[me]
+            for each in everyone:
+                yield Move(
+                    [(me, mine.recv_displs[each])], [(each, vectors[each].send_displs[me])], mine.recv_counts[each]
+                )
+
+
+class Plan:
+    """Moves that are bound to memory, ready to be run any number of times."""
+
+    def __init__(
+        self, moves: Iterator[Move], send: Callable[[int], Array], recv: Callable[[int], Array], ufunc: np.ufunc | None
+    ) -> None:
+        self._ufunc = ufunc
+        self._steps = [
+            (
+                [recv(each)[at : at + move.count_] for each, at in move.targets],
+                [send(each)[at : at + move.count_] for each, at in move.sources],
+            )
+            for move in moves
+            if move.count_ and move.targets
+        ]
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):
+            for targets, sources in self._steps:
+                first = sources[0]
+                step = BLOCK_BYTES // first.itemsize
+                if first.size <= step or len(targets) + len(sources) == 2:
+                    self._block(targets, sources, None)
+                    continue
+                scratch = np.empty(step, first.dtype)
+                for start in range(0, first.size, step):
+                    part = slice(start, start + step)
+                    self._block(
+                        [each[part] for each in targets],
+                        [each[part] for each in sources],
+                        scratch[: first.size - start],
+                    )
+
+    def _block(self, targets: list[Array], sources: list[Array], scratch: Array | None) -> None:
+        result = sources[0]
+        if len(sources) > 1:
+            ufunc = self._ufunc
+            assert ufunc
+            result = ufunc(result, sources[1], out=scratch)
+            for source in sources[2:]:
+                ufunc(result, source, out=result)
+        for target in targets:
+            target[...] = result

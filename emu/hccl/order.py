@@ -1,0 +1,41 @@
+"""Keeping calls in the order of their issue when they go to different streams."""
+
+from __future__ import annotations
+
+import math
+
+from emu.job.board import ENQUEUED, WaitKind
+from emu.job.tasklog import TaskType
+from emu.stream.engine import Engine, Progress
+from emu.stream.tasks import Task
+
+
+class Order:
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+        self._count = 0
+
+    def follow(self, engine: Engine, site: int) -> None:
+        """Before a call: have ``engine`` wait for the previous one, if another stream has that."""
+        previous = self._engine
+        if previous is not engine and previous is not None and not previous.is_drained:
+            engine.push(_After(Progress(previous, WaitKind.ORDER, self._count, site, math.inf)), site)
+
+    def mark(self, engine: Engine) -> None:
+        """After a call's last task."""
+        self._engine, self._count = engine, engine.counts[ENQUEUED]
+
+    def finish(self, site: int) -> None:
+        """Block until the last call is done."""
+        if self._engine and not self._engine.is_drained:
+            self._engine.member.block(Progress(self._engine, WaitKind.STREAM, self._count, site, math.inf))
+
+
+class _After(Task):
+    type = TaskType.WAIT
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def run(self, engine: Engine) -> None:
+        engine.member.block(self._progress)

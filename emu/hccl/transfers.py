@@ -1,0 +1,178 @@
+"""Send and recv. They are unbuffered: whichever side comes second copies, straight between the two buffers."""
+
+from __future__ import annotations
+
+import collections
+import json
+import threading
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from emu.comm.group import TRANSFER_TAGS, Group, GroupWait
+from emu.diagnose.mismatch import mismatch_finding
+from emu.errors import EmuError
+from emu.hccl.collective import location_of, memory_at
+from emu.hccl.order import Order
+from emu.hccl.rules import DTYPES
+from emu.ipc.parking import Sleeper, wake
+from emu.job import roster
+from emu.job.board import WaitKind
+from emu.job.roster import BROKEN_BY, PROGRESS
+from emu.job.tasklog import TaskType
+from emu.memory.buffer import Buffer
+from emu.stream.engine import Engine
+from emu.stream.tasks import Task
+
+# A mailbox: how many transfers are done; then for the sender, and for the receiver, how many it has posted and the last.
+_DONE, _SIDE_WORDS = 0, 10
+_POSTED, _LOCATION, _DTYPE, _COUNT, _SITE, _STREAM = 0, slice(1, 6), 6, 7, 8, 9
+
+Route = tuple[int, int]  # sender and receiver
+
+
+class Item(NamedTuple):
+    sends: bool
+    buffer: Buffer
+    peer: int
+    dtype: int
+
+
+class Transfers:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._lock = threading.RLock()
+        self.orders: dict[tuple[bool, int], Order] = collections.defaultdict(Order)
+
+    def enqueue(self, engine: Engine, site: int, items: Sequence[Item]) -> None:
+        with self._lock:
+            task = _Batch(self._group, items)
+            orders = [self.orders[key] for key in task.queues]
+            for order in orders:
+                order.follow(engine, site)
+            engine.push(task, site)
+            for order in orders:
+                order.mark(engine)
+
+
+class _Batch(Task):
+    """Items for one peer and direction go in order; all others independently."""
+
+    moves_data = True
+
+    def __init__(self, group: Group, items: Sequence[Item]) -> None:
+        self._group = group
+        self.queues: dict[tuple[bool, int], collections.deque[Item]] = {}
+        for item in items:
+            self.queues.setdefault((item.sends, item.peer), collections.deque()).append(item)
+        self._mailboxes = {key: group.roster.mailbox(*self._route(*key)) for key in self.queues}
+        self._posted: dict[tuple[bool, int], int] = {}
+        self.nbytes = sum(item.buffer.nbytes for item in items)
+        self.type = TaskType.BATCH_SEND_RECV
+        if len(items) == 1:
+            sends, _, peer, _ = items[0]
+            self.type = TaskType.SEND if sends else TaskType.RECV
+            self.ident = self._ident(sends, peer, of_sender=sends)
+            self.name = group.member.texts.intern(f"{'to' if sends else 'from'} rank {group.job_rank(peer)}")
+
+    def _route(self, sends: bool, peer: int) -> Route:
+        return (self._group.index, peer) if sends else (peer, self._group.index)
+
+    def _ident(self, sends: bool, peer: int, *, of_sender: bool) -> int:
+        return roster.ident_of(self._group.roster.uid, self._route(sends, peer), of_sender)
+
+    def run(self, engine: Engine) -> None:
+        group = self._group
+        try:
+            while self.queues:
+                wait = _Counterpart(self, group, engine.id)
+                group.member.block(wait)
+                for key in wait.matched:
+                    self._copy(self._mailboxes[key], self._route(*key))
+        except EmuError as error:
+            group.break_down(error)
+            raise
+
+    def discard(self) -> None:
+        self._group.abandon()
+
+    def post(self, stream: int) -> list[tuple[bool, int]]:
+        """With the lot locked: drop what is done, and post what is next. Returns those whose other side was there."""
+        matched = []
+        for key, queue in list(self.queues.items()):
+            mailbox = self._mailboxes[key]
+            if key in self._posted:
+                if mailbox[_DONE] < self._posted[key]:
+                    continue
+                del self._posted[key]
+                queue.popleft().buffer._region.check()
+            if not queue:
+                del self.queues[key]
+                continue
+            item = queue[0]
+            item.buffer._region.check()
+            ours, theirs = _side(mailbox, item.sends), _side(mailbox, not item.sends)
+            number = self._posted[key] = ours[_POSTED] + 1
+            ours[:] = array("Q", [number, *location_of(item.buffer), item.dtype, item.buffer.size, self.site, stream])
+            if theirs[_POSTED] == number:
+                matched.append(key)
+        return matched
+
+    def _copy(self, mailbox: memoryview, route: Route) -> None:
+        group = self._group
+        sides = [_side(mailbox, sends).tolist() for sends in (True, False)]
+        shapes = [f"{side[_COUNT]} {DTYPES[side[_DTYPE]]}" for side in sides]
+        if shapes[0] != shapes[1]:
+            calls = zip(route, sides, ("sends", "receives"), shapes, strict=True)
+            sites = [
+                group.site_of(index, side[_SITE], side[_STREAM], f"{verb} {shape}")
+                for index, side, verb, shape in calls
+            ]
+            message = f"on communicator {group.name!r}, rank {sites[0].rank} sends {shapes[0]}, but rank {sites[1].rank} receives {shapes[1]}"
+            raise group.refuse(mismatch_finding(message, sites, []), is_collective=False)
+        source, target = (memory_at(group, tuple(side[_LOCATION]), np.dtype("u1")) for side in sides)
+        target[...] = source
+        sleepers = []
+        with group.member.holding(group.lot, self.site):
+            mailbox[_DONE] += 1
+            for index in set(route):
+                group.roster.row(index)[PROGRESS] += 1
+                sleepers += group.lot.unpark(TRANSFER_TAGS + index)
+        wake(sleepers)
+
+
+def _side(mailbox: memoryview, sends: bool) -> memoryview:
+    return mailbox[1 + (not sends) * _SIDE_WORDS :][:_SIDE_WORDS]
+
+
+class _Counterpart(GroupWait):
+    """Until the batch is done, or has something to copy."""
+
+    kind = WaitKind.TRANSFER
+
+    def __init__(self, batch: _Batch, group: Group, stream: int) -> None:
+        super().__init__(group, batch.site)
+        self._batch, self._stream, self.tag = batch, stream, TRANSFER_TAGS + group.index
+        self.matched: list[tuple[bool, int]] = []
+
+    def advance(self) -> list[Sleeper] | None:
+        batch, group = self._batch, self.group
+        self.matched = batch.post(self._stream)
+        if batch.queues and group.header[BROKEN_BY]:
+            raise group.broken()
+        if self.matched or not batch.queues:
+            return []
+        peers = [sorted(peer for sends, peer in batch.queues if sends == side) for side in (True, False)]
+        self.name = group.member.texts.intern(json.dumps(peers))
+        sends, peer = next(iter(batch.queues))
+        self.ident = batch._ident(sends, peer, of_sender=not sends) if len(batch.queues) == 1 else 0
+        self.target = group.row[PROGRESS] + 1
+        return None
+
+    def awaited(self) -> Iterable[int]:
+        return {peer for _, peer in self._batch.queues}
+
+    def describe(self) -> str:
+        return f"the other side of a send or recv on communicator {self.group.name!r}"
