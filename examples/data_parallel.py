@@ -51,6 +51,4 @@ if not np.allclose(weights.numpy(), alone, atol=1e-5):
 if comm.rank == 0:
     before, after = (np.mean((forward(each, features)[1] - targets) ** 2) for each in (initial, weights.numpy()))
     servers = comm.topology["serverNum"]
-    print(
-        f"ok: {comm.size} ranks on {servers} servers took the loss from {before:.3f} to {after:.3f}, as one process does"
-    )
+    print(f"ok: {comm.size} ranks on {servers} servers match one process; loss {before:.2f} to {after:.2f}")

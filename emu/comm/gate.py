@@ -6,14 +6,21 @@ call is done. If the work is little, the last one does it on the spot.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from typing import Protocol
 
 from emu.comm.group import Group, GroupWait
+from emu.errors import Code
+from emu.ipc import libc
 from emu.ipc.parking import Sleeper, wake
+from emu.ipc.semaphore import Semaphore
 from emu.job import roster
-from emu.job.board import WaitKind
+from emu.job.board import Limit, WaitKind
 from emu.job.roster import ARRIVALS, ARRIVED, BROKEN_BY, PHASE, WORKED, WORKERS, WORKING
+
+_YIELD_NS, _YIELD_BESIDE_WORK_NS, _NAP = 1_000_000, 100_000, 0.05
+_sched_yield = libc.blocking.sched_yield
 
 
 class Meeting(Protocol):
@@ -35,18 +42,55 @@ class Gate(GroupWait):
         super().__init__(group, site)
         self._number, self.name, self.ident, self.tag = number, name, ident, group.index
 
-    def pass_through(self, meeting: Meeting) -> None:
+    def pass_through(self, meeting: Meeting) -> bool:
         group = self.group
         self._meeting = meeting
         try:
             group.member.block(self)
             if self._is_worker:
-                meeting.work(group.header[WORKERS])
-                self._finish_work()
-                self._is_worker = False
+                self._work()
                 group.member.block(self)
+            return True
         finally:
             del self._meeting
+
+    def hurry(self, meeting: Meeting) -> bool:
+        """The same on a host thread, but giving up after a moment. ``pass_through`` can go on from there."""
+        lot = self.lot
+        self._meeting = meeting
+        try:
+            while True:
+                try:
+                    if not lot.take(0.001):
+                        return False
+                    sleepers = self.advance()
+                finally:
+                    lot.give_if_held()
+                if sleepers:
+                    wake(sleepers)
+                if self._is_worker:
+                    self._work()
+                elif sleepers is not None:
+                    return True
+                elif not (self._yield_to_peers() or self._nap()):
+                    return False
+        finally:
+            del self._meeting
+
+    def _yield_to_peers(self) -> bool:
+        """Only while the calls are small. Beside a member that has real work, yielding takes half of its core."""
+        header, target = self.group.header, self.target
+        deadline = time.monotonic_ns() + (_YIELD_BESIDE_WORK_NS if header[WORKERS] else _YIELD_NS)
+        while header[PHASE] < target:
+            if time.monotonic_ns() > deadline:
+                return False
+            _sched_yield()
+        return True
+
+    def _nap(self) -> bool:
+        nap = _Nap(self)
+        self.group.member.block(nap)
+        return nap.succeeded
 
     def advance(self) -> list[Sleeper] | None:
         group, number = self.group, self._number
@@ -77,8 +121,10 @@ class Gate(GroupWait):
         self.target = 2 * number
         return None
 
-    def _finish_work(self) -> None:
+    def _work(self) -> None:
         group, header = self.group, self.group.header
+        self._is_worker = False
+        self._meeting.work(header[WORKERS])
         with group.member.holding(self.lot, self.site):
             group.row[WORKED] = self._number
             header[WORKING] -= 1
@@ -96,3 +142,30 @@ class Gate(GroupWait):
         return f"call {self._number} on communicator {self.group.name!r}" + (
             f", to which its rank {late[0]} has not come" if late else ""
         )
+
+
+class _Nap(GroupWait):
+    """A hurrying thread's sleep until the gate's next phase. It is over, and no error, when its time is up."""
+
+    kind, code, limit = WaitKind.COLLECTIVE, Code.WAIT_TIMEOUT, Limit.CALLER
+    succeeded = False
+
+    def __init__(self, gate: Gate) -> None:
+        super().__init__(gate.group, gate.site)
+        self._gate = gate
+        self.timeout, self.tag, self.name, self.ident = _NAP, gate.tag, gate.name, gate.ident
+
+    def advance(self) -> list[Sleeper] | None:
+        header, self.target = self.group.header, self._gate.target
+        self.succeeded = header[PHASE] >= self.target
+        return [] if self.succeeded or header[BROKEN_BY] else None
+
+    def abandon(self, bell: Semaphore) -> bool:
+        super().abandon(bell)
+        return True
+
+    def awaited(self) -> Iterable[int]:
+        return ()
+
+    def describe(self) -> str:
+        return self._gate.describe()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import threading
 from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from emu.comm.gate import Gate
+from emu.comm.gate import Gate, Meeting
 from emu.comm.group import Group
 from emu.diagnose.findings import Finding, Site
 from emu.errors import EmuError
@@ -35,7 +36,7 @@ def location_of(buffer: Buffer | None) -> Location:
     return NOWHERE if buffer is None else (*buffer._region.arena.uid, buffer._offset, buffer._array.nbytes)
 
 
-def memory_at(group: Group, location: Location, dtype: np.dtype[Any]) -> Array:
+def memory_at(group: Group, location: Sequence[int], dtype: np.dtype[Any]) -> Array:
     job, rank, serial, offset, nbytes = location
     return group.arena(job, rank, serial).data[offset : offset + nbytes].view(dtype)
 
@@ -132,7 +133,9 @@ class _Collective(Task):
     """The meeting of the members; with the default algorithm, the whole operation."""
 
     type = TaskType.COLLECTIVE
-    moves_data = True
+    moves_data = can_hurry = True
+    _is_moving = False
+    _error: Exception | None = None
 
     def __init__(
         self, owner: Collectives, gate: Gate, operation: str, record: bytes, vectors: Vectors | None,
@@ -145,17 +148,32 @@ class _Collective(Task):
         self.nbytes = self._buffers[0]._array.nbytes if self._buffers else 0
 
     def run(self, engine: Engine) -> None:
+        if self._error:
+            raise self._error
+        self._perform(self._gate.pass_through)
+
+    def hurry(self) -> bool:
+        try:
+            return not self._error and self._perform(self._gate.hurry)
+        except Exception as error:
+            self._error = error  # for the worker to report, as it does any task's
+            return False
+
+    def _perform(self, step: Callable[[Meeting], bool]) -> bool:
         owner = self._owner
         try:
             for buffer in self._buffers:
                 buffer._region.check()
-            self._gate.pass_through(self)
+            if not step(self):
+                return False
             for buffer in self._buffers:
                 buffer._region.check()
-        except Exception as error:
-            owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
+        except BaseException as error:
+            if isinstance(error, Exception) or self._is_moving:  # Ctrl-C does no harm, unless data was on its way
+                owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
             raise
         owner.agreed = (self._gate._number, self._operation, self.site)
+        return True
 
     def discard(self) -> None:
         self._owner.group.abandon()
@@ -169,10 +187,12 @@ class _Collective(Task):
             )
 
     def decide(self) -> int:
+        self._is_moving = True
         agreed = self._owner.agree()
         if self._moves and not agreed.workers:
             agreed.plan.run()
         return agreed.workers if self._moves else 0
 
     def work(self, workers: int) -> None:
+        self._is_moving = True
         self._owner.agree().plan.run()

@@ -74,45 +74,36 @@ def moves(calls: Sequence[Call], worker: int, workers: int) -> Iterator[Move]:
 
 
 class Plan:
-    """Moves that are bound to memory, ready to be run any number of times."""
+    """Moves that are bound to memory and cut into blocks, ready to be run any number of times."""
 
     def __init__(
         self, moves: Iterator[Move], send: Callable[[int], Array], recv: Callable[[int], Array], ufunc: np.ufunc | None
     ) -> None:
         self._ufunc = ufunc
-        self._steps = [
-            (
-                [recv(each)[at : at + move.count_] for each, at in move.targets],
-                [send(each)[at : at + move.count_] for each, at in move.sources],
-            )
-            for move in moves
-            if move.count_ and move.targets
-        ]
+        self._blocks: list[tuple[Array, list[Array], list[Array]]] = []  # the result, its other sources, its copies
+        for move in moves:
+            if move.count_ and move.targets:
+                targets = [recv(each)[at : at + move.count_] for each, at in move.targets]
+                self._add(targets, [send(each)[at : at + move.count_] for each, at in move.sources])
+
+    def _add(self, targets: list[Array], sources: list[Array]) -> None:
+        size = sources[0].size
+        step = size if len(targets) + len(sources) == 2 else BLOCK_BYTES // sources[0].itemsize
+        # The first target can hold the running result, unless it is in place of a source that is read later.
+        clashes = any(np.may_share_memory(targets[0], source) for source in sources[2:])
+        scratch = np.empty(min(size, step), sources[0].dtype) if clashes else None
+        for start in range(0, size, step):
+            ins, outs = ([each[start : start + step] for each in arrays] for arrays in (sources, targets))
+            result = ins.pop() if len(ins) == 1 else outs.pop(0) if scratch is None else scratch[: size - start]
+            self._blocks.append((result, ins, outs))
 
     def run(self) -> None:
+        ufunc = self._ufunc
         with np.errstate(all="ignore"):
-            for targets, sources in self._steps:
-                first = sources[0]
-                step = BLOCK_BYTES // first.itemsize
-                if first.size <= step or len(targets) + len(sources) == 2:
-                    self._block(targets, sources, None)
-                    continue
-                scratch = np.empty(step, first.dtype)
-                for start in range(0, first.size, step):
-                    part = slice(start, start + step)
-                    self._block(
-                        [each[part] for each in targets],
-                        [each[part] for each in sources],
-                        scratch[: first.size - start],
-                    )
-
-    def _block(self, targets: list[Array], sources: list[Array], scratch: Array | None) -> None:
-        result = sources[0]
-        if len(sources) > 1:
-            ufunc = self._ufunc
-            assert ufunc
-            result = ufunc(result, sources[1], out=scratch)
-            for source in sources[2:]:
-                ufunc(result, source, out=result)
-        for target in targets:
-            target[...] = result
+            for result, sources, copies in self._blocks:
+                if ufunc and sources:
+                    ufunc(sources[0], sources[1], result)
+                    for source in sources[2:]:
+                        ufunc(result, source, result)
+                for target in copies:
+                    target[...] = result

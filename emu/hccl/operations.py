@@ -120,9 +120,16 @@ class Operations(Handle):
         )
 
     def all_to_all_v(
-        self, send: Buffer, recv: Buffer, send_counts: Iterable[int], recv_counts: Iterable[int],
-        send_displs: Iterable[int] | None = None, recv_displs: Iterable[int] | None = None, *, stream: Stream | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        send: Buffer,
+        recv: Buffer,
+        send_counts: Iterable[int],
+        recv_counts: Iterable[int],
+        send_displs: Iterable[int] | None = None,
+        recv_displs: Iterable[int] | None = None,
+        *,
+        stream: Stream | None = None,
+    ) -> None:
         """The counts and displacements are indexed by peer."""
         self._all_to_all("all_to_all_v", stream, send, recv, 0, (send_counts, send_displs), (recv_counts, recv_displs))
 
@@ -192,7 +199,7 @@ class Operations(Handle):
         self, operation: str, stream: Stream | None, send: Buffer | None, recv: Buffer | None, count: int,
         op: str | None = None, root: int = NO_ROOT, *, vectors: Vectors | None = None, in_place_at: int | None = 0,
     ) -> None:  # fmt: skip
-        """``in_place_at`` is how many bytes after ``recv`` an overlapping ``send`` should start; None if it must not."""
+        """``in_place_at`` is how far into ``recv`` an overlapping ``send`` should start; None forbids overlap."""
         group, collectives, _ = self._use()
         stream, site = self._enter(stream)
         if not (count or vectors):
@@ -216,7 +223,7 @@ class Operations(Handle):
             raise bad(f"stream= takes a Stream, not {type(stream).__name__}")
         elif stream._place is not group.place:
             raise bad(
-                f"communicator {self._name!r} is on device {group.device.id}, but the stream is on device {stream._place.device}"
+                f"the communicator is on device {group.device.id}, but the stream is on device {stream._place.device}"
             )
         return stream, stream._enter()
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from emu.job.topology import Seat, Topology
+from emu.job.topology import Topology
 
 
 class Transfer(NamedTuple):
@@ -107,25 +108,15 @@ class Level(NamedTuple):
 def levels_of(topology: Topology, requested: Sequence[str]) -> tuple[Level, ...]:
     """Within a server, across servers and across pods. What is uneven is flattened into the level above."""
     seats = topology.seats
-    devices, servers, pods = (
-        _positions(seats, lambda seat: seat.server),
-        _ordinals(seats, lambda seat: seat.server),
-        _ordinals(seats, lambda seat: seat.pod),
-    )
+    servers, pods = _ordinals([seat.server for seat in seats]), _ordinals([seat.pod for seat in seats])
+    devices = _positions(servers)
     if len(set(collections.Counter(servers).values())) > 1:
         positions = [(0,) * len(seats), tuple(range(len(seats)))]
         requested = ["NA", "ring" if requested[1] == "NA" else requested[1]]
     elif len(set(collections.Counter(pods).values())) > 1:
         positions = [devices, servers]
     else:
-        in_pod = {
-            server: position
-            for server, position in zip(
-                dict.fromkeys(servers),
-                _positions(list(dict.fromkeys(zip(pods, servers, strict=True))), lambda pair: pair[0]),
-                strict=True,
-            )
-        }
+        in_pod = _positions(dict(zip(servers, pods, strict=True)).values())
         positions = [devices, tuple(in_pod[server] for server in servers), pods]
     sizes = [max(position) + 1 for position in positions]
     return tuple(
@@ -135,18 +126,16 @@ def levels_of(topology: Topology, requested: Sequence[str]) -> tuple[Level, ...]
     )
 
 
-def _positions(items: Sequence[Seat] | Sequence[tuple[int, int]], group_of: Callable[..., int]) -> tuple[int, ...]:
-    seen: collections.Counter[int] = collections.Counter()
-    positions = []
-    for group in map(group_of, items):
-        positions.append(seen[group])
-        seen[group] += 1
-    return tuple(positions)
+def _positions(groups: Iterable[int]) -> tuple[int, ...]:
+    """For each item, how many before it are of its group."""
+    counters: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+    return tuple(next(counters[group]) for group in groups)
 
 
-def _ordinals(seats: Sequence[Seat], key: Callable[[Seat], int]) -> tuple[int, ...]:
-    numbers = {value: number for number, value in enumerate(dict.fromkeys(map(key, seats)))}
-    return tuple(numbers[key(seat)] for seat in seats)
+def _ordinals(values: Sequence[int]) -> tuple[int, ...]:
+    """Renumbered from 0, in order of appearance."""
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return tuple(numbers[value] for value in values)
 
 
 def _hardwares_choice(topology: Topology, level: int, size: int) -> str:
@@ -163,7 +152,7 @@ def _hardwares_choice(topology: Topology, level: int, size: int) -> str:
 
 
 def reduce_scatter(levels: Sequence[Level], soc: str) -> Iterator[Step]:
-    """Level after level. Each group is left with the blocks of the members that share its places in the earlier ones."""
+    """Level after level. A member is left with the blocks of those that share its places in the levels so far."""
     places = list(zip(*(level.position for level in levels), strict=True))
     member_at = {place: member for member, place in enumerate(places)}
     for depth, level in enumerate(levels):

@@ -1,4 +1,4 @@
-"""Running the hardware's schedules: each instruction becomes a stream task on the communicator's buffers and notifies."""
+"""Running the hardware's schedules: each instruction becomes a task on the communicator's links."""
 
 from __future__ import annotations
 
@@ -120,7 +120,8 @@ class Staged:
         is_local = signal.kind in ("fork", "join")
         link = (signal.kind, signal.peer, signal.lane)
         if is_local:
-            notify = links.aux[signal.peer - 1][1 if signal.kind == "fork" else 2]
+            _, fork, join = links.aux[signal.peer - 1]
+            notify = fork if signal.kind == "fork" else join
         else:
             notify = links.incoming[link] if signal.waits else links.outgoing(link)
         if signal.waits:

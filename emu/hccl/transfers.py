@@ -26,7 +26,7 @@ from emu.memory.buffer import Buffer
 from emu.stream.engine import Engine
 from emu.stream.tasks import Task
 
-# A mailbox: how many transfers are done; then for the sender, and for the receiver, how many it has posted and the last.
+# A mailbox: how many transfers are done; then for each side, how many it has posted, and the last of them.
 _DONE, _SIDE_WORDS = 0, 10
 _POSTED, _LOCATION, _DTYPE, _COUNT, _SITE, _STREAM = 0, slice(1, 6), 6, 7, 8, 9
 
@@ -130,9 +130,11 @@ class _Batch(Task):
                 group.site_of(index, side[_SITE], side[_STREAM], f"{verb} {shape}")
                 for index, side, verb, shape in calls
             ]
-            message = f"on communicator {group.name!r}, rank {sites[0].rank} sends {shapes[0]}, but rank {sites[1].rank} receives {shapes[1]}"
+            message = f"on communicator {group.name!r}, " + ", but ".join(
+                f"rank {each.rank} {each.what}" for each in sites
+            )
             raise group.refuse(mismatch_finding(message, sites, []), is_collective=False)
-        source, target = (memory_at(group, tuple(side[_LOCATION]), np.dtype("u1")) for side in sides)
+        source, target = (memory_at(group, side[_LOCATION], np.dtype("u1")) for side in sides)
         target[...] = source
         sleepers = []
         with group.member.holding(group.lot, self.site):

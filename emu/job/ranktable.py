@@ -229,16 +229,9 @@ class _Reader:
         return first == path
 
     def _bad(self, path: str, value: object, expected: str) -> None:
-        shown = (
-            "a list"
-            if value and isinstance(value, list)
-            else "an object"
-            if isinstance(value, dict)
-            else json.dumps(value)[:70]
-        )
-        self.problems.append(
-            f"{path} is {'missing (EI0017)' if value is None else f'{shown} (EI0014)'}; expected {expected}"
-        )
+        shown = value and ("a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "")
+        state = "missing (EI0017)" if value is None else f"{shown or json.dumps(value)[:70]} (EI0014)"
+        self.problems.append(f"{path} is {state}; expected {expected}")
 
 
 def table_for(topology: Topology, version: str) -> Json:
@@ -247,12 +240,12 @@ def table_for(topology: Topology, version: str) -> Json:
     if topology.has_pods and version != "1.2":
         raise EmuError(f"a rank table of version {version} cannot hold super pods; use 1.2")
     if version == "2.0":
-        ranks = [
-            {"rank_id": rank, "local_id": seat.device, "device_id": seat.device, "level_list": [
-                {"net_layer": 0, "net_instance_id": f"server{seat.server}", "net_type": "TOPO_FILE_DESC", "rank_addr_list": [
-                    {"addr_type": "IPV4", "addr": _made_up_address(rank), "ports": ["0/0"]}]}]}
-            for rank, seat in seats
-        ]  # fmt: skip
+        ranks = []
+        for rank, seat in seats:
+            address = {"addr_type": "IPV4", "addr": _made_up_address(rank), "ports": ["0/0"]}
+            level = {"net_layer": 0, "net_instance_id": f"server{seat.server}", "net_type": "TOPO_FILE_DESC"}
+            ids = {"rank_id": rank, "local_id": seat.device, "device_id": seat.device}
+            ranks.append({**ids, "level_list": [{**level, "rank_addr_list": [address]}]})
         return {"version": version, "status": "completed", "rank_count": len(ranks), "rank_list": ranks}
     servers: dict[str, list[Json]] = {}
     pods: dict[int, dict[str, None]] = {}

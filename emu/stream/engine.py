@@ -26,6 +26,9 @@ from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
 # After a wait has timed out, the waits behind it may each take as long. Synchronize does not sit those out: it
 # raises once the stream has been blocked again for this long.
 _STALL_NS = 100_000_000
+# Waking the worker, and being woken by it, costs more than a small collective. So while a program synchronizes right
+# after each, the worker is not woken for them. It dozes instead, and picks up within a nap whatever nobody hurried.
+_DOZE_FOR_NS, _NAP = 50_000_000, 0.004
 _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
 
 
@@ -46,7 +49,9 @@ class Engine(Worker):
         self.closed = False
         self._tasks: collections.deque[Task] = collections.deque()
         self._enqueueing = threading.RLock()
-        self._idle = False
+        self._idle = self._dozing = self._last_can_hurry = False
+        self._doze_until = 0
+        self._running = threading.RLock()  # the worker's, except while it is idle
         self._sleepers: dict[Semaphore, int] = {}  # who waits for how many tasks to be done
         self.actor = member.board.take()
         self.counts = self.actor.words
@@ -72,7 +77,8 @@ class Engine(Worker):
         try:
             self._append(task, site)
         finally:
-            if self._idle:
+            self._last_can_hurry = task.can_hurry
+            if self._idle and not (self._dozing and task.can_hurry):
                 self._idle = False
                 self.actor.bell.give()
 
@@ -107,8 +113,30 @@ class Engine(Worker):
         """Wait for the tasks enqueued so far."""
         if self.member.thread.actor is self.actor and not self.closed:
             raise EmuError(f"a task of {self} cannot wait for its own stream")
-        if not self.is_drained:
-            self.member.block(Progress(self, WaitKind.STREAM, self.counts[ENQUEUED], site, timeout))
+        count = self.counts[ENQUEUED]
+        if self._last_can_hurry and timeout == math.inf:
+            self._doze_until = monotonic_ns() + _DOZE_FOR_NS
+            self._hurry(count)
+        if not self.closed and self.counts[DONE] < count:
+            if self._dozing:
+                self.actor.bell.give()
+            self.member.block(Progress(self, WaitKind.STREAM, count, site, timeout))
+
+    def _hurry(self, count: int) -> None:
+        """Run the next tasks on this thread, which would only sleep, if the worker has not begun."""
+        if not self._running.acquire(blocking=False):
+            return
+        try:
+            tasks, log = self._tasks, self._log
+            while tasks and log and self.counts[DONE] < count and self.enabled and not (self.error or self.closed):
+                started = monotonic_ns()
+                if not tasks[0].hurry():
+                    break
+                self._finish(log, started, 0, 0)
+        finally:
+            self._running.release()
+            if self._tasks:
+                self.actor.bell.give()
 
     def raise_error(self) -> None:
         error = self.error
@@ -146,12 +174,17 @@ class Engine(Worker):
         thread.actor, thread.device = actor, self.place.device
         actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial)
         while self.interval or tasks:
-            if tasks:
-                self._run_head(self._log)
+            if tasks and self._running.acquire(blocking=False):
+                while tasks:
+                    self._run_head(self._log)
+                self._running.release()
                 continue
+            self._dozing = monotonic_ns() < self._doze_until
             self._idle = True
             if not tasks and self.interval:
-                actor.bell.sleep(BACKSTOP)
+                actor.bell.sleep(_NAP if self._dozing else BACKSTOP)
+            elif self._dozing:  # a thread may be hurrying them
+                actor.bell.sleep(_NAP)
             self._idle = False
         thread.actor = None
         self._release()
@@ -161,7 +194,7 @@ class Engine(Worker):
         return entry.task_id if entry else 0
 
     def _run_head(self, log: TaskLog) -> None:
-        task, counts = self._tasks.popleft(), self.counts
+        task = self._tasks[0]
         ordinal = code = 0
         started = monotonic_ns()
         try:
@@ -175,8 +208,13 @@ class Engine(Worker):
         except Exception as error:
             code = self._fail(task, error)
         del task  # its buffers can be collected by the time synchronize returns
+        self._finish(log, started, ordinal, code)
+
+    def _finish(self, log: TaskLog, started: int, ordinal: int, code: int) -> None:
+        counts = self.counts
         done = counts[DONE]
         log.finished(done, started, monotonic_ns(), ordinal, code)
+        del self._tasks[0]
         counts[DONE] = done = done + 1
         if self._sleepers and (code or done in self._sleepers.values()):
             for bell, target in self._sleepers.copy().items():

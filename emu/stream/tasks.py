@@ -27,6 +27,11 @@ class Task:
     ident = 0
     nbytes = 0
     moves_data = False  # or signals a notify; a disabled stream skips these
+    can_hurry = False
+
+    def hurry(self) -> bool:
+        """On a thread that is synchronizing: do what takes no sleep. Unless that finishes it, ``run`` follows."""
+        return False
 
     def accept(self, engine: Engine) -> None:
         """Called once the task is sure of its place in the queue, in queue order."""

@@ -235,6 +235,80 @@ CASES = {
         s.wait(mine); s.synchronize(); emu.barrier()
     """, "thread 'feeder'", options=("--notify-timeout", 3)),
     "job_timeout": Case(4, "slow-rank", [0], late("time.sleep(1000)"), "--timeout 4 s", 124, ("--timeout", 4)),
+    "late_for_a_communicator": Case(4, "slow-rank", [2], """
+        if BUG: os.environ["HCCL_CONNECT_TIMEOUT"] = "1"
+        if BUG and rank == 2: time.sleep(1000)  # HERE
+        emu.world()  # HERE
+    """, r"\(EI0015\).*arrived: ranks 0, 1, 3; not arrived: rank 2.*HCCL_CONNECT_TIMEOUT"),
+    "late_with_root_info": Case(3, "slow-rank", [0], """
+        info = emu.exchange(emu.Communicator.root_info())[0]
+        if BUG: os.environ["HCCL_CONNECT_TIMEOUT"] = "1"
+        if BUG and rank == 0: time.sleep(1000)  # HERE
+        emu.Communicator.from_root_info(info, rank, size)  # HERE
+    """, "EI0015"),
+    "late_for_a_collective": Case(4, "slow-rank", [3], """
+        comm, x = emu.world(exec_timeout=1 if BUG else 80), dev.zeros(8)
+        if BUG and rank == 3: time.sleep(1000)  # HERE
+        for _ in range(9): comm.all_reduce(x, x)  # HERE
+        dev.synchronize()
+    """, "not there yet: rank 3.*HCCL_EXEC_TIMEOUT"),
+    "one_collective_short": Case(8, "rank-exited", [5], """
+        comm, x = emu.world(algorithm="ring"), dev.zeros(8)
+        for _ in range(3 - (BUG and rank == 5)): comm.all_reduce(x, x)  # HERE
+        comm.destroy()
+    """, "all_reduce, call 3 on communicator 'world'.*destroyed on rank 5"),
+    "collective_skipped": Case(64, "deadlock", [9], """
+        comm, x = emu.world(), dev.zeros(8)
+        for step in range(20):
+            if not (BUG and rank == 9 and step == 19): comm.all_reduce(x, x)  # HERE
+            dev.synchronize()
+        emu.barrier()  # HERE
+    """, "rank 9 is blocked and did not make that call"),
+    "other_collective_after_a_warm_up": Case(4, "collective-mismatch", [1], """
+        comm, x, y = emu.world(), dev.zeros(8), dev.zeros(8)
+        for _ in range(9): comm.all_reduce(x, y); dev.synchronize()
+        if BUG and rank == 1: comm.all_gather(x[:2], y)  # HERE
+        else: comm.all_to_all(x, y)  # HERE
+        dev.synchronize()
+    """, r"call 10 .* all_gather on rank 1, but all_to_all on ranks 0, 2, 3.*call 9, all_reduce at prog.py:16"),
+    "counts_differ_in_a_tie": Case(2, "collective-mismatch", [0, 1], """
+        comm, x = emu.world(algorithm="ring"), dev.zeros(1024)
+        for part in (x, x[:1000] if BUG and rank else x): comm.all_reduce(part, part)  # HERE
+        dev.synchronize()
+    """, r"count is 1024 on rank 0, but 1000 on rank 1 \(EI0005\).*only\s+the\s+first\s+call"),
+    "roots_differ_in_a_sub_communicator": Case(5, "collective-mismatch", [3], """
+        comm = emu.world()
+        if rank > 1: comm.split([4, 3, 2]).broadcast(dev.zeros(4), root=int(BUG and rank == 3))  # HERE
+    """, "root is 1 on rank 3, but 0 on ranks 2, 4"),
+    "ops_differ": Case(3, "collective-mismatch", [0], "x = dev.zeros(4); emu.world().all_reduce(x, x, 'max' if BUG and not rank else 'sum')  # HERE", "op is max"),
+    "dtypes_differ": Case(3, "collective-mismatch", [2], "emu.world().broadcast(dev.zeros(4, 'i4' if BUG and rank == 2 else 'f4'))  # HERE", "dtype is int32"),
+    "v_counts_differ": Case(3, "collective-mismatch", [1], """
+        emu.world().all_gather_v(dev.zeros(2), dev.zeros(9), [2, 2, 2 + (BUG and rank == 1)])  # HERE
+    """, r"counts\[2\] is 3 on rank 1"),
+    "pairwise_counts_differ": Case(3, "collective-mismatch", [0, 2], """
+        emu.world().all_to_all_v(dev.zeros(9), dev.zeros(9), [1, 1, 1 + (BUG and rank == 0)], [1, 1, 1])  # HERE
+    """, r"rank 0 has send_counts\[2\] = 2, but rank 2 has recv_counts\[0\] = 1"),
+    "send_and_recv_differ": Case(2, "collective-mismatch", [0, 1], """
+        comm = emu.world()
+        if rank: comm.send(dev.zeros(4), 0)  # HERE
+        else: comm.recv(dev.zeros(4 + BUG), 1)  # HERE
+    """, "rank 1 sends 4 float32, but rank 0 receives 5 float32"),
+    "both_send_first": Case(2, "deadlock", [0, 1], """
+        comm, x, y = emu.world(), dev.zeros(4), dev.zeros(4)
+        if rank and not BUG: comm.recv(y, 1 - rank)
+        comm.send(x, 1 - rank)  # HERE
+        if BUG or not rank: comm.recv(y, 1 - rank)  # HERE
+    """, r"queued behind it: recv from rank 1.*batch_send_recv"),
+    "communicators_in_opposite_orders": Case(3, "deadlock", [1, 2], """
+        world, x = emu.world(), dev.zeros(4)
+        if rank:
+            a, b = world.split([1, 2], name="A"), world.split([1, 2], name="B")
+            for comm in (b, a) if BUG and rank == 2 else (a, b): comm.all_reduce(x, x)  # HERE
+    """, r"'A' has ranks 1, 2.*'B' has ranks 1, 2.*same\s+order"),
+    "two_ranks_on_one_device": Case(3, "rank-failed", [0, 1, 2], """
+        emu.device(0 if BUG and rank == 2 else rank)
+        emu.world()  # HERE
+    """, r"rank 0 +pid \d+ .* device 0 +<- clash\n +rank 1 +pid \d+ .* device 1\n +rank 2 .* device 0 +<- clash", 1),
     "reused_without_acknowledgement": Case(2, "lost-signal", [0], """
         for round in range(2):
             if rank == 0:

@@ -91,7 +91,7 @@ def test_work_is_shared_out_rightly_for_large_data_and_many_ranks():
     size = emu.world_size()
     for number, operation in enumerate(OPERATIONS if size == 8 else OPERATIONS[:7:3]):
         count = (500_003 if number < 3 else 60_001) if size == 8 else 3
-        perform(emu.world(), Case(operation, size, "int32", "sum", 5, count, number < 6, number))
+        perform(emu.world(), Case(operation, size, "int32", "sum", 5, count, operation in OPERATIONS[:6], number))
 
 
 def test_all_ranks_get_the_same_bits_run_after_run():
@@ -197,9 +197,9 @@ def test_each_chip_reduces_its_own_types(soc, reducible):
             return False
         return True
 
-    assert emu.run(lambda: " ".join(filter(accepted, ["?", "i1", "u1", "i2", "i4", "i8", "u8", "f2", "f4", "f8", "bf16"])), soc=soc) == [
-        reducible
-    ]
+    assert emu.run(
+        lambda: " ".join(filter(accepted, ["?", "i1", "u1", "i2", "i4", "i8", "u8", "f2", "f4", "f8", "bf16"])), soc=soc
+    ) == [reducible]
 
 
 @pytest.mark.ranks(2)

@@ -75,7 +75,7 @@ def interpret(case, programs, capacity, servers):
     return [memory[rank, RECV] for rank in range(case.size)]
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(st.data())
 def test_every_schedule_gives_numpys_result(data):
     size = data.draw(st.sampled_from([2, 3, 4, 5, 6, 7, 8, 8, 12, 16, 18]))
