@@ -6,6 +6,7 @@ import argparse
 import itertools
 import json
 import os
+import signal
 
 from emu.cli.options import add_topology_options, checked, topology_settings
 from emu.diagnose.findings import name_ranks
@@ -30,6 +31,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     options.rank_table = options.table or options.rank_table
     settings = Settings.from_environment(os.environ, **topology_settings(options))
     default = None if settings.rank_table else 8 * (settings.servers or settings.pods or 1)

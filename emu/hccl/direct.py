@@ -5,6 +5,7 @@ Reductions go in rank order, whoever does the work, so the result is the same fo
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ from emu.hccl.calls import Call
 from emu.memory.reduce import Array
 
 BLOCK_BYTES = 256 << 10  # a block of the result stays in the cache while every source is added to it
-_BYTES_PER_WORKER = 1 << 20  # below this, waking another member costs more than it saves
+# Waking a member must cost less than it saves. More members than cores only even out the load, which saves less.
+_BYTES_PER_CORE, _BYTES_PER_WORKER = 1 << 20, 16 << 20
+_CORES = os.cpu_count() or 1  # unlike the affinity, the same in every member
 # Each worker maps every member's memory. Past this size only a few work, so that mappings grow linearly.
 _ALL_WORK_UP_TO, _FEW_WORKERS = 64, 16
 
@@ -32,7 +35,8 @@ class Move(NamedTuple):
 def workers_for(calls: Sequence[Call]) -> int:
     """How many members share the work; 0 if the last to arrive should do it all."""
     size = len(calls)
-    wanted = sum(call.send[-1] + call.recv[-1] for call in calls) // _BYTES_PER_WORKER
+    nbytes = sum(call.send[-1] + call.recv[-1] for call in calls)
+    wanted = max(min(nbytes // _BYTES_PER_CORE, _CORES), nbytes // _BYTES_PER_WORKER)
     if calls[0].operation == "barrier" or (wanted <= 1 and size <= _ALL_WORK_UP_TO):
         return 0
     return max(1, min(wanted, size if size <= _ALL_WORK_UP_TO else _FEW_WORKERS))
@@ -102,8 +106,8 @@ class Plan:
         with np.errstate(all="ignore"):
             for result, sources, copies in self._blocks:
                 if ufunc and sources:
-                    ufunc(sources[0], sources[1], result)
+                    ufunc(sources[0], sources[1], out=result)
                     for source in sources[2:]:
-                        ufunc(result, source, result)
+                        ufunc(result, source, out=result)
                 for target in copies:
                     target[...] = result

@@ -78,7 +78,7 @@ class _Reader:
         if version not in VERSIONS:
             self._bad("$.version", table.get("version"), " or ".join(VERSIONS))
             version = "2.0" if "rank_list" in table else "1.0"
-        if table.get("status", "completed" if version == "2.0" else None) != "completed":
+        if str(table.get("status", "completed" if version == "2.0" else "")).strip().lower() != "completed":
             self._bad("$.status", table.get("status"), '"completed"')
         pods: dict[str, str] = {}
         if version == "2.0":
@@ -132,8 +132,11 @@ class _Reader:
     def _read_ranks(self, table: Json) -> None:
         ranks = list(self._objects(table, "$", "rank_list"))
         self._check_count(table, "rank_count", len(ranks), required=True)
+        repeats = len({str(rank.get("device_id")) for _, rank in ranks}) < len(
+            {str(rank.get("local_id")) for _, rank in ranks}
+        )
         for path, rank in ranks:
-            self._number(rank, path, "local_id", 0, 64)
+            local = self._number(rank, path, "local_id", 0, 64)
             instances = {}
             for at, level in self._objects(rank, path, "level_list"):
                 layer = self._number(level, at, "net_layer", 0, 7)
@@ -148,13 +151,17 @@ class _Reader:
                         self._address(address, where, "addr", is_device=False)
             if instances and 0 not in instances:
                 self._bad(f"{path}.level_list", sorted(map(str, instances)), "a level with net_layer 0")
-            self._paths.setdefault(instances.get(0, ""), path)
-            self._place(rank, path, instances.get(0, ""))
+            # A layer-0 instance can be a rack of several servers, in which device ids repeat and local ids do not.
+            instance = instances.get(0, "")
+            self._unique(("local", instance, local), f"{path}.local_id", local)
+            self._paths.setdefault(instance, path)
+            self._place(rank, path, instance, as_device=local if repeats else None)
 
-    def _place(self, entry: Json, path: str, server: str) -> None:
+    def _place(self, entry: Json, path: str, server: str, as_device: int | None = None) -> None:
         self._count += 1
         rank = self._number(entry, path, "rank_id", 0, MAX_RANKS - 1)
         device = self._number(entry, path, "device_id", 0, DEVICES_PER_SERVER - 1)
+        device = device if as_device is None or as_device == DEVICES_PER_SERVER else as_device
         for key in ("device_port", "host_port", "backup_device_port"):
             self._number(entry, path, key, 1, 65535, required=False)
         self._unique(("device", self._paths.get(server), device), f"{path}.device_id", device)

@@ -28,7 +28,7 @@ from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
 _STALL_NS = 100_000_000
 # Waking the worker, and being woken by it, costs more than a small collective. So while a program synchronizes right
 # after each, the worker is not woken for them. It dozes instead, and picks up within a nap whatever nobody hurried.
-_DOZE_FOR_NS, _NAP = 50_000_000, 0.004
+_DOZE_FOR_NS, _NAP = 50_000_000, 0.01
 _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
 
 
@@ -114,7 +114,7 @@ class Engine(Worker):
         if self.member.thread.actor is self.actor and not self.closed:
             raise EmuError(f"a task of {self} cannot wait for its own stream")
         count = self.counts[ENQUEUED]
-        if self._last_can_hurry and timeout == math.inf:
+        if self._last_can_hurry and self._tasks and timeout == math.inf:
             self._doze_until = monotonic_ns() + _DOZE_FOR_NS
             self._hurry(count)
         if not self.closed and self.counts[DONE] < count:
