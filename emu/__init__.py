@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from emu.memory.buffer import Buffer
     from emu.notify.event import Event
     from emu.notify.notify import Notify
-    from emu.runtime.api import barrier, device, exchange, inject, rank, world_size
+    from emu.runtime.api import barrier, device, exchange, happens_after, happens_before, inject, rank, world_size
     from emu.runtime.device import Device
     from emu.stream.rdma import QueuePair, WorkRequest
     from emu.stream.stream import Stream
@@ -34,6 +34,8 @@ __all__ = [
     "barrier",
     "device",
     "exchange",
+    "happens_after",
+    "happens_before",
     "inject",
     "rank",
     "run",
@@ -47,7 +49,16 @@ _HOMES = {
     "emu.memory.buffer": ("Buffer",),
     "emu.notify.event": ("Event",),
     "emu.notify.notify": ("Notify",),
-    "emu.runtime.api": ("barrier", "device", "exchange", "inject", "rank", "world_size"),
+    "emu.runtime.api": (
+        "barrier",
+        "device",
+        "exchange",
+        "happens_after",
+        "happens_before",
+        "inject",
+        "rank",
+        "world_size",
+    ),
     "emu.runtime.device": ("Device",),
     "emu.stream.rdma": ("QueuePair", "WorkRequest"),
     "emu.stream.stream": ("Stream",),

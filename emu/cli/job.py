@@ -41,6 +41,7 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
         " : ".join(shlex.join(section.command) for section in sections),
         options.timeout,
         debug_rank=options.debug_rank,
+        check=options.check,
         trace=options.trace is not None,
     )
     terminal = Terminal(

@@ -99,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="hold tasks back by a seeded schedule, to expose missing waits",
     )
+    add("--check", action="store_true", help="look for races, use after free, uninitialized reads and leaks")
     add("--fault", action="append", default=[], metavar="SPEC", help="inject a fault, such as kill:rank=1,nth=5")
     add("--trace", metavar="FILE", help="write every task as a Chrome trace, for Perfetto")
     add("--debug-rank", type=int, metavar="N", help="give rank N the terminal, for pdb, and suspend timeouts")

@@ -19,6 +19,7 @@ from emu.ipc.semaphore import Semaphore
 from emu.job import roster
 from emu.job.board import Limit, WaitKind
 from emu.job.job import seat_of
+from emu.job.journal import ENDED, MADE
 from emu.job.roster import BROKEN_BY, Roster
 from emu.job.texts import TextReader
 from emu.job.topology import Seat, Topology
@@ -45,6 +46,9 @@ class Group:
         self.explain_mismatch: Callable[[], Finding | None] = lambda: None
         self.arena = functools.lru_cache(maxsize=4096)(_open_arena)
         self._connected = False
+        self.ident = roster.ident_of(self.roster.uid, index)
+        if member.journal:  # to the checker it is memory: a byte for collectives, and one for each peer and direction
+            member.journal.add(MADE, 0, "communicator", self.ident, name, device.id, 0, 1 + 2 * size)
 
     def introduce(self, members: Sequence[tuple[int, Seat]] | None) -> None:
         """Say how large the communicator is and, if known, the process and seat of each member."""
@@ -190,6 +194,8 @@ class Group:
                 raise EmuError(message, HcclCode.REMOTE)
 
     def leave(self) -> None:
+        if self.member.journal:
+            self.member.journal.add(ENDED, "communicator", self.ident)
         with contextlib.suppress(EmuError), self.member.holding(self.lot):
             self.row[roster.STATE] = roster.DESTROYED
 

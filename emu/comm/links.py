@@ -11,6 +11,8 @@ import numpy as np
 from emu.comm.group import Group
 from emu.ipc import files
 from emu.ipc.segment import PAGE
+from emu.job import roster
+from emu.job.journal import ENDED, MADE
 from emu.memory.arena import Arena, OwnArena
 from emu.memory.buffer import Buffer
 from emu.memory.region import Region
@@ -28,6 +30,15 @@ class Links:
         device, self._half = group.device, group.config.buffer_bytes
         self._arena = OwnArena(group.member.new_uid(), 2 * self._half)
         self._backed = [0, 0]
+        if journal := group.member.journal:
+            facts = (
+                roster.ident_of(self._arena.uid),
+                f"HCCL_BUFFSIZE of {group.name}",
+                device.id,
+                PAGE,
+                2 * self._half,
+            )
+            journal.add(MADE, group.member.texts.caller(), "stage", *facts)
         self._peers: dict[int, tuple[Arena, dict[str, str]]] = {}
         self._opened: dict[Link, Notify] = {}
         self.incoming: dict[Link, Notify] = {}
@@ -71,6 +82,7 @@ class Links:
         group = self._group
         arena = self._arena if index == group.index else self._peer(index)[0]
         region = Region(group.place, arena, PAGE + half * self._half, self._half, f"{group.name} of rank {index}")
+        region.ident = roster.ident_of(arena.uid)
         return Buffer(region, region.offset, self._half, dtype)
 
     def back(self, half: int, nbytes: int) -> None:
@@ -86,6 +98,8 @@ class Links:
                 signal.destroy()
         for notify in self.incoming.values():
             notify.destroy()
+        if journal := self._group.member.journal:
+            journal.add(ENDED, "stage", roster.ident_of(self._arena.uid))
         self._arena.segment.release(PAGE, 2 * self._half)
         self._arena.segment.unlink()
         files.unlink(self._file(self._group.index))

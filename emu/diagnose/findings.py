@@ -11,7 +11,20 @@ from typing import Any
 from emu.diagnose.snapshot import Frame
 
 REPORT_VERSION = 1
-KINDS = ("rank-failed", "rank-exited", "deadlock", "slow-rank", "collective-mismatch", "lost-signal", "unfired-fault")
+KINDS = (
+    "rank-failed",
+    "rank-exited",
+    "deadlock",
+    "slow-rank",
+    "collective-mismatch",
+    "lost-signal",
+    "race",
+    "use-after-free",
+    "uninitialized-read",
+    "leak",
+    "incomplete-check",
+    "unfired-fault",
+)
 NOTIFY_TIMEOUT_CODE = "EI0002"
 
 

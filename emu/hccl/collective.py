@@ -20,6 +20,7 @@ from emu.hccl.order import Order
 from emu.hccl.rules import DTYPES, NO_OP, UFUNCS
 from emu.hccl.staged import Staged
 from emu.job import roster
+from emu.job.journal import ACCESS, ACQUIRE, READ, RECENT, RELEASE, WRITE, Journal
 from emu.job.roster import CALL_BYTES
 from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer
@@ -143,7 +144,7 @@ class _Collective(Task):
     ) -> None:  # fmt: skip
         self._owner, self._gate, self._operation, self._record, self._vectors = owner, gate, operation, record, vectors
         self._buffers = [each for each in (send, recv) if each is not None]
-        self._moves = moves
+        self._send, self._recv, self._moves = send, recv, moves
         self.name, self.ident = gate.name, gate.ident
         self.nbytes = self._buffers[0]._array.nbytes if self._buffers else 0
 
@@ -177,6 +178,42 @@ class _Collective(Task):
 
     def discard(self) -> None:
         self._owner.group.abandon()
+
+    def before(self, journal: Journal) -> None:
+        self._note_accesses(journal)
+        for key in self._flow()[0]:
+            journal.add(RELEASE, key, RECENT)
+
+    def after(self, journal: Journal) -> None:
+        for key in self._flow()[1]:
+            journal.add(ACQUIRE, key, RECENT)
+        self._note_accesses(journal)
+
+    def _note_accesses(self, journal: Journal) -> None:
+        """At both ends of the call, since the buffers are in use all through it."""
+        vectors, ranges = self._vectors, [(self._owner.group.ident, 0, 0, 1, WRITE)]
+        for buffer, mode, side, is_blocked in (
+            (self._send, READ, 0, self._operation != "all_gather_v"),
+            (self._recv, WRITE, 2, self._operation != "reduce_scatter_v"),
+        ):
+            if buffer is not None:
+                spans = (
+                    zip(vectors[side], vectors[side + 1], strict=True) if vectors and is_blocked else [(buffer.size, 0)]
+                )
+                ranges += [buffer[start : start + count]._range(mode) for count, start in spans]
+        journal.add(ACCESS, self.site, self._operation, ranges)
+
+    def _flow(self) -> tuple[list[object], list[object]]:
+        """The keys to release and to acquire: a rank comes after those whose data it gets, and no others."""
+        call, me, vectors = self.ident, self._owner.group.index, self._vectors
+        root = RECORD.unpack(self._record)[3]
+        if vectors and self._operation != "reduce_scatter_v":
+            return [(call, me)], [(call, each) for each, count in enumerate(vectors.recv_counts) if count]
+        if self._operation in ("broadcast", "scatter"):
+            return [call] * (me == root), [call]
+        return [call], [call] * (
+            me == root if self._operation == "reduce" else not vectors or bool(vectors.send_counts[me])
+        )
 
     def publish(self) -> None:
         self._owner.slot[:] = self._record

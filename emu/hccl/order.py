@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from emu.job.board import ENQUEUED, WaitKind
+from emu.job.journal import Journal
 from emu.job.tasklog import TaskType
 from emu.stream.engine import Engine, Progress
 from emu.stream.tasks import Task
@@ -18,7 +19,7 @@ class Order:
     def follow(self, engine: Engine, site: int) -> None:
         """Before a call: have ``engine`` wait for the previous one, if another stream has that."""
         previous = self._engine
-        if previous is not engine and previous is not None and not previous.is_drained:
+        if previous is not engine and previous is not None and (engine.member.journal or not previous.is_drained):
             engine.push(_After(Progress(previous, WaitKind.ORDER, self._count, site, math.inf)), site)
 
     def mark(self, engine: Engine) -> None:
@@ -29,6 +30,8 @@ class Order:
         """Block until the last call is done."""
         if self._engine and not self._engine.is_drained:
             self._engine.member.block(Progress(self._engine, WaitKind.STREAM, self._count, site, math.inf))
+        if self._engine:
+            self._engine.note_done()
 
 
 class _After(Task):
@@ -39,3 +42,7 @@ class _After(Task):
 
     def run(self, engine: Engine) -> None:
         engine.member.block(self._progress)
+
+    def after(self, journal: Journal) -> None:
+        with journal.inner():  # hardware gives the program no such order
+            self._progress._engine.note_done()

@@ -15,6 +15,7 @@ from emu.hccl.calls import Call
 from emu.hccl.lowering import RECV, SEND, SPARE, Copy, Instruction, Signal
 from emu.hccl.rules import NO_OP, UFUNCS
 from emu.job.board import Limit
+from emu.job.journal import Journal
 from emu.job.roster import BROKEN_BY
 from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer
@@ -132,15 +133,30 @@ class Staged:
             record = NotifyRecord(notify, site, group.timeout, Limit.EXEC)
             record.recorder = engine.recorder
             task = tasks.Blocking(TaskType.NOTIFY_RECORD, record)
-        return task if is_local else _Guarded(group, task, signal.lane)
+        return _Inner(task) if is_local else _Guarded(group, task, signal.lane)
 
     def destroy(self) -> None:
         if self._links:
             self._links.destroy()
 
 
-class _Guarded(tasks.Wrapper):
-    """A task of a schedule. Its failure breaks the communicator, and once that is broken it moves nothing."""
+class _Inner(tasks.Wrapper):
+    """A task of a schedule. It is checked apart from the program, to which it promises no order."""
+
+    def run(self, engine: Engine) -> int | None:
+        return self.task.run(engine)
+
+    def before(self, journal: Journal) -> None:
+        with journal.inner():
+            self.task.before(journal)
+
+    def after(self, journal: Journal) -> None:
+        with journal.inner():
+            self.task.after(journal)
+
+
+class _Guarded(_Inner):
+    """Its failure breaks the communicator, and once that is broken it moves nothing."""
 
     def __init__(self, group: Group, task: tasks.Task, lane: int) -> None:
         super().__init__(task)

@@ -20,6 +20,7 @@ from emu.hccl.rules import DTYPES
 from emu.ipc.parking import Sleeper, wake
 from emu.job import roster
 from emu.job.board import WaitKind
+from emu.job.journal import ACCESS, ACQUIRE, ONCE, READ, RELEASE, WRITE, Journal
 from emu.job.roster import BROKEN_BY, PROGRESS
 from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer
@@ -61,6 +62,7 @@ class _Batch(Task):
     """Items for one peer and direction go in order; all others independently."""
 
     moves_data = True
+    _keys: list[tuple[bool, tuple[int, int]]]  # under --check: for each item, whether it sends, and its key
 
     def __init__(self, group: Group, items: Sequence[Item]) -> None:
         self._group = group
@@ -68,6 +70,7 @@ class _Batch(Task):
         for item in items:
             self.queues.setdefault((item.sends, item.peer), collections.deque()).append(item)
         self._mailboxes = {key: group.roster.mailbox(*self._route(*key)) for key in self.queues}
+        self._items = items
         self._posted: dict[tuple[bool, int], int] = {}
         self.nbytes = sum(item.buffer.nbytes for item in items)
         self.type = TaskType.BATCH_SEND_RECV
@@ -97,6 +100,28 @@ class _Batch(Task):
 
     def discard(self) -> None:
         self._group.abandon()
+
+    def before(self, journal: Journal) -> None:
+        self._note_accesses(journal)
+        self._keys = []
+        for (sends, peer), queue in self.queues.items():
+            first = _side(self._mailboxes[sends, peer], sends)[_POSTED]
+            route = self._ident(sends, peer, of_sender=True)
+            self._keys += [(sends, (route, first + index)) for index in range(len(queue))]
+        for key in (key for sends, key in self._keys if sends):
+            journal.add(RELEASE, key, ONCE)
+
+    def after(self, journal: Journal) -> None:
+        for key in (key for sends, key in self._keys if not sends):
+            journal.add(ACQUIRE, key, ONCE)
+        self._note_accesses(journal)
+
+    def _note_accesses(self, journal: Journal) -> None:
+        ranges = [item.buffer._range(READ if item.sends else WRITE) for item in self._items]
+        ranges += [
+            (self._group.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE) for sends, peer in self._mailboxes
+        ]
+        journal.add(ACCESS, self.site, self.type.name.lower(), ranges)
 
     def post(self, stream: int) -> list[tuple[bool, int]]:
         """With the lot locked: drop what is done, and post what is next. Returns those whose other side was there."""

@@ -12,6 +12,7 @@ from emu.ipc import files
 from emu.ipc.parking import Sleeper
 from emu.job.board import WaitKind
 from emu.job.job import Row, Shared
+from emu.job.journal import ACQUIRE, RECENT, RELEASE
 from emu.job.keys import mark_sent_in_job
 from emu.job.member import Member
 from emu.job.waits import ParkedWait
@@ -52,7 +53,12 @@ class Exchange:
         try:
             wait = _Round(member, payload)
             wait.lot, wait.timeout, wait.site = self._lot, timeout, member.texts.caller()
+            key = ("round", member.job.words[Shared.ROUNDS] + 1)  # it cannot end without us
+            if member.journal:
+                member.journal.add(RELEASE, key, RECENT)
             member.block(wait)
+            if member.journal:
+                member.journal.add(ACQUIRE, key, RECENT)
             data = memoryview(files.read(_round_file(member, wait.number)))
         finally:
             self._busy.release()

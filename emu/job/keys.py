@@ -16,6 +16,7 @@ from emu.ipc import namespace
 from emu.ipc.names import DEVICE_MEMORY, EVENT, NOTIFY, MissingName, Uid
 from emu.ipc.segment import Segment
 from emu.job.job import Row, seat_of
+from emu.job.journal import ACQUIRE, KEPT, RELEASE
 from emu.job.member import Member
 from emu.job.settings import MAX_RANKS
 
@@ -36,6 +37,7 @@ class Grant:
 
     def __init__(self, member: Member, kind: str, record: bytes, allow: Iterable[int] | None) -> None:
         pids = _checked(allow)
+        self._journal = member.journal
         self.uid = member.new_uid()
         self.key = f"{self.uid}-{kind}"
         size = 4 * (_PIDS + (0 if pids is None else MAX_RANKS) + 1)
@@ -58,6 +60,8 @@ class Grant:
                 raise EmuError(f"a key can allow at most {MAX_RANKS} pids", Code.MEMORY_ALLOCATION)
             for at, pid in enumerate(added, _PIDS + len(known)):
                 self._cells[at] = pid
+        if self._journal:
+            self._journal.add(RELEASE, self.key, KEPT)
         return self.key
 
     def revoke(self) -> None:
@@ -97,6 +101,8 @@ def open_key(member: Member, kind: str, key: str | bytes) -> Segment:
         )
     if ours and uid.rank != member.rank:
         cells[_IN_JOB] = 1
+    if ours and member.journal:
+        member.journal.add(ACQUIRE, match[0], KEPT)
     return segment
 
 

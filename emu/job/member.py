@@ -19,6 +19,7 @@ from emu.ipc.names import UidSource
 from emu.job.board import Actor, Board
 from emu.job.faults import ArmedFaults
 from emu.job.job import Job, Row, Shared, State
+from emu.job.journal import Journal
 from emu.job.notes import add_note
 from emu.job.texts import TextWriter
 from emu.job.waits import LockWait, Wait
@@ -79,6 +80,7 @@ class Member:
         self.judge: Judge = _NoJudge()
         self.faults = ArmedFaults(rank, lambda spec: add_note(job, "fault-fired", spec=spec, rank=rank))
         self.interpose: Callable[[Any, Any], Any] | None = None  # given each task and its stream, returns a task
+        self.journal = Journal(job.settings.journal, rank) if job.settings.journal else None
         self.thread = _ThreadState()
         self.stream_ids = itertools.count()
         self.task_ids = itertools.count()
@@ -163,6 +165,8 @@ class Member:
         """Stop being the rank. Mappings stay valid, here and in importers."""
         if not self.refusal:
             self.refusal = f"rank {self.rank} has left its job"
+            if self.journal:
+                self.journal.end()
             self.row[Row.LEFT_AT] = time.monotonic_ns()
             self.row[Row.STATE] = State.FAILED if failed else State.LEFT
             if not self.job.launcher_pid:  # nobody else would end them, and they keep the process alive

@@ -98,6 +98,7 @@ class Settings:
     pods: int | None = None
     rank_table: str | None = None
     timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
+    journal: str = ""  # the file that takes the ranks' journals, if the job is being checked
     spill: str = ""  # the file that keeps what the task logs overwrite
 
     @classmethod

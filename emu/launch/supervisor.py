@@ -23,6 +23,8 @@ from emu.launch.children import Children
 from emu.launch.output import Output
 from emu.launch.programs import Program
 from emu.launch.reports import gather_tracks
+from emu.runtime.checking import check
+from emu.runtime.stacks import ask_for_stacks
 from emu.runtime.watch import Verdict, Watcher
 
 FOUND_ERROR, TIMED_OUT = 3, 124
@@ -38,6 +40,7 @@ class Plan:
     timeout_name: str = "--timeout"
     debug_rank: int | None = None
     trace: bool = False
+    check: bool = False
 
 
 @dataclass
@@ -61,12 +64,28 @@ def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = la
         if plan.trace:
             spill = stack.enter_context(tempfile.TemporaryFile())  # has no name, so it cannot be left behind
             settings = dataclasses.replace(settings, spill=f"/proc/{os.getpid()}/fd/{spill.fileno()}")
+        if plan.check:
+            journals = stack.enter_context(tempfile.TemporaryFile())
+            settings = dataclasses.replace(settings, journal=f"/proc/{os.getpid()}/fd/{journals.fileno()}")
         job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)
         stack.callback(job.space.leave)
         outcome = _Supervisor(plan, job, output, announce).run()
+        if plan.check:
+            _add_check(outcome, check(job, journals, ended_well=outcome.status == 0))
         if plan.trace:
             outcome.tracks = gather_tracks(job, spill)
         return outcome
+
+
+def _add_check(outcome: Outcome, found: list[Finding]) -> None:
+    """A memory error comes first, since a failure or a hang may be its effect. Under --check, warnings count too."""
+    errors = [finding for finding in found if finding.severity == "error"]
+    superseded = {"lost-signal"} & {finding.kind for finding in found}
+    others = [finding for finding in outcome.findings if finding.kind not in superseded]
+    outcome.findings = [*errors, *others, *(finding for finding in found if finding not in errors)]
+    failed = any(finding.kind == "rank-failed" for finding in others)
+    if (outcome.findings and outcome.status == 0) or (errors and failed):
+        outcome.status = FOUND_ERROR
 
 
 class _Supervisor:
@@ -94,6 +113,8 @@ class _Supervisor:
                     environment["PYTHONBREAKPOINT"] = "0"
                 job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environment)
             outcome = self._follow(self._deadline)
+            if plan.check and children.running:
+                ask_for_stacks(job, self._nap)  # which has them write their journals out
         if outcome.status == 0 and (error := children.output_error):  # of the last lines, perhaps
             outcome.status, outcome.remark = _output_failure(error)
         return outcome

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from emu.errors import Code, EmuError
+from emu.job.journal import ACCESS, READ, WRITE
 from emu.job.place import Handle, Place
 from emu.memory.dtypes import as_dtype
 from emu.memory.heap import Heap
@@ -71,7 +72,7 @@ class Buffer(Handle):
 
     def numpy(self) -> Array:
         """A copy of the contents, now. It waits for no stream."""
-        return self._use().copy()
+        return self._touch(READ, "numpy()").copy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         raise TypeError("a Buffer is in device memory; numpy() copies it to the host")
@@ -81,7 +82,8 @@ class Buffer(Handle):
         values = host_values(array, self.dtype)
         if values.size != self.size:
             raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
-        self._use()[...] = _converted(values, self.dtype)
+        values = _converted(values, self.dtype)
+        self._touch(WRITE, "a write from the host")[...] = values
 
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open this range. With ``allow``, only those pids may."""
@@ -96,6 +98,17 @@ class Buffer(Handle):
     def _use(self) -> Array:
         self._region.check()
         return self._array
+
+    def _touch(self, mode: int, what: str) -> Array:
+        """``_use``, by host code."""
+        array, member = self._use(), self._region.place.member
+        if member.journal:
+            member.journal.add(ACCESS, member.texts.caller(), what, (self._range(mode),))
+        return array
+
+    def _range(self, mode: int) -> tuple[int, int, int, int, int]:
+        """As the journal has it."""
+        return self._region.ident, self._region.handle, self._offset, self._offset + self._array.nbytes, mode
 
     def __repr__(self) -> str:
         return f"<buffer{f' {self.name!r}' if self.name else ''} of {self.size} {self.dtype}>"

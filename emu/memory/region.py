@@ -8,16 +8,18 @@ from collections.abc import Iterable
 from emu.errors import Code, EmuError
 from emu.ipc.names import MissingName, Uid, c_string
 from emu.job.faults import ALLOCATION
+from emu.job.journal import ACCESS, ENDED, FREE, MADE, READ
 from emu.job.keys import Grant, open_key, withdrawn
 from emu.job.place import MAX_NAME_BYTES, Place
 from emu.memory.arena import Arena
 from emu.memory.heap import Heap
 
+POISON = 0xFF  # fresh memory under --check: NaN as a float, -1 as an integer
 MAX_EXPORTS = 1000  # of one allocation, as in the stub
 
 # rt_name_map_stub_t (real name, mapped name, size, valid flag, offset) with size and offset widened to 64 bits;
-# then the owner's device, the dtype and the buffer's name.
-_NAME_MAP = struct.Struct(f"<106s106s4xQi4xQI32s{MAX_NAME_BYTES}s")
+# then the owner's device, the allocation's ident, the dtype and the buffer's name.
+_NAME_MAP = struct.Struct(f"<106s106s4xQi4xQIQ32s{MAX_NAME_BYTES}s")
 _MAPPED_NAME_AT = 106
 _VALID_FLAG_AT = 224
 
@@ -33,18 +35,29 @@ class Region:
         self.name = name
         self.owner = (place.member.job.id, place.member.rank, place.device)
         self.freed_at: int | None = None  # the site of free()
+        self.ident = self.handle = 0  # for the journal: of the allocation, and of this import of it
 
     def check(self) -> None:
         """Refuse memory that is no longer ours to touch."""
         member = self.place.member
         member.check()
         if self.freed_at is not None:
+            self._note_stale_use()
             line = member.texts.line(self.freed_at)
             raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", Code.INVALID_HANDLE)
 
     def free(self) -> None:
         Region.check(self)  # an import can be closed even after its exporter has freed it
         self.freed_at = self.place.member.texts.caller()
+        if journal := self.place.member.journal:
+            journal.add(FREE, self.freed_at, self.ident, self.handle)
+
+    def _note_stale_use(self) -> None:
+        """A task has noted its accesses already; a refused call has not."""
+        member = self.place.member
+        if member.journal and member.thread.actor is None:
+            whole = (self.ident, self.handle, self.offset, self.offset + self.nbytes, READ)
+            member.journal.add(ACCESS, member.texts.caller(), "a call that was refused", (whole,))
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         raise NotImplementedError
@@ -69,6 +82,13 @@ class Allocation(Region):
         super().__init__(heap.place, self._arena, offset, nbytes, name)
         self._grants: dict[tuple[int, int, str], Grant] = {}
         self._held = True
+        member = heap.place.member
+        if member.journal:
+            self.ident = member.new_ident()
+            self.arena.data[offset : offset + nbytes] = POISON
+            member.journal.add(
+                MADE, member.texts.caller(), "buffer", self.ident, name, heap.place.device, offset, nbytes
+            )
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         self.check()
@@ -78,7 +98,7 @@ class Allocation(Region):
             raise EmuError(f"at most {MAX_EXPORTS} ranges of one allocation can be exported", Code.MEMORY_ALLOCATION)
         real_name = self.arena.segment.name.encode()
         record = _NAME_MAP.pack(
-            real_name, b"", nbytes, 1, offset, self.place.device, dtype.encode(), self.name.encode()
+            real_name, b"", nbytes, 1, offset, self.place.device, self.ident, dtype.encode(), self.name.encode()
         )
         grant = self._grants[offset, nbytes, dtype] = Grant(self.place.member, "memory", record, allow)
         struct.pack_into("106s", grant.segment.bytes, _MAPPED_NAME_AT, grant.segment.name.encode())
@@ -98,6 +118,8 @@ class Allocation(Region):
         # Not in a forked child or after leaving the job, where the memory is still in others' use.
         if self._held and not self.place.member.refusal:
             self._held = False
+            if journal := self.place.member.journal:
+                journal.add(ENDED, "buffer", self.ident)
             self._heap.give_back(self._arena, self.offset, self.nbytes)
 
     __del__ = _give_back
@@ -108,7 +130,7 @@ class Imported(Region):
 
     def __init__(self, place: Place, key: str) -> None:
         self._name_map = open_key(place.member, "memory", key).bytes
-        real_name, _, nbytes, valid, offset, device, dtype, name = _NAME_MAP.unpack_from(self._name_map)
+        real_name, _, nbytes, valid, offset, device, ident, dtype, name = _NAME_MAP.unpack_from(self._name_map)
         uid = Uid.find(c_string(real_name))
         try:
             if not valid:
@@ -117,11 +139,13 @@ class Imported(Region):
         except MissingName:
             raise withdrawn("memory", f"rank {uid.rank}") from None
         self.owner = (uid.job, uid.rank, device)
+        self.ident, self.handle = ident, place.member.new_ident()
         self.dtype = c_string(dtype)
 
     def check(self) -> None:
         super().check()
         if not self._name_map[_VALID_FLAG_AT]:
+            self._note_stale_use()
             raise EmuError(f"{self} was freed by its exporter, rank {self.owner[1]}", Code.INVALID_HANDLE)
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:

@@ -19,6 +19,7 @@ from emu.ipc.parking import ParkingLot, Sleeper, wake
 from emu.ipc.segment import Segment
 from emu.ipc.semaphore import Semaphore
 from emu.job.board import WaitKind
+from emu.job.journal import ACQUIRE, RECENT, RELEASE, Journal
 from emu.job.keys import Grant, open_key, withdrawn
 from emu.job.place import MAX_NAME_BYTES, Handle, Place
 from emu.job.settings import check_timeout
@@ -95,6 +96,8 @@ class SharedEvent:
 
     def complete(self, ticket: Ticket, *, dropped: bool = False) -> None:
         """Release the record's waiters: with an error, if its stream ``dropped`` it."""
+        if self.member.journal:
+            self.member.journal.add(RELEASE, (self.ident, ticket.ordinal), RECENT)
         with self.member.holding(self.lot):
             lane = self.lane(ticket.lane)
             if dropped:
@@ -107,6 +110,11 @@ class SharedEvent:
                 _RECORD_STATUS.pack_into(self.segment.bytes, 0, COMPLETE)
             sleepers = self.lot.unpark(self.tag)
         wake(sleepers)
+
+    def note_seen(self, ticket: Ticket) -> None:
+        """This thread now comes after that record."""
+        if ticket.number and self.member.journal:
+            self.member.journal.add(ACQUIRE, (self.ident, ticket.ordinal), RECENT)
 
     def latest(self) -> tuple[Ticket, int, int]:
         """The latest record (number 0 if there is none), its status and when it completed."""
@@ -133,7 +141,11 @@ class Event(Handle):
 
     def query(self) -> bool:
         """Whether the latest record has run. True if there is none."""
-        return self._use().latest()[1] != PENDING
+        shared = self._use()
+        ticket, status, _ = shared.latest()
+        if status != PENDING:
+            shared.note_seen(ticket)
+        return status != PENDING
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the latest record has run."""
@@ -141,6 +153,7 @@ class Event(Handle):
         wait = EventWait(shared, shared.member.texts.caller(), check_timeout(timeout, EventWait.timeout))
         wait.code = Code.EVENT_SYNC_TIMEOUT
         shared.member.block(wait)
+        shared.note_seen(wait._ticket)
 
     def elapsed_time(self, end: Event) -> float:
         """Seconds from this event's latest record to ``end``'s."""
@@ -240,6 +253,12 @@ class EventWait(ParkedWait):
             self.semaphore = event.semaphore
         self.target = number
         return None
+
+    def before(self, journal: Journal) -> None:
+        """A wait orders nothing until it is over."""
+
+    def after(self, journal: Journal) -> None:
+        self._event.note_seen(self._ticket)
 
     def withdraw(self) -> bool:
         if self.semaphore:

@@ -9,6 +9,7 @@ from emu.errors import Code, EmuError
 from emu.ipc.names import Uid, c_string
 from emu.ipc.parking import Sleeper, wake
 from emu.job.board import Limit, WaitKind
+from emu.job.journal import ENDED, MADE, RECORD, WAIT, Journal
 from emu.job.keys import Grant, open_key, withdrawn
 from emu.job.notes import add_note
 from emu.job.place import MAX_NAME_BYTES, Handle, Place
@@ -72,6 +73,8 @@ class Notify(Handle):
             self._grant.revoke()
             self._grant = None
         wake(sleepers)
+        if journal := self._place.member.journal:
+            journal.add(ENDED, "notify", self._ident)
         self._publish_usage()
 
     def _publish_usage(self) -> None:
@@ -97,6 +100,8 @@ def create_notify(place: Place, pool: Pool, name: str) -> Notify:
         notify._facts[layout.NAME] = notify._name_id
         notify._facts[layout.SITE] = site
     notify._publish_usage()
+    if member.journal:
+        member.journal.add(MADE, site, "notify", ident, name, place.device)
     return notify
 
 
@@ -130,6 +135,14 @@ class _NotifyUse(ParkedWait):
         self.site = site
         self.timeout = timeout
         self.limit = limit
+
+    def before(self, journal: Journal) -> None:
+        if self.kind == WaitKind.NOTIFY_CLEAR:
+            journal.add(RECORD, self.site, self.ident, str(self._notify))
+
+    def after(self, journal: Journal) -> None:
+        if self.kind == WaitKind.NOTIFY:
+            journal.add(WAIT, self.ident)
 
     def _stale(self) -> EmuError:
         return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", Code.INVALID_HANDLE)

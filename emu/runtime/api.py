@@ -18,6 +18,7 @@ from emu.ipc import libc, namespace
 from emu.job.faults import FailedTask, Fault
 from emu.job.identity import identify
 from emu.job.job import Job, Row, State
+from emu.job.journal import ACQUIRE, OPTIONAL, RELEASE
 from emu.job.settings import Settings, check_timeout
 from emu.runtime.device import Device
 from emu.runtime.process import Rank
@@ -85,6 +86,18 @@ def inject(fault: str, on_failure: Callable[[FailedTask], object] | None = None)
     armed = Fault(fault, on_failure)
     current().inject(armed)
     return armed
+
+
+def happens_before(tag: object) -> None:
+    """Tell --check that what this thread has done so far comes before every later ``happens_after(tag)``."""
+    if journal := current().member.journal:
+        journal.add(RELEASE, ("declared", str(tag)), OPTIONAL)
+
+
+def happens_after(tag: object) -> None:
+    """Call it after the outside wait, such as ``MPI_Barrier``, that makes that true. It does not block."""
+    if journal := current().member.journal:
+        journal.add(ACQUIRE, ("declared", str(tag)), OPTIONAL)
 
 
 @contextlib.contextmanager

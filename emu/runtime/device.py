@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from emu.errors import Code, EmuError
 from emu.ipc.parking import ParkingLot
+from emu.job.journal import WRITE
 from emu.job.place import Handle, Place, checked_name
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
@@ -67,7 +68,7 @@ class Device(Handle):
 
     def zeros(self, count: int, dtype: DTypeLike = "f4", *, name: str | None = None) -> Buffer:
         buffer = self.empty(count, dtype, name=name)
-        buffer._use().view("u1").fill(0)
+        buffer._touch(WRITE, "zeros()").view("u1").fill(0)
         return buffer
 
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Buffer:

@@ -17,6 +17,7 @@ from emu.job.faults import FailedTask, Fault
 from emu.job.member import Member
 from emu.job.tasklog import TaskType
 from emu.job.waits import Wait
+from emu.runtime.checking import Journaled
 from emu.runtime.observer import Observer
 from emu.stream.engine import Engine
 from emu.stream.tasks import Sleep, Task, Wrapper
@@ -46,7 +47,7 @@ class _Prefixed(Wrapper):
 
 
 class Mischief:
-    """Called with each task as it is enqueued."""
+    """Called with each task as it is enqueued. The journal goes innermost, so that a dropped task is not in it."""
 
     def __init__(self, member: Member) -> None:
         self._member = member
@@ -55,6 +56,8 @@ class Mischief:
 
     def __call__(self, task: Task, engine: Engine) -> Task:
         member = self._member
+        if member.journal:
+            task = Journaled(task, engine, member.journal)
         if member.faults.waiting and not engine.is_helper:
             for fault in member.faults.due(task.type.name.lower(), engine.place.device, member.texts.text(task.name)):
                 task = _Prefixed(functools.partial(self._strike, fault), task)

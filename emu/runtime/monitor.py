@@ -73,6 +73,8 @@ class Monitor(Worker):
         # If the board has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
         member.board.publish_census(board.fingerprint, len(free))
         if member.row[Row.STACK_ANSWER] != request:
+            if member.journal:  # the job may be about to be ended
+                member.journal.flush()
             publish_stacks(member, frames, free)
             member.row[Row.STACK_ANSWER] = request
         frames.clear()  # it holds this very frame, and through it the program's

@@ -18,6 +18,7 @@ from emu.job.job import Job
 from emu.job.member import Member
 from emu.job.notes import add_note
 from emu.job.place import Place
+from emu.runtime.checking import watch_threads
 from emu.runtime.device import Device
 from emu.runtime.judge import RankJudge, note_failure
 from emu.runtime.mischief import Mischief
@@ -39,8 +40,10 @@ class Rank:
         self._lock = threading.Lock()
         for spec in job.settings.faults:
             self.member.faults.arm(Fault(spec))
-        if self.member.faults.waiting or job.settings.seed is not None:
+        if self.member.faults.waiting or job.settings.seed is not None or self.member.journal:
             self.member.interpose = Mischief(self.member)
+        if self.member.journal:
+            watch_threads(self.member.journal)
         self.member.judge = RankJudge(self.member)
         self._monitor = Monitor(self.member, bystanders)
 

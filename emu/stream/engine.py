@@ -14,6 +14,7 @@ from time import monotonic_ns
 from emu.errors import Code, EmuError
 from emu.ipc.semaphore import Semaphore
 from emu.job.board import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, WaitKind
+from emu.job.journal import ENDED, JOIN, MADE
 from emu.job.member import BACKSTOP
 from emu.job.notes import add_note
 from emu.job.place import Place
@@ -41,6 +42,7 @@ class Engine(Worker):
         self.name = name
         self.recorder = Recorder(member.job.id, member.rank, self.id).pack()
         self.is_helper = is_helper  # it runs another stream's non-blocking callbacks
+        self.has_heard: object = None  # under --check: the last enqueuer, and how much it had done
         self.enabled = True
         self.stop_on_failure = stop_on_failure
         self.error: EmuError | None = None  # the first that was not yet raised; for good, if stop_on_failure
@@ -64,6 +66,8 @@ class Engine(Worker):
         except EmuError:
             self._release()
             raise
+        if member.journal:
+            member.journal.add(MADE, member.texts.caller(), "stream", self.id, name, place.device)
 
     def __str__(self) -> str:
         return f"stream {self.id}" + (f" {self.name!r}" if self.name else "")
@@ -121,6 +125,12 @@ class Engine(Worker):
             if self._dozing:
                 self.actor.bell.give()
             self.member.block(Progress(self, WaitKind.STREAM, count, site, timeout))
+        self.note_done()
+
+    def note_done(self) -> None:
+        """This thread now comes after the tasks that have run."""
+        if self.member.journal:
+            self.member.journal.add(JOIN, self.id)
 
     def _hurry(self, count: int) -> None:
         """Run the next tasks on this thread, which would only sleep, if the worker has not begun."""
@@ -154,6 +164,8 @@ class Engine(Worker):
         """Drop whatever is still queued, and end the worker."""
         with self._enqueueing:
             busy, self.closed = self.counts[DONE] != self.counts[ENQUEUED], True
+        if self.member.journal:
+            self.member.journal.add(ENDED, "stream", self.id)
         self.stop(5 * STOP_COUNTER if busy else _IDLE_STOP_COUNTER)
 
     def pre_start(self) -> None:
@@ -172,6 +184,8 @@ class Engine(Worker):
         assert self._log
         thread, actor, tasks = self.member.thread, self.actor, self._tasks
         thread.actor, thread.device = actor, self.place.device
+        if self.member.journal:
+            self.member.journal.thread.actor = self.id
         actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial)
         while self.interval or tasks:
             if tasks and self._running.acquire(blocking=False):

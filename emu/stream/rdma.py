@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from emu.errors import Code, EmuError
+from emu.job.journal import ACCESS, READ, WRITE, Journal
 from emu.job.place import Handle, Place
 from emu.job.tasklog import TaskType
 from emu.memory import buffer
@@ -116,6 +117,11 @@ class RdmaSend(Task):
             buffer.copy(self._request._dst, self._request._src)
         finally:
             self.discard()
+
+    def before(self, journal: Journal) -> None:
+        journal.add(
+            ACCESS, self.site, "an RDMA send", (self._request._src._range(READ), self._request._dst._range(WRITE))
+        )
 
     def discard(self) -> None:
         self._request._pair._posted.discard(self._request.index)

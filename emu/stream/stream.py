@@ -135,7 +135,10 @@ class Stream(Handle):
     def query(self) -> bool:
         """Whether every task has finished."""
         self._check()
-        return self._engine.is_drained
+        drained = self._engine.is_drained
+        if drained:
+            self._engine.note_done()
+        return drained
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the tasks enqueued so far have finished, and raise the first error among them."""

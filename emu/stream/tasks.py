@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from emu.errors import Code, EmuError
+from emu.job.journal import ACCESS, READ, REDUCE, WRITE, Journal
 from emu.job.tasklog import TaskType
 from emu.memory import buffer
 from emu.memory.buffer import Buffer
@@ -43,6 +44,12 @@ class Task:
     def discard(self) -> None:
         """Called instead of ``run``."""
 
+    def before(self, journal: Journal) -> None:
+        """Under --check: note its accesses, and what it releases."""
+
+    def after(self, journal: Journal) -> None:
+        """And once it has succeeded, what it has acquired."""
+
 
 class Wrapper(Task):
     """Stands in for a task, and looks the same in the log."""
@@ -70,6 +77,9 @@ class Copy(Task):
     def run(self, engine: Engine) -> None:
         buffer.copy(self._dst, self._src)
 
+    def before(self, journal: Journal) -> None:
+        journal.add(ACCESS, self.site, "a copy", (self._src._range(READ), self._dst._range(WRITE)))
+
 
 class Reduce(Task):
     type = TaskType.REDUCE
@@ -80,6 +90,9 @@ class Reduce(Task):
 
     def run(self, engine: Engine) -> None:
         buffer.reduce(self._dst, self._src, self._combine, self.site)
+
+    def before(self, journal: Journal) -> None:
+        journal.add(ACCESS, self.site, "a reduction", (self._src._range(READ), self._dst._range(REDUCE)))
 
 
 class Blocking(Task):
@@ -92,6 +105,12 @@ class Blocking(Task):
     def run(self, engine: Engine) -> int:
         engine.member.block(self._wait)
         return self._wait.ordinal
+
+    def before(self, journal: Journal) -> None:
+        self._wait.before(journal)
+
+    def after(self, journal: Journal) -> None:
+        self._wait.after(journal)
 
 
 class EventRecord(Task):
@@ -139,6 +158,10 @@ class Kernel(Task):
             array.flags.writeable = False
         _call(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
         buffer.check_still_there(*self._reads, *self._writes)
+
+    def before(self, journal: Journal) -> None:
+        ranges = [each._range(READ) for each in self._reads] + [each._range(WRITE) for each in self._writes]
+        journal.add(ACCESS, self.site, "a kernel", ranges)
 
 
 class Callback(Task):

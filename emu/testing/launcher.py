@@ -27,6 +27,7 @@ from emu.testing.protocol import JOB_OPTIONS, Reply, Request, make_request
 
 _SERVER = pytest.StashKey[ForkServer]()
 _OPTIONS = ["expect", *JOB_OPTIONS]
+_MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
 _FAILURES_SHOWN = 3
 _serials = itertools.count()
 
@@ -69,6 +70,7 @@ def run_on_ranks(item: pytest.Item) -> None:
     for each in getattr(getattr(item, "callspec", None), "marks", ()):
         marker = each if each.name == "ranks" else marker
     options = dict(marker.kwargs)
+    options.setdefault("check", item.config.getoption("emu_check"))
     if len(marker.args) != 1 or not options.keys() <= {*_OPTIONS}:
         _fail(
             f"ranks() takes a number of ranks, or a list of them, and the options {', '.join(_OPTIONS)}; not {marker}"
@@ -185,7 +187,10 @@ def _judge(item: pytest.Item, reply: Reply, expect: str | None, size: int) -> st
     if expect == "rank-failed":  # one failure, and not another beside it
         as_expected = [finding.kind for finding in errors] == [expect]
     else:
-        as_expected = expect in kinds and not failures and all(finding.kind == expect for finding in errors)
+        # Whether a memory error also makes a rank fail depends on the run.
+        effects = {expect, "rank-failed"} if expect in _MEMORY_ERRORS else {expect}
+        as_expected = expect in kinds and (expect in _MEMORY_ERRORS or not failures)
+        as_expected &= all(finding.kind in effects for finding in errors)
     if as_expected:
         report_warnings([each for each in reply.findings if each.severity == "warning" and each.kind != expect])
         return ""
@@ -203,9 +208,9 @@ def _judge(item: pytest.Item, reply: Reply, expect: str | None, size: int) -> st
     return "\n\n".join(filter(None, parts))
 
 
-def report_warnings(findings: Sequence[Finding]) -> None:
+def report_warnings(findings: Sequence[Finding], *, strictly: bool = False) -> None:
     """A fault that never fired fails the test, which has then not tested what it says."""
-    if unfired := [finding for finding in findings if finding.kind == "unfired-fault"]:
+    if unfired := [finding for finding in findings if strictly or finding.kind == "unfired-fault"]:
         _fail(render(unfired))
     for finding in findings:
         warnings.warn(render([finding]).removeprefix("warning: "), RuntimeWarning, stacklevel=1)

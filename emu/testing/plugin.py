@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
+import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -22,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--emu-seeds", type=int, metavar="K", help="run each emulator test under the schedules of seeds 0 to K-1"
     )
     group.addoption("--emu-seed", type=int, metavar="N", help="run each emulator test under the schedule of seed N")
+    group.addoption("--emu-check", action="store_true", help="check each emulator test for races and leaks")
     group.addoption("--emu-timeout", metavar="S", help="default timeout of a multi-rank test, or inf")
     parser.addini("emu_timeout", "default timeout of a multi-rank test, in seconds", default="60")
 
@@ -29,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(n, timeout=, expect=, faults=, seed=, servers=, soc=, ...): "
+        "ranks(n, timeout=, expect=, check=, faults=, seed=, servers=, soc=, ...): "
         "run the test on every rank of a new job of n ranks; a list gives a test for each size",
     )
     for option, least in (("emu_seeds", 1), ("emu_seed", 0)):
@@ -61,17 +64,23 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     """A device in a job of its own, in this process. In a test with ``ranks``, the rank's device."""
     from emu.job.settings import Settings
-    from emu.runtime import api
+    from emu.runtime import api, checking
 
     if request.config.stash.get(IN_RANK, False):
         yield api.device()
         return
     seed = getattr(request, "param", request.config.getoption("emu_seed"))
-    with api.isolated(Settings.from_environment(os.environ, seed=seed), request.node.nodeid) as rank:
-        yield rank.device()
-        rank.drain()
-        findings = rank.warnings()
+    settings, checks = Settings.from_environment(os.environ, seed=seed), request.config.getoption("emu_check")
+    with tempfile.TemporaryFile() as journals:
+        settings = dataclasses.replace(settings, journal=f"/proc/{os.getpid()}/fd/{journals.fileno()}" * checks)
+        with api.isolated(settings, request.node.nodeid) as rank:
+            yield rank.device()
+            rank.drain()
+            findings = rank.warnings()
+            if rank.member.journal:
+                rank.member.journal.end()
+                findings += checking.check(rank.member.job, journals, ended_well=True)
     if findings:
         from emu.testing.launcher import report_warnings
 
-        report_warnings(findings)
+        report_warnings(findings, strictly=checks)

@@ -26,6 +26,7 @@ class Request:
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
+    check: bool = False
     coverage: dict[str, Any] | None = None
 
 
@@ -51,6 +52,7 @@ def make_request(
     title: str,
     *,
     timeout: float | None = None,
+    check: bool = False,
     seed: int | None = None,
     faults: Iterable[str] | str | None = None,
     notify_timeout: float | None = None,
@@ -76,7 +78,9 @@ def make_request(
         rank_table=rank_table,
     )
     settings.check_size(ranks)
-    return Request(int(ranks), settings, check_timeout(timeout, math.inf), title, coverage=_coverage_options())
+    return Request(
+        int(ranks), settings, check_timeout(timeout, math.inf), title, check=bool(check), coverage=_coverage_options()
+    )
 
 
 JOB_OPTIONS = list(inspect.signature(make_request).parameters)[2:]

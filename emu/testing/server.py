@@ -63,7 +63,12 @@ class Server:
         with tempfile.TemporaryFile() as results:
             entry = entry_for(request, f"/proc/{os.getpid()}/fd/{results.fileno()}")
             program = Program(request.size, functools.partial(self._enter, entry))
-            outcome = run_job(Plan([program], request.settings, request.title, request.timeout, "its timeout of"), self)
+            outcome = run_job(
+                Plan(
+                    [program], request.settings, request.title, request.timeout, "its timeout of", check=request.check
+                ),
+                self,
+            )
             return Reply(outcome.status, outcome.findings, outcome.remark, dict(_read_results(results)))
 
     def _enter(self, entry: Callable[[], NoReturn]) -> NoReturn:

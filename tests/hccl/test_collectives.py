@@ -58,7 +58,8 @@ def drawn(size, number):
 
 def job(size, **topology):
     return pytest.param(
-        id="-".join(map(str, [size, *topology.values()])), marks=pytest.mark.ranks(size, timeout=300, **topology)
+        id="-".join(map(str, [size, *topology.values()])),
+        marks=pytest.mark.ranks(size, timeout=300, check=size in (3, 8), **topology),
     )
 
 

@@ -1,0 +1,133 @@
+"""What a rank does to memory, and what orders it, written down for ``--check``.
+
+An event is ``(time, kind, actor, ...)``. An actor is a stream's id, or a negative number for a host thread. A release
+is stamped before its effect and an acquire after it, so sorting the ranks' events by time never puts a cause last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import marshal
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import IO, Any
+
+Event = tuple[Any, ...]
+
+(
+    ACCESS,  # site, what, and for each range: allocation, import or 0, start, end, mode
+    RELEASE,  # key, lifetime
+    ACQUIRE,  # key, lifetime
+    JOIN,  # the actor, of the same rank, whose work so far is now done
+    RECORD,  # site, notify, its label
+    WAIT,  # notify
+    MADE,  # site, its kind, number, name and device; and for what can be accessed, an offset and a length
+    ENDED,  # kind and number
+    FREE,  # site, allocation, import or 0
+    END,  # the rank has left, and this is its last event
+) = range(10)
+INNER = 16  # added to the kind of an event that happens within a collective's schedule
+
+READ, WRITE, REDUCE = range(3)
+ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or may never be released
+
+_CHUNK = struct.Struct("<III")  # rank, whether it has inner events, length
+_EVENTS_PER_CHUNK = 2048
+
+
+class _Thread(threading.local):
+    actor: int | None = None
+    version = 0  # changes whenever the actor has done something that a task must come after
+    inner = False
+
+
+class Journal:
+    def __init__(self, path: str, rank: int) -> None:
+        self._path, self._rank = path, rank
+        self._events: list[Event] = []
+        self._lock = threading.RLock()
+        self._has_inner = False
+        self._hosts = itertools.count(-1, -1)
+        self._tokens = itertools.count()
+        self.thread = _Thread()
+
+    def new_host(self) -> int:
+        return next(self._hosts)
+
+    @property
+    def actor(self) -> int:
+        thread = self.thread
+        if thread.actor is None:
+            thread.actor = self.new_host()
+        return thread.actor
+
+    def add(self, kind: int, *facts: object) -> None:
+        thread, actor = self.thread, self.actor
+        thread.version += 1
+        if thread.inner:
+            kind, self._has_inner = kind + INNER, True
+        with self._lock:
+            self._events.append((monotonic_ns(), kind, actor, *facts))
+            if len(self._events) >= _EVENTS_PER_CHUNK:
+                self.flush()
+
+    @contextlib.contextmanager
+    def inner(self) -> Iterator[None]:
+        self.thread.inner = True
+        try:
+            yield
+        finally:
+            self.thread.inner = False
+
+    def hand_over(self) -> tuple[int, int]:
+        """Release a new key, for one other actor to acquire."""
+        key = (self._rank, next(self._tokens))
+        self.add(RELEASE, key, ONCE)
+        return key
+
+    def end(self) -> None:
+        self.add(END)
+        self.flush()
+        self._path = os.devnull
+
+    def flush(self) -> None:
+        with self._lock:
+            events, self._events = self._events, []
+            data = marshal.dumps(events)
+            try:
+                with open(self._path, "ab", buffering=0) as file:
+                    if file.write(_CHUNK.pack(self._rank, self._has_inner, len(data)) + data) < len(data):
+                        raise OSError("short write")
+            except OSError:
+                self._path = os.devnull  # with no END, the reader knows that the rest is missing
+
+
+class JournalReader:
+    """All ranks' journals, in the order of time. It holds one chunk per rank at a time."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._fd = file.fileno()
+        self.chunks: dict[int, list[tuple[int, int]]] = {}
+        self.has_inner = False
+        at, size = 0, os.fstat(self._fd).st_size
+        while at + _CHUNK.size <= size:
+            rank, inner, length = _CHUNK.unpack(os.pread(self._fd, _CHUNK.size, at))
+            at += _CHUNK.size + length
+            if at <= size:
+                self.chunks.setdefault(rank, []).append((at - length, length))
+                self.has_inner |= bool(inner)
+
+    def __iter__(self) -> Iterator[tuple[int, int, Event]]:
+        """Time, rank and event."""
+        return heapq.merge(*map(self._of_rank, self.chunks))
+
+    def _of_rank(self, rank: int) -> Iterator[tuple[int, int, Event]]:
+        with contextlib.suppress(ValueError, EOFError, TypeError):  # after a short write
+            for at, length in self.chunks[rank]:
+                for event in marshal.loads(os.pread(self._fd, length, at)):
+                    yield event[0], rank, event

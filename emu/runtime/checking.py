@@ -1,0 +1,106 @@
+"""``--check``: getting tasks and threads into the journal, and findings out of it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from typing import IO
+
+from emu.diagnose.checker import Checker
+from emu.diagnose.findings import Finding, name_ranks
+from emu.diagnose.hazards import Explainer, incomplete
+from emu.job.job import Job, Row
+from emu.job.journal import ACQUIRE, JOIN, ONCE, Journal, JournalReader
+from emu.job.texts import TextReader
+from emu.stream.engine import Engine
+from emu.stream.tasks import Task, Wrapper
+from emu.stream.worker import EmulatorThread
+
+
+class Journaled(Wrapper):
+    """Made at enqueue. The task comes after whatever its enqueuer has done so far."""
+
+    def __init__(self, task: Task, engine: Engine, journal: Journal) -> None:
+        super().__init__(task)
+        self._journal = journal
+        self._after = None
+        if engine.has_heard != (journal.actor, journal.thread.version):
+            self._after = journal.hand_over()
+        self._heard = (journal.actor, journal.thread.version)
+
+    def accept(self, engine: Engine) -> None:
+        super().accept(engine)
+        engine.has_heard = self._heard
+
+    def run(self, engine: Engine) -> int | None:
+        self._begin()
+        self.task.before(self._journal)
+        ordinal = self.task.run(engine)
+        self.task.after(self._journal)
+        return ordinal
+
+    def discard(self) -> None:
+        self._begin()
+        super().discard()
+
+    def _begin(self) -> None:
+        if self._after:
+            self._journal.add(ACQUIRE, self._after, ONCE)
+
+
+_watched: list[weakref.ref[Journal]] = []
+
+
+def watch_threads(journal: Journal) -> None:
+    """Python has no hook for a thread's start and join, so this wraps the two methods."""
+    if not _watched:
+        _wrap_thread_methods()
+    _watched[:] = [weakref.ref(journal)]
+
+
+def _wrap_thread_methods() -> None:
+    start, join = threading.Thread.start, threading.Thread.join
+    actors: weakref.WeakKeyDictionary[threading.Thread, tuple[weakref.ref[Journal], int]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(start)
+    def noting_start(thread: threading.Thread) -> None:
+        journal = _watched[0]()
+        if journal and not isinstance(thread, EmulatorThread) and thread.ident is None:
+            run, key, actor = thread.run, journal.hand_over(), journal.new_host()
+            actors[thread] = (_watched[0], actor)
+
+            def noting_run() -> None:
+                del vars(thread)["run"]
+                journal.thread.actor = actor
+                journal.add(ACQUIRE, key, ONCE)
+                run()
+
+            vars(thread)["run"] = noting_run
+        start(thread)
+
+    @functools.wraps(join)
+    def noting_join(thread: threading.Thread, timeout: float | None = None) -> None:
+        join(thread, timeout)
+        if thread in actors and not thread.is_alive() and (journal := actors[thread][0]()):
+            journal.add(JOIN, actors[thread][1])
+
+    threading.Thread.start, threading.Thread.join = noting_start, noting_join  # type: ignore[method-assign, assignment]
+
+
+def check(job: Job, file: IO[bytes], *, ended_well: bool) -> list[Finding]:
+    """Once the ranks have ended, and while the job's names still exist."""
+    reader, pids = JournalReader(file), job.column(Row.PID)
+    texts = [TextReader(job.file(f"texts-{rank}")) for rank in range(job.size)]
+    line_of = functools.cache(lambda rank, site: texts[rank].line(site))
+    checker = Checker().run(reader)
+    explainer = Explainer(checker, pids, line_of)
+    findings = explainer.findings(ended_well=ended_well) + explainer.leaks()
+    if reader.has_inner:
+        known = {(finding.kind, finding.message) for finding in findings}
+        inner = Explainer(Checker(inner=True).run(reader), pids, line_of).findings(ended_well=False)
+        findings += [finding for finding in inner if (finding.kind, finding.message) not in known]
+    cut_short = [rank for rank, pid in enumerate(pids) if pid and rank not in checker.ended]
+    if checker.gave_up or cut_short:
+        findings.append(incomplete(checker.gave_up or f"the records of {name_ranks(cut_short)} stop before the end"))
+    return findings
