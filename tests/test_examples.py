@@ -13,7 +13,7 @@ def test_ring_allreduce_under_1024_descriptors(ranks, mib):
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples/hangs").glob("*.py")))
 def test_the_debugging_guide_shows_what_each_hang_example_prints(example):
-    guide = (ROOT / "docs/debugging.md").read_text()
+    guide = (ROOT / "docs/debugging.md").read_text() + (ROOT / "docs/checking.md").read_text()
     command, shown = re.search(rf"\$ emurun (.* examples/hangs/{example})\n((?s:.*?))```", guide).groups()
     faulty, fixed = (run(EMURUN, *command.split(), *fix, cwd=ROOT) for fix in ([], ["--fixed"]))
 

@@ -26,7 +26,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=int, default=0, metavar="R", help="whose view to show (0)")
     add("--json", action="store_true", help="print that rank's HcclTopoAttr as JSON")
     add("--write", metavar="FILE", help="write a rank table; - for stdout")
-    add("--table-version", choices=VERSIONS, help="of the table to write (1.0, or 1.2 with pods)")
+    add("--table-version", choices=VERSIONS, help="of the table to write (by the chip; 1.2 with pods)")
     parser.set_defaults(run=_run)
 
 
@@ -39,11 +39,16 @@ def _run(options: argparse.Namespace) -> None:
     if not 0 <= options.rank < len(topology.seats):
         raise EmuError(f"--rank {options.rank}: there are ranks 0 to {len(topology.seats) - 1}")
     if options.write:
-        _write(options.write, topology, options.table_version or ("1.2" if topology.has_pods else "1.0"))
+        _write(options.write, topology, options.table_version or _version_for(topology))
     elif options.json:
         print(json.dumps(topology.attributes(options.rank)))
     else:
         _show(topology, options.rank)
+
+
+def _version_for(topology: Topology) -> str:
+    implied = {soc: version for version, soc in VERSIONS.items()}
+    return "1.2" if topology.has_pods else implied.get(topology.soc, "1.0")
 
 
 def _write(path: str, topology: Topology, version: str) -> None:

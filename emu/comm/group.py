@@ -45,7 +45,7 @@ class Group:
         self.soc, self.has_pods = member.job.topology.soc, member.job.topology.has_pods
         self.explain_mismatch: Callable[[], Finding | None] = lambda: None
         self.arena = functools.lru_cache(maxsize=4096)(_open_arena)
-        self._connected = False
+        self._connected = self._withdrawn = False
         self.ident = roster.ident_of(self.roster.uid, index)
         if member.journal:  # to the checker it is memory: a byte for collectives, and one for each peer and direction
             member.journal.add(MADE, 0, "communicator", self.ident, name, device.id, 0, 1 + 2 * size)
@@ -107,6 +107,20 @@ class Group:
                 HcclCode.PARA,
             )
         self._connected = True
+
+    def withdraw(self) -> None:
+        """Give up connecting, so that a late member does not find us there, and we can try again."""
+        with self.member.holding(self.lot):
+            if self.header[roster.JOINED] < self.size and not self.header[roster.LINKED]:
+                self.header[roster.JOINED] -= 1
+                self.row[roster.STATE], self._withdrawn = roster.ABSENT, True
+
+    def has_lost_a_member(self) -> bool:
+        for who, state in zip(self.roster.column(roster.WHO), self.roster.column(roster.STATE), strict=True):
+            job, rank = roster.unpack_who(who)
+            if state == roster.DESTROYED or not namespace.is_seated(job, seat_of(rank)):
+                return True
+        return False
 
     def announce_links(self) -> None:
         with self.member.holding(self.lot):
@@ -197,7 +211,8 @@ class Group:
         if self.member.journal:
             self.member.journal.add(ENDED, "communicator", self.ident)
         with contextlib.suppress(EmuError), self.member.holding(self.lot):
-            self.row[roster.STATE] = roster.DESTROYED
+            if not self._withdrawn:
+                self.row[roster.STATE] = roster.DESTROYED
 
 
 def _open_arena(job: int, rank: int, serial: int) -> Arena:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from emu.comm.group import Group
+from emu.errors import Code, EmuError
 from emu.ipc import files
 from emu.ipc.segment import PAGE
 from emu.job import roster
@@ -65,7 +66,11 @@ class Links:
 
     def _peer(self, index: int) -> tuple[Arena, dict[str, str]]:
         if index not in self._peers:
-            name, keys = json.loads(files.read(self._file(index)))
+            if not (data := files.read(self._file(index))):
+                raise EmuError(
+                    f"rank {self._group.job_rank(index)} has destroyed the communicator", Code.INVALID_HANDLE
+                )
+            name, keys = json.loads(data)
             self._peers[index] = (Arena.open(name), keys)
         return self._peers[index]
 
@@ -93,7 +98,8 @@ class Links:
 
     def destroy(self) -> None:
         for stream, *signals in self.aux:
-            stream.destroy(force=True)
+            self._group.device._forget_stream(stream)  # not destroy(), which needs the device to be current
+            stream._engine.close()
             for signal in signals:
                 signal.destroy()
         for notify in self.incoming.values():

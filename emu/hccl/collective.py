@@ -136,7 +136,7 @@ class _Collective(Task):
     type = TaskType.COLLECTIVE
     moves_data = can_hurry = True
     _is_moving = False
-    _error: Exception | None = None
+    _error: EmuError | None = None
 
     def __init__(
         self, owner: Collectives, gate: Gate, operation: str, record: bytes, vectors: Vectors | None,
@@ -156,7 +156,7 @@ class _Collective(Task):
     def hurry(self) -> bool:
         try:
             return not self._error and self._perform(self._gate.hurry)
-        except Exception as error:
+        except EmuError as error:
             self._error = error  # for the worker to report, as it does any task's
             return False
 
@@ -170,7 +170,8 @@ class _Collective(Task):
             for buffer in self._buffers:
                 buffer._region.check()
         except BaseException as error:
-            if isinstance(error, Exception) or self._is_moving:  # Ctrl-C does no harm, unless data was on its way
+            # Ctrl-C, or a signal handler's exception, does no harm unless data was on its way.
+            if isinstance(error, EmuError) or self._is_moving:
                 owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
             raise
         owner.agreed = (self._gate._number, self._operation, self.site)

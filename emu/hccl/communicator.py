@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,15 +119,16 @@ class Communicator(Operations):
         process = api.current()
         topology = load_table(os.fspath(path), process.member.job.settings.soc)
         rank = arguments.member("from_rank_table", "rank", rank, len(topology.seats))
-        key, known = ("table", topology.dumps()), _registry().current
+        key, known = ("table", topology.dumps(), topology.label), _registry().current
         if (key, rank) in known and known[key, rank]._parts:
             raise EmuError(
                 f"rank {rank} already has a communicator from this table; destroy it first", HcclCode.UNAVAIL
             )
-        lot = _meeting_place(process.member.job.id, process.member.job.lot(), key, rank)
         members = [(0, seat) for seat in topology.seats]
-        known[key, rank] = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
-        return known[key, rank]._connect("EI0006")
+        with _meeting_place(process.member.job.id, process.member.job.lot(), key, rank) as lot:
+            comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
+            known[key, rank] = comm._connect("EI0006")
+        return comm
 
     @classmethod
     def for_devices(cls, devices: Iterable[int], **options: Any) -> list[Communicator]:
@@ -166,21 +167,15 @@ class Communicator(Operations):
             raise EmuError("a sub-communicator cannot be split again; split its parent", HcclCode.NOT_SUPPORT)
         if len(set(chosen)) < len(chosen) or self._rank not in chosen:
             raise bad(f"split: {chosen!r:.80} must be distinct ranks that include the caller's, {self._rank}")
-        key, members = (group.roster.uid, *chosen), group.members()
-        lot = _meeting_place(group.roster.uid.job, group.lot, key, self._rank)
-        name = f"{self._name[:150]}_sub_{'_'.join(map(str, chosen[:4]))}{'_etc' * (len(chosen) > 4)}"
-        if (number := _registry().made[key, self._rank]) > 1:
-            name += f"#{number}"
-        comm = self._create(
-            group.device,
-            lot,
-            len(chosen),
-            chosen.index(self._rank),
-            name,
-            {**self._options, "name": None, **options},
-            [members[rank] for rank in chosen],
-            group.topology,
-        )
+        key, everyone = (group.roster.uid, options.get("name"), *chosen), group.members()
+        members, options = [everyone[rank] for rank in chosen], {**self._options, "name": None, **options}
+        with _meeting_place(group.roster.uid.job, group.lot, key, self._rank) as lot:
+            name = f"{self._name[:40]}_sub_{'_'.join(map(str, chosen[:4]))}{'_etc' * (len(chosen) > 4)}"
+            if (number := _registry().made[key, self._rank]) > 1:
+                name += f"#{number}"
+            comm = self._create(
+                group.device, lot, len(chosen), chosen.index(self._rank), name, options, members, group.topology
+            )
         comm._is_sub, comm._foreign = True, api.current().hold(group.roster.uid.job)
         return comm._connect(None)
 
@@ -226,6 +221,7 @@ class Communicator(Operations):
             collectives.staged.build_links()
         except BaseException:
             with contextlib.suppress(EmuError):
+                group.withdraw()
                 self.destroy()
             raise
         return self
@@ -234,7 +230,8 @@ class Communicator(Operations):
         return f"<rank {self._rank} of {self._size} in communicator {self._name!r}>"
 
 
-def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> ParkingLot:
+@contextlib.contextmanager
+def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> Iterator[ParkingLot]:
     """The segment of the next communicator that ``key`` describes. Whichever member is first makes it."""
     made = _registry().made
     made[key, rank] += 1
@@ -242,9 +239,16 @@ def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> ParkingLot
     uid = Uid(job, 0x80000000 | ident >> 32, ident & 0xFFFFFFFF)
     with api.current().member.holding(guard):
         try:
-            return roster.open_segment(uid)
+            lot = roster.open_segment(uid)
         except MissingName:
-            return roster.create_segment(uid)
+            lot = roster.create_segment(uid)
+    try:
+        yield lot
+    except BaseException:
+        image = roster.RosterImage.read(uid)
+        if not image or image.header[roster.JOINED] < len(image.rows):  # the others still expect us at this one
+            made[key, rank] -= 1
+        raise
 
 
 def world(**options: Any) -> Communicator:
@@ -255,9 +259,9 @@ def world(**options: Any) -> Communicator:
         comm = registry.current.get("world")
         if comm is None or comm._parts is None:
             members = [(roster.pack_who(job.id, rank), seat) for rank, seat in enumerate(job.topology.seats)]
-            lot = _meeting_place(job.id, job.lot(), "world", member.rank)
-            comm = Communicator._create(process.device(), lot, job.size, member.rank, "world", options, members)
-            registry.current["world"] = comm._connect("EI0015")
+            with _meeting_place(job.id, job.lot(), "world", member.rank) as lot:
+                comm = Communicator._create(process.device(), lot, job.size, member.rank, "world", options, members)
+                registry.current["world"] = comm._connect("EI0015")
         elif options and options != comm._options:
             raise bad("emu.world() was already made with other options; destroy it first, or use split()")
         return comm

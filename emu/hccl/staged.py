@@ -28,6 +28,10 @@ def _family(operation: str) -> str:
     return operation.removesuffix("_vc").removesuffix("_v")
 
 
+def _raise(error: EmuError) -> None:
+    raise error
+
+
 class Staged:
     """One member's part in the schedules that the configuration asks for."""
 
@@ -113,7 +117,13 @@ class Staged:
             copy.type = TaskType.RDMA_SEND if each.rdma else TaskType.MEMCPY
             return _Guarded(group, copy, each.lane)
 
-        return [(engines[each.lane], task_for(each)) for each in instructions]
+        try:
+            return [(engines[each.lane], task_for(each)) for each in instructions]
+        except EmuError as error:
+            if not group.has_lost_a_member():
+                raise
+            # That member's links went with it. The call will hang at its gate, where the diagnosis names the member.
+            return [(engine, _Guarded(group, tasks.Callback(functools.partial(_raise, error)), 0))]
 
     def _signal(self, signal: Signal, engine: Engine, site: int) -> tasks.Task:
         group, links = self._group, self._links

@@ -66,6 +66,7 @@ class _Reader:
         self._first_seen: dict[object, str] = {}
         self._places: dict[int, tuple[str, int]] = {}  # server and device, by rank
         self._paths: dict[str, str] = {}  # of each server
+        self._labels: list[tuple[int, str, str]] = []
         self._count = 0
         self._ip_version = 0
 
@@ -91,7 +92,7 @@ class _Reader:
         servers = {name: index for index, name in enumerate(dict.fromkeys(server for server, _ in places))}
         pod_numbers = {name: index for index, name in enumerate(dict.fromkeys(map(pods.get, servers)))}
         seats = [Seat(servers[server], device, pod_numbers[pods.get(server)]) for server, device in places]
-        return Topology(soc or VERSIONS[version], seats, bool(pods))
+        return Topology(soc or VERSIONS[version], seats, bool(pods), repr(sorted(self._labels)))
 
     def _read_servers(self, table: Json, pods: dict[str, str], *, needs_count: bool) -> None:
         servers = list(self._objects(table, "$", "server_list"))
@@ -167,6 +168,7 @@ class _Reader:
         self._unique(("device", self._paths.get(server), device), f"{path}.device_id", device)
         if rank is not None and self._unique(("rank", rank), f"{path}.rank_id", rank):
             self._places[rank] = (server, device or 0)
+            self._labels.append((rank, server, str(entry.get("device_ip"))))
 
     def _check_ranks(self, path: str, pods: dict[str, str]) -> None:
         if missing := sorted(set(range(min(self._count, MAX_RANKS))) - self._places.keys()):

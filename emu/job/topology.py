@@ -6,7 +6,7 @@ import collections
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from emu.errors import EmuError
@@ -41,6 +41,7 @@ class Topology:
     soc: str
     seats: Sequence[Seat]
     has_pods: bool = False
+    label: str = field(default="", compare=False)  # tells apart two rank tables of the same shape
 
     @classmethod
     def even(cls, size: int, servers: int | None = None, pods: int | None = None, soc: str | None = None) -> Topology:

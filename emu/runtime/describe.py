@@ -13,7 +13,7 @@ from emu.ipc import files
 from emu.job import keys
 from emu.job.board import Limit, Posted, Slot, WaitKind, counter_home
 from emu.job.job import Job, Row, Shared
-from emu.job.tasklog import Entry, TaskType
+from emu.job.tasklog import QUEUE_DEPTH, Entry, TaskType
 from emu.job.texts import TextReader
 from emu.notify import pool
 from emu.notify.event import read_lane
@@ -159,6 +159,7 @@ class Describer:
         wait.fails_with_stream = posted.kind == WaitKind.STREAM
         if posted.kind == WaitKind.QUEUE:
             wait.what = f"waits for room in the queue of stream {slot.owner.stream}"
+            wait.advice = f"A stream holds {QUEUE_DEPTH} tasks, so one thread cannot get further ahead than that."
         elif posted.kind == WaitKind.ORDER:
             wait.what = f"waits for the communicator's previous call, on stream {slot.owner.stream}"
         else:

@@ -192,13 +192,13 @@ class Engine(Worker):
                 while tasks:
                     self._run_head(self._log)
                 self._running.release()
+            elif tasks:  # a thread is hurrying them
+                actor.bell.sleep(_NAP)
                 continue
             self._dozing = monotonic_ns() < self._doze_until
             self._idle = True
             if not tasks and self.interval:
                 actor.bell.sleep(_NAP if self._dozing else BACKSTOP)
-            elif self._dozing:  # a thread may be hurrying them
-                actor.bell.sleep(_NAP)
             self._idle = False
         thread.actor = None
         self._release()

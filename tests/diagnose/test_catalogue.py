@@ -257,6 +257,12 @@ CASES = {
         for _ in range(3 - (BUG and rank == 5)): comm.all_reduce(x, x)  # HERE
         comm.destroy()
     """, "all_reduce, call 3 on communicator 'world'.*destroyed on rank 5"),
+    "exit_before_a_schedules_first_call": Case(2, "rank-exited", [0], """
+        comm, x = emu.world(algorithm="ring"), dev.zeros(8)
+        if BUG and rank == 0: comm.destroy(); sys.exit()
+        while BUG and os.path.exists(f"/proc/{pids[0]}"): time.sleep(0.01)
+        comm.all_reduce(x, x)  # HERE
+    """),
     "collective_skipped": Case(64, "deadlock", [9], """
         comm, x = emu.world(), dev.zeros(8)
         for step in range(20):

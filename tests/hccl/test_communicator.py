@@ -59,7 +59,7 @@ def test_a_bad_variable_is_named(emu_device, monkeypatch, variable, value, code)
         emu.world()
 
 
-@pytest.mark.parametrize("algorithm", ["", "H-D_R"])
+@pytest.mark.parametrize("algorithm", ["", "multi-ring"])
 def test_one_process_drives_all_devices_from_threads_or_from_one(emu_device, algorithm):
     comms = emu.Communicator.for_devices([5, 2, 7], algorithm=algorithm)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -137,3 +137,29 @@ def test_without_a_launcher_a_mismatch_is_raised_on_every_member(emu_device):
         with refused(4, "count is 4 on rank 0, but 5") as caught:
             emu.device(device).synchronize()
         assert [site["device"] for site in caught.value.findings[0]["sites"]] == [0, 1]
+
+
+@pytest.mark.ranks(4)
+def test_communicators_of_the_same_shape_are_never_confused(tmp_path):
+    rank, table = emu.rank(), tmp_path / f"{emu.rank()}.json"
+    table.write_text(run(EMU, "topo", "-n", 2, "--write", "-").stdout.replace("server0", f"host{rank // 2}"))
+    comms = {name: emu.world().split(range(4), name=name) for name in ("ab" if rank % 2 else "ba")}
+    comms["table"] = emu.Communicator.from_rank_table(table, rank % 2)
+    buffers = {name: emu.device().array([value], "i4") for name, value in (("a", 1), ("b", 100), ("table", 10**rank))}
+    for name, buffer in buffers.items():
+        comms[name].all_reduce(buffer, buffer)
+    emu.device().synchronize()
+    assert [buffer.numpy()[0] for buffer in buffers.values()] == [4, 400, 1100 if rank > 1 else 11]
+
+
+@pytest.mark.ranks(2, expect="slow-rank")
+def test_a_constructor_that_failed_can_be_called_again(monkeypatch, tmp_path):
+    if emu.rank() == 0:
+        with refused(5, "not emulated"):
+            emu.world(algorithm="AHC")
+        with monkeypatch.context() as patch, refused(9, "HCCL_CONNECT_TIMEOUT"):
+            patch.setenv("HCCL_CONNECT_TIMEOUT", "0.1")
+            emu.world()
+        (tmp_path / "gave up").touch()
+    until((tmp_path / "gave up").exists)
+    assert total(emu.world()) == 3
