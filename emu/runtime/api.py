@@ -22,7 +22,7 @@ from emu.job.journal import ACQUIRE, OPTIONAL, RELEASE
 from emu.job.settings import Settings, check_timeout
 from emu.runtime.device import Device
 from emu.runtime.process import Rank
-from emu.runtime.stacks import arm_dumps
+from emu.runtime.stacks import arm_dumps, current_frames
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def current() -> Rank:
 
 
 def other_threads() -> set[int]:
-    return sys._current_frames().keys() - {threading.get_ident()}
+    return current_frames().keys() - {threading.get_ident()}
 
 
 def join(bystanders: Collection[int] = ()) -> Rank:

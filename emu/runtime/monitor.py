@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Collection
 
@@ -15,7 +14,7 @@ from emu.job.board import BoardImage
 from emu.job.job import Row, Shared
 from emu.job.member import Member
 from emu.runtime.judge import publish, turn_to_judge
-from emu.runtime.stacks import free_threads, publish_stacks
+from emu.runtime.stacks import current_frames, free_threads, publish_stacks
 from emu.runtime.watch import Watcher
 from emu.stream.worker import STOP_COUNTER, Worker
 
@@ -68,7 +67,7 @@ class Monitor(Worker):
         member = self._member
         request = member.job.words[Shared.STACK_REQUEST]
         board = BoardImage.read(self._board_name)
-        frames = sys._current_frames()
+        frames = current_frames()
         free = free_threads(board, frames, self._bystanders)
         # If the board has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
         member.board.publish_census(board.fingerprint, len(free))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import re
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -36,6 +38,17 @@ Nap = Callable[[float], object]
 
 
 # Inside the rank.
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Before Python 3.12, a collection inside ``sys._current_frames`` can deadlock on the lock that it holds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def free_threads(board: BoardImage, frames: dict[int, FrameType], bystanders: Iterable[int]) -> set[int]:

@@ -118,3 +118,17 @@ def test_ctrl_c_diagnoses_before_it_kills(program):
         report = launcher.communicate()[1]
     assert launcher.returncode == 130 and "Traceback" not in report
     assert report.startswith("emurun: interrupted; rank 2 is alive") and "prog.py:3   if emu.rank() == 2" in report
+
+
+def test_counting_threads_is_safe_while_garbage_holds_thread_locals(program):
+    path = program("""
+        import gc
+        from emu.runtime.stacks import current_frames
+        def look(depth): return look(depth - 1) if depth else current_frames().clear()
+        for _ in range(8): threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+        for step in range(3000):
+            gc.set_threshold(1 + step % 9)
+            cycle = threading.local(); cycle.me = [cycle]; del cycle
+            look(step % 3)
+    """)
+    assert run(sys.executable, path).returncode == 0
