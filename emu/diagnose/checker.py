@@ -129,7 +129,7 @@ class Checker:
         self._clocks[actor] = _latest(self._clocks[actor], past)
 
     def _release(self, actor: int, key: object, lifetime: int) -> None:
-        keys = self._recent if lifetime == RECENT else self._keys
+        keys = self._recent if lifetime in (RECENT, OPTIONAL) else self._keys
         past = self._tick(actor)
         keys[key] = _latest(keys[key], past) if key in keys else past
         if len(self._recent) > _RECENT_KEYS:
@@ -139,7 +139,7 @@ class Checker:
         past = (
             self._keys.pop(key, None)
             if lifetime == ONCE
-            else (self._keys if lifetime in (KEPT, OPTIONAL) else self._recent).get(key)
+            else (self._keys if lifetime == KEPT else self._recent).get(key)
         )
         if past is not None:
             self._learn(actor, past)
@@ -183,7 +183,7 @@ class Checker:
                 rivals, is_undefined = memory[1].add(access, clock)
                 for rival in rivals:
                     self._found("race", memory[0], rival, access)
-                if is_undefined:
+                if is_undefined and memory[0].kind != "communicator":
                     self._found("uninitialized-read", memory[0], None, access)
                 if handle:
                     self._imports.setdefault(handle, {})[actor] = access
@@ -213,6 +213,7 @@ class Checker:
         if kind == "notify" and (notify := self._notifies.pop(number, None)) and notify.pending:
             self._found("unconsumed", notify.label, None, notify.pending[-1][1])
         elif kind != "stream":
+            self.live.pop((self.actors[actor][0], "exported buffer", number), None)
             self._memory.pop(number, None)
 
     def _end(self, actor: int) -> None:

@@ -12,6 +12,7 @@ from emu.job.journal import READ, REDUCE, WRITE
 from emu.job.texts import Line
 
 LEAK_FROM = 100  # live objects from one line, beyond two for each rank of the job
+PLAIN_BUFFERS_LEAK_FROM = 1000  # the program still refers to these, as it might to a model's parameters
 _VERBS = {READ: "reads", WRITE: "writes", REDUCE: "reduces into"}
 _ORDER = ("use-after-free", "race", "uninitialized-read", "lost-signal", "unconsumed")
 _OUTSIDE = (
@@ -31,7 +32,7 @@ class Explainer:
         hazards = [*checker.hazards.values(), *(checker.unconsumed() if ended_well and not checker.gave_up else ())]
         # A read that races with the first write sees nothing in some runs. It is the race that is wrong in all.
         excused = {
-            (each.actor, each.site)
+            (hazard.subject, each.actor, each.site)
             for hazard in hazards
             if hazard.kind in ("race", "lost-signal")
             for each in hazard[2:]
@@ -39,7 +40,7 @@ class Explainer:
         }
         groups: dict[tuple[int, tuple[Line, ...]], list[Hazard]] = collections.defaultdict(list)
         for hazard in hazards:
-            if hazard.first is None and (hazard.second.actor, hazard.second.site) in excused:
+            if hazard.first is None and (hazard.subject, hazard.second.actor, hazard.second.site) in excused:
                 continue
             if hazard.kind == "race" and hazard.first:  # the same whichever ran first
                 first, second = sorted(
@@ -151,7 +152,9 @@ class Explainer:
         piles = collections.Counter((made.kind, made.rank, made.site) for made in self._checker.live.values())
         groups: dict[tuple[str, Line], list[Site]] = collections.defaultdict(list)
         for (kind, rank, site), count in sorted(piles.items()):
-            if count >= LEAK_FROM + 2 * (len(self._pids) - 1) and (line := self._line_of(rank, site)):
+            if count >= (PLAIN_BUFFERS_LEAK_FROM if kind == "buffer" else LEAK_FROM) + 2 * (len(self._pids) - 1) and (
+                line := self._line_of(rank, site)
+            ):
                 groups[kind, line].append(
                     self._site(
                         rank,

@@ -121,6 +121,7 @@ class _Batch(Task):
         ranges += [
             (self._group.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE) for sends, peer in self._mailboxes
         ]
+        ranges.append((self._group.ident, 0, 0, 1, READ))  # at odds with a collective, but not with other transfers
         journal.add(ACCESS, self.site, self.type.name.lower(), ranges)
 
     def post(self, stream: int) -> list[tuple[bool, int]]:

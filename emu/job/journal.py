@@ -13,6 +13,7 @@ import marshal
 import os
 import struct
 import threading
+import weakref
 from collections.abc import Iterator
 from time import monotonic_ns
 from typing import IO, Any
@@ -34,7 +35,7 @@ Event = tuple[Any, ...]
 INNER = 16  # added to the kind of an event that happens within a collective's schedule
 
 READ, WRITE, REDUCE = range(3)
-ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or may never be released
+ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or soon, if released at all
 
 _CHUNK = struct.Struct("<III")  # rank, whether it has inner events, length
 _EVENTS_PER_CHUNK = 2048
@@ -54,16 +55,14 @@ class Journal:
         self._has_inner = False
         self._hosts = itertools.count(-1, -1)
         self._tokens = itertools.count()
+        self.hosts: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
         self.thread = _Thread()
-
-    def new_host(self) -> int:
-        return next(self._hosts)
 
     @property
     def actor(self) -> int:
         thread = self.thread
         if thread.actor is None:
-            thread.actor = self.new_host()
+            thread.actor = self.hosts[threading.current_thread()] = next(self._hosts)
         return thread.actor
 
     def add(self, kind: int, *facts: object) -> None:

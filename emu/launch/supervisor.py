@@ -23,7 +23,7 @@ from emu.launch.children import Children
 from emu.launch.output import Output
 from emu.launch.programs import Program
 from emu.launch.reports import gather_tracks
-from emu.runtime.checking import check
+from emu.runtime.checking import check, wrap_thread_methods
 from emu.runtime.stacks import ask_for_stacks
 from emu.runtime.watch import Verdict, Watcher
 
@@ -65,6 +65,7 @@ def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = la
             spill = stack.enter_context(tempfile.TemporaryFile())  # has no name, so it cannot be left behind
             settings = dataclasses.replace(settings, spill=f"/proc/{os.getpid()}/fd/{spill.fileno()}")
         if plan.check:
+            wrap_thread_methods()
             journals = stack.enter_context(tempfile.TemporaryFile())
             settings = dataclasses.replace(settings, journal=f"/proc/{os.getpid()}/fd/{journals.fileno()}")
         job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)

@@ -102,6 +102,8 @@ class Allocation(Region):
         )
         grant = self._grants[offset, nbytes, dtype] = Grant(self.place.member, "memory", record, allow)
         struct.pack_into("106s", grant.segment.bytes, _MAPPED_NAME_AT, grant.segment.name.encode())
+        if (member := self.place.member).journal:
+            member.journal.add(MADE, member.texts.caller(), "exported buffer", self.ident, self.name, self.place.device)
         self._heap.exported.add(self)
         return grant.key
 

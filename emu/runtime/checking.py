@@ -53,26 +53,28 @@ _watched: list[weakref.ref[Journal]] = []
 
 
 def watch_threads(journal: Journal) -> None:
-    """Python has no hook for a thread's start and join, so this wraps the two methods."""
-    if not _watched:
-        _wrap_thread_methods()
+    wrap_thread_methods()
     _watched[:] = [weakref.ref(journal)]
 
 
-def _wrap_thread_methods() -> None:
+def _journal() -> Journal | None:
+    return _watched[0]() if _watched else None
+
+
+@functools.cache
+def wrap_thread_methods() -> None:
+    """Python has no hook for a thread's start and join. The launcher calls this too: a join can begin before its
+    thread makes the rank's first call."""
     start, join = threading.Thread.start, threading.Thread.join
-    actors: weakref.WeakKeyDictionary[threading.Thread, tuple[weakref.ref[Journal], int]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(start)
     def noting_start(thread: threading.Thread) -> None:
-        journal = _watched[0]()
+        journal = _journal()
         if journal and not isinstance(thread, EmulatorThread) and thread.ident is None:
-            run, key, actor = thread.run, journal.hand_over(), journal.new_host()
-            actors[thread] = (_watched[0], actor)
+            run, key = thread.run, journal.hand_over()
 
             def noting_run() -> None:
                 del vars(thread)["run"]
-                journal.thread.actor = actor
                 journal.add(ACQUIRE, key, ONCE)
                 run()
 
@@ -82,8 +84,8 @@ def _wrap_thread_methods() -> None:
     @functools.wraps(join)
     def noting_join(thread: threading.Thread, timeout: float | None = None) -> None:
         join(thread, timeout)
-        if thread in actors and not thread.is_alive() and (journal := actors[thread][0]()):
-            journal.add(JOIN, actors[thread][1])
+        if (journal := _journal()) and thread in journal.hosts and not thread.is_alive():
+            journal.add(JOIN, journal.hosts[thread])
 
     threading.Thread.start, threading.Thread.join = noting_start, noting_join  # type: ignore[method-assign, assignment]
 

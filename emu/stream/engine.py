@@ -167,6 +167,7 @@ class Engine(Worker):
         if self.member.journal:
             self.member.journal.add(ENDED, "stream", self.id)
         self.stop(5 * STOP_COUNTER if busy else _IDLE_STOP_COUNTER)
+        self.note_done()
 
     def pre_start(self) -> None:
         self.interval = MIN_INTERVAL

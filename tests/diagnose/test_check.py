@@ -113,6 +113,10 @@ CASES = {
         if not BUG: order(s, t)
         comm.all_reduce(y, y, stream=t)  # HERE
     """),
+    "a_send_beside_a_collective": (2, "race", "communicator 'world'", """
+        comm.all_reduce(x, x, stream=s)  # HERE
+        (comm.send if rank else comm.recv)(y, 1 - rank, stream=t if BUG else s)  # HERE
+    """),
     "freed_while_queued": (1, "use-after-free", "frees buffer 'y'", """
         s.copy(x, y)  # HERE
         if not BUG: s.synchronize()
@@ -161,10 +165,9 @@ CASES = {
             fresh = dev.notify()  # HERE
             if not BUG: fresh.destroy()
     """),
-    "exported_buffer_per_step": (1, "leak", "300 buffers", """
-        for _ in range(300):
-            fresh = dev.empty(1)  # HERE
-            if BUG: fresh.export()
+    "exported_buffer_per_step": (1, "leak", "300 exported buffers", """
+        kept = [dev.empty(1) for _ in range(300)]
+        for buffer in kept * BUG: buffer.export()  # HERE
     """),
 }  # fmt: skip
 
@@ -219,6 +222,17 @@ def test_a_wait_removed_from_a_schedule_is_caught(program, removed, kind):
     """)
     first = checked(path, "-n", 4, path)[1][0]
     assert first["kind"] == kind and "world" in first["message"]
+
+
+def test_an_early_threads_join_and_a_forced_destroy_give_order(program):
+    path = program("""
+        made = []
+        thread = threading.Thread(target=lambda: (time.sleep(0.1), made.append(emu.device().zeros(4))))
+        thread.start(); thread.join(); made[0].numpy()
+        s, ran = emu.device().stream(), threading.Event()
+        s.launch(lambda out: ran.set(), writes=made); ran.wait(); s.destroy(force=True); made[0].free()
+    """)
+    assert checked(path, path)[1] == []
 
 
 def test_a_killed_rank_makes_the_check_incomplete_and_invents_nothing(tmp_path):
