@@ -10,7 +10,7 @@ from emu.diagnose.graph import Node, WaitGraph
 from emu.diagnose.sites import ended_sites, running_sites, site_of, task_site, wait_site
 from emu.diagnose.snapshot import Actor, Phase, RankState, Snapshot, Wait
 
-_STALLED_AFTER = 0.2  # seconds; a job that is making progress has many younger waits
+STALLED_AFTER = 0.2  # seconds; a job that is making progress has many younger waits
 
 
 def explain_stuck(snapshot: Snapshot, stuck: Sequence[Actor], live: set[int]) -> list[Finding]:
@@ -57,7 +57,7 @@ def explain_timeout(snapshot: Snapshot, expired: Actor) -> tuple[Finding, list[A
 
 def explain_running(snapshot: Snapshot, reason: str) -> list[Finding]:
     """Who a job that is being ended from outside was waiting for."""
-    graph = WaitGraph(snapshot, [actor for actor, wait in snapshot.waiting() if wait.seconds > _STALLED_AFTER])
+    graph = WaitGraph(snapshot, [actor for actor, wait in snapshot.waiting() if wait.seconds > STALLED_AFTER])
     ends = graph.ends()
     holders = [part[0] for part in ends if _is_busy(graph, part)]
     findings = _dead_ends(graph, ends)
@@ -66,7 +66,7 @@ def explain_running(snapshot: Snapshot, reason: str) -> list[Finding]:
     if holders:
         findings.append(_slow(graph, holders, [[holder] for holder in holders]))
     if not findings and (alive := [rank for rank in snapshot.ranks if not rank.is_gone]):
-        sites = [site for rank in alive for site in running_sites(rank)]
+        sites = [site for rank in alive if _has_loose_end(rank) or rank.stopped for site in running_sites(rank)]
         sites += [wait_site(graph, actor, "cause") for actor, _ in snapshot.waiting()]
         busy = " still running, and none was held up by another"
         culprits = [rank.rank for rank in alive]

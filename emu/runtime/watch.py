@@ -7,7 +7,7 @@ import math
 import time
 from typing import NamedTuple
 
-from emu.diagnose.blame import explain_failures, explain_running, explain_stuck
+from emu.diagnose.blame import STALLED_AFTER, explain_failures, explain_running, explain_stuck
 from emu.diagnose.conclusion import Collision, Timeout, conclude, unfired_faults
 from emu.diagnose.findings import Finding, Site
 from emu.diagnose.proof import prove
@@ -113,6 +113,8 @@ class Watcher:
 
     def interrupt(self, reason: str) -> Verdict:
         """Say what the job was doing when it had to be ended."""
+        if any(wait.seconds <= STALLED_AFTER for _, wait in self.observer.snapshot().waiting()):
+            self._nap(STALLED_AFTER)  # to see whether those waits last
         snapshot = self.inspect()
         verdict = self.judge(snapshot, *prove(snapshot))
         if verdict is None:
