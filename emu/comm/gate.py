@@ -20,7 +20,6 @@ from emu.job.board import Limit, WaitKind
 from emu.job.roster import ARRIVALS, ARRIVED, BROKEN_BY, PHASE, WORKED, WORKERS, WORKING
 
 _YIELD_NS, _YIELD_BESIDE_WORK_NS, _NAP = 1_000_000, 100_000, 0.05
-_sched_yield = libc.blocking.sched_yield
 
 
 class Meeting(Protocol):
@@ -84,7 +83,7 @@ class Gate(GroupWait):
         while header[PHASE] < target:
             if time.monotonic_ns() > deadline:
                 return False
-            _sched_yield()
+            libc.sched_yield()
         return True
 
     def _nap(self) -> bool:

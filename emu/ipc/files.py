@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
+from typing import IO
 
 import posix_ipc
 
@@ -64,6 +65,11 @@ def write(name: str, data: bytes, offset: int | None = None) -> None:
             os.close(fd)
     except OSError as error:
         raise explain(error, f"{len(data)} bytes in {name}") from None
+
+
+def path_for_others(file: IO[bytes]) -> str:
+    """Where other processes can open a nameless temporary file, for as long as this one has it open."""
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 def truncate(name: str, size: int) -> None:

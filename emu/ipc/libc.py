@@ -16,6 +16,8 @@ blocking.munmap.argtypes = [c_void_p, c_size_t]
 blocking.madvise.argtypes = [c_void_p, c_size_t, c_int]
 blocking.sem_open.restype = c_void_p
 
+sched_yield = blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
+
 MAP_FAILED = c_void_p(-1).value
 _TIMESPEC = struct.Struct("ll")
 

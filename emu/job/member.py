@@ -27,7 +27,6 @@ from emu.job.waits import LockWait, Wait
 # Sleepers are woken by whoever ends their wait. This only covers one that died, or got Ctrl-C, before its post.
 BACKSTOP = 2.0
 _YIELD_NS = 100_000
-_sched_yield = libc.blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
 _VERDICTS = int(Shared.VERDICTS)
 
 
@@ -184,7 +183,7 @@ def _yield_briefly(actor: Actor, wait: Wait) -> None:
         return
     deadline = monotonic_ns() + _YIELD_NS
     while True:
-        _sched_yield()
+        libc.sched_yield()
         if monotonic_ns() > deadline:
             actor.yields_failed = min(actor.yields_failed + 1, 8)
             actor.yields_to_skip = (1 << actor.yields_failed) - 1

@@ -16,6 +16,7 @@ from emu.diagnose.findings import Finding
 from emu.diagnose.snapshot import Snapshot
 from emu.diagnose.trace import Track
 from emu.ipc import namespace
+from emu.ipc.files import path_for_others
 from emu.job.identity import rank_environment
 from emu.job.job import Job, Row, Shared
 from emu.job.settings import Settings
@@ -63,11 +64,11 @@ def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = la
         settings = dataclasses.replace(plan.settings, timeouts_suspended=plan.debug_rank is not None)
         if plan.trace:
             spill = stack.enter_context(tempfile.TemporaryFile())  # has no name, so it cannot be left behind
-            settings = dataclasses.replace(settings, spill=f"/proc/{os.getpid()}/fd/{spill.fileno()}")
+            settings = dataclasses.replace(settings, spill=path_for_others(spill))
         if plan.check:
             wrap_thread_methods()
             journals = stack.enter_context(tempfile.TemporaryFile())
-            settings = dataclasses.replace(settings, journal=f"/proc/{os.getpid()}/fd/{journals.fileno()}")
+            settings = dataclasses.replace(settings, journal=path_for_others(journals))
         job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)
         stack.callback(job.space.leave)
         outcome = _Supervisor(plan, job, output, announce).run()

@@ -63,6 +63,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     """A device in a job of its own, in this process. In a test with ``ranks``, the rank's device."""
+    from emu.ipc.files import path_for_others
     from emu.job.settings import Settings
     from emu.runtime import api, checking
 
@@ -72,7 +73,7 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     seed = getattr(request, "param", request.config.getoption("emu_seed"))
     settings, checks = Settings.from_environment(os.environ, seed=seed), request.config.getoption("emu_check")
     with tempfile.TemporaryFile() as journals:
-        settings = dataclasses.replace(settings, journal=f"/proc/{os.getpid()}/fd/{journals.fileno()}" * checks)
+        settings = dataclasses.replace(settings, journal=path_for_others(journals) * checks)
         with api.isolated(settings, request.node.nodeid) as rank:
             yield rank.device()
             rank.drain()

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
 from emu.errors import EmuError
+from emu.ipc.files import path_for_others
 from emu.launch.forked import refresh_after_fork
 from emu.launch.programs import Program
 from emu.launch.supervisor import Plan, run_job
@@ -61,7 +62,7 @@ class Server:
         os.chdir(request.cwd)
         sys.path[:] = request.path
         with tempfile.TemporaryFile() as results:
-            entry = entry_for(request, f"/proc/{os.getpid()}/fd/{results.fileno()}")
+            entry = entry_for(request, path_for_others(results))
             program = Program(request.size, functools.partial(self._enter, entry))
             outcome = run_job(
                 Plan(
