@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     status.set_defaults(run=_status)
     topo.add_command(commands.add_parser("topo", help="show a topology; check or write a rank table"))
     bench.add_command(commands.add_parser("bench", help="time a collective, with hccl_test's flags"))
+    sdk = commands.add_parser("sdk", help="build a CANN-shaped folder for C, C++ and 'import acl'")
+    sdk.add_argument("folder", metavar="DIR", help="a new folder, or one that this command made before")
+    sdk.set_defaults(run=_sdk)
     options = parser.parse_args(argv)
     try:
         return options.run(options) or 0
@@ -40,6 +44,12 @@ def _status(options: argparse.Namespace) -> None:
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     show_status(options.job, as_json=options.json, watch=options.watch)
+
+
+def _sdk(options: argparse.Namespace) -> None:
+    from emu.sdk.build import build
+
+    print(f"built; to use it: source {shlex.quote(str(build(options.folder) / 'set_env.sh'))}")
 
 
 def _clean(options: argparse.Namespace) -> None:

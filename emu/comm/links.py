@@ -11,10 +11,8 @@ import numpy as np
 from emu.comm.group import Group
 from emu.errors import Code, EmuError
 from emu.ipc import files
-from emu.ipc.segment import PAGE
-from emu.job import roster
 from emu.job.journal import ENDED, MADE
-from emu.memory.arena import Arena, OwnArena
+from emu.memory.arena import HEADER, Arena, OwnArena
 from emu.memory.buffer import Buffer
 from emu.memory.region import Region
 from emu.notify.notify import Notify
@@ -33,10 +31,10 @@ class Links:
         self._backed = [0, 0]
         if journal := group.member.journal:
             facts = (
-                roster.ident_of(self._arena.uid),
+                self._arena.ident,
                 f"HCCL_BUFFSIZE of {group.name}",
                 device.id,
-                PAGE,
+                HEADER,
                 2 * self._half,
             )
             journal.add(MADE, group.member.texts.caller(), "stage", *facts)
@@ -86,14 +84,14 @@ class Links:
     def buffer(self, index: int, dtype: np.dtype[Any], *, half: int = 0) -> Buffer:
         group = self._group
         arena = self._arena if index == group.index else self._peer(index)[0]
-        region = Region(group.place, arena, PAGE + half * self._half, self._half, f"{group.name} of rank {index}")
-        region.ident = roster.ident_of(arena.uid)
+        region = Region(group.place, arena, HEADER + half * self._half, self._half, f"{group.name} of rank {index}")
+        region.ident = arena.ident
         return Buffer(region, region.offset, self._half, dtype)
 
     def back(self, half: int, nbytes: int) -> None:
         """Make sure of memory for the first bytes of one of this member's halves."""
         if nbytes > self._backed[half]:
-            self._arena.segment.reserve(PAGE + half * self._half + self._backed[half], nbytes - self._backed[half])
+            self._arena.segment.reserve(HEADER + half * self._half + self._backed[half], nbytes - self._backed[half])
             self._backed[half] = nbytes
 
     def destroy(self) -> None:
@@ -105,7 +103,7 @@ class Links:
         for notify in self.incoming.values():
             notify.destroy()
         if journal := self._group.member.journal:
-            journal.add(ENDED, "stage", roster.ident_of(self._arena.uid))
-        self._arena.segment.release(PAGE, 2 * self._half)
+            journal.add(ENDED, "stage", self._arena.ident)
+        self._arena.segment.release(HEADER, 2 * self._half)
         self._arena.segment.unlink()
         files.unlink(self._file(self._group.index))

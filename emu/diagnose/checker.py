@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from emu.diagnose.history import Access, Clock, History, is_before
 from emu.job import journal
-from emu.job.journal import INNER, KEPT, ONCE, OPTIONAL, READ, RECENT, Event
+from emu.job.journal import INNER, KEPT, ONCE, OPTIONAL, READ, RECENT, STANDING, Event
 
 _RECENT_KEYS = 50_000
 _FREED_KEPT = 10_000
@@ -69,7 +69,7 @@ class Checker:
         self._notifies: dict[int, _Notify] = {}
         self._handlers: list[Any] = [
             self._access, self._release, self._acquire, self._join, self._record,
-            self._wait, self._made, self._ended, self._free, self._end,
+            self._wait, self._made, self._ended, self._free, self._end, self._observe,
         ]  # fmt: skip
 
     def run(self, events: Iterable[tuple[int, int, Event]]) -> Checker:
@@ -139,14 +139,21 @@ class Checker:
         past = (
             self._keys.pop(key, None)
             if lifetime == ONCE
-            else (self._keys if lifetime == KEPT else self._recent).get(key)
+            else (self._keys if lifetime in (KEPT, STANDING) else self._recent).get(key)
         )
         if past is not None:
             self._learn(actor, past)
-        elif lifetime != OPTIONAL:
+        elif lifetime not in (OPTIONAL, STANDING):
             raise _OrderUnknown(
                 "a rank waited for something not on record: of another job, of a killed rank, or long past"
             )
+
+    def _observe(self, actor: int, allocation: int, offset: int) -> None:
+        self._acquire(actor, (allocation, offset), STANDING)
+        memory = self._memory.get(allocation)
+        write = memory and memory[1].last_write(offset)
+        if write and not is_before(write, self._clocks[actor]):  # a copy or a kernel may have set the flag
+            self._learn(actor, self._tick(write.actor))
 
     def _join(self, actor: int, other: int) -> None:
         self._learn(actor, self._tick(self._number(self.actors[actor][0], other)))

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from emu.diagnose.checker import Checker, Hazard, Made
 from emu.diagnose.findings import Finding, Site, name_ranks
 from emu.diagnose.history import Access
-from emu.job.journal import READ, REDUCE, WRITE
+from emu.job.journal import READ, REDUCE, SIGNAL, WRITE
 from emu.job.texts import Line
 
 LEAK_FROM = 100  # live objects from one line, beyond two for each rank of the job
 PLAIN_BUFFERS_LEAK_FROM = 1000  # the program still refers to these, as it might to a model's parameters
-_VERBS = {READ: "reads", WRITE: "writes", REDUCE: "reduces into"}
+_VERBS = {READ: "reads", WRITE: "writes", REDUCE: "reduces into", SIGNAL: "signals on"}
 _ORDER = ("use-after-free", "race", "uninitialized-read", "lost-signal", "unconsumed")
 _OUTSIDE = (
     "Order that is made outside the emulator, by a file, a lock or MPI_Barrier, is invisible; "

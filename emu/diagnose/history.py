@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from emu.job.journal import WRITE
+from emu.job.journal import SIGNAL, WRITE
 
 Clock = list[int]  # by actor: how much of its work is known to be done
 
@@ -30,7 +30,7 @@ class History:
 
     def __init__(self, start: int, end: int) -> None:
         self._edges = [start, end]
-        self._pieces: list[dict[int, Access]] = [{}]  # by 3 * actor + mode; the write by -1
+        self._pieces: list[dict[int, Access]] = [{}]  # by 4 * actor + mode; the write by -1, a signal by -2
 
     def add(self, access: Access, clock: Clock) -> tuple[list[Access], bool]:
         """Returns the earlier accesses that it races with, and whether it reads what was never written."""
@@ -47,8 +47,13 @@ class History:
             del self._edges[first + 1 : last]
             return rivals, False
         for piece in pieces:
-            piece[3 * access.actor + mode] = access
-        return rivals, not all(-1 in piece for piece in pieces)
+            piece[4 * access.actor + mode] = access
+            if mode == SIGNAL:
+                piece[-2] = access
+        return rivals, not all(-1 in piece or -2 in piece for piece in pieces)
+
+    def last_write(self, at: int) -> Access | None:
+        return self._pieces[bisect.bisect(self._edges, at) - 1].get(-1)
 
     def _cut(self, at: int) -> int:
         index = bisect.bisect_left(self._edges, at)

@@ -61,7 +61,8 @@ def ended_sites(rank: RankState, last_line: Line | None = None) -> list[Site]:
         site = site_of(rank, users_line(failure.stack), failure.what)
         site.stack = failure.stack
         if not failure.task:
-            return [site]
+            last = failure.last_error
+            return [site, site_of(rank, last.line, last.what)] if last else [site]
         task = site_of(rank, failure.task[2], "has the task that failed" if site.line else failure.what)
         task.device, task.stream = failure.task[:2]
         return [site, task] if site.line else [task]
@@ -96,6 +97,7 @@ def _thread_site(rank: RankState, thread: Thread) -> Site:
         what = f"is blocked outside the emulator ({thread.blocked_in})"
     else:
         what = "is running"
+    what += "; its last call was:" * thread.is_native
     site = site_of(rank, users_line(thread.stack), what if thread.is_main else f"thread {thread.name!r} {what}")
     site.stack = thread.stack
     return site

@@ -99,6 +99,7 @@ class Thread:
     is_free: bool  # it runs the program's code, or is blocked on something other than the emulator
     stack: list[Frame]  # outermost first, without the emulator's frames
     blocked_in: str = ""  # what the kernel says, if it sleeps outside the emulator
+    is_native: bool = False  # it runs compiled code, and its stack is only its last call of the emulator
 
 
 @dataclass
@@ -113,6 +114,7 @@ class Failure:
     verdict: str = ""  # the verdict whose error this is
     gave_up: bool = False  # a host wait for a stream timed out
     follows: int | None = None  # the rank whose end caused it
+    last_error: Task | None = None  # the last call that returned it an error code
 
 
 class Phase(Enum):

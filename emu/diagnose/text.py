@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from emu.diagnose.findings import Finding, Site, name_ranks
+from emu.job.texts import Line
 
 _STYLES = {"error": "1;31", "warning": "1;33", "culprit": "1;31", "rank": "1", "place": "36", "dim": "2", "fix": "32"}
 _GROUPS_SHOWN, _BEHIND_SHOWN, _FRAMES_SHOWN = 8, 4, 8
@@ -35,7 +36,7 @@ def source_of(file: str | None, line: int | None) -> str:
 
 
 def place_of(file: str | None, line: int | None) -> str:
-    return f"{os.path.basename(file)}:{line}" if file else ""
+    return str(Line(file, line or 0)) if file else ""
 
 
 def describe(site: Site) -> str:

@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,13 +22,14 @@ from emu.ipc.names import MissingName, Uid
 from emu.ipc.namespace import Namespace
 from emu.ipc.parking import ParkingLot
 from emu.job import roster
+from emu.job.identity import Identity, job_id
+from emu.job.job import Job
 from emu.job.place import checked_name
 from emu.job.ranktable import load_table
 from emu.job.settings import MAX_RANKS
 from emu.job.topology import Seat, Topology
 from emu.runtime import api
 from emu.runtime.device import Device
-from emu.runtime.process import Rank
 
 ROOT_INFO_BYTES = 4108
 _ROOT_INFO = re.compile(rb"hccl-emu root info 1 ([0-9a-f-]{26})\0*")
@@ -46,11 +46,8 @@ class _Registry:
     world_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-_registries: weakref.WeakKeyDictionary[Rank, _Registry] = weakref.WeakKeyDictionary()
-
-
 def _registry() -> _Registry:
-    return _registries.setdefault(api.current(), _Registry())
+    return api.current().part(_Registry)
 
 
 class Communicator(Operations):
@@ -116,17 +113,29 @@ class Communicator(Operations):
     @classmethod
     def from_rank_table(cls, path: str | os.PathLike[str], rank: int, **options: Any) -> Communicator:
         """Blocks until every rank of the table has called it. They must be of one job."""
+        return cls._from_table(os.fspath(path), rank, options, by_hand=False)
+
+    @classmethod
+    def _from_table(cls, path: str, rank: int, options: dict[str, Any], *, by_hand: bool) -> Communicator:
+        """Programs that were started ``by_hand`` have a job each. They meet in one that the table's file names."""
         process = api.current()
-        topology = load_table(os.fspath(path), process.member.job.settings.soc)
+        job, foreign = process.member.job, None
+        topology = load_table(path, job.settings.soc)
         rank = arguments.member("from_rank_table", "rank", rank, len(topology.seats))
         key, known = ("table", topology.dumps(), topology.label), _registry().current
         if (key, rank) in known and known[key, rank]._parts:
             raise EmuError(
                 f"rank {rank} already has a communicator from this table; destroy it first", HcclCode.UNAVAIL
             )
+        if by_hand:
+            name = f"rank table {os.path.realpath(path)}"
+            job = Job.join(Identity(job_id(name), name))
+            foreign = process.hold(job.id)
+            job.space.leave()
         members = [(0, seat) for seat in topology.seats]
-        with _meeting_place(process.member.job.id, process.member.job.lot(), key, rank) as lot:
+        with _meeting_place(job.id, job.lot(), key, rank) as lot:
             comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
+            comm._foreign = foreign
             known[key, rank] = comm._connect("EI0006")
         return comm
 

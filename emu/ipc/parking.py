@@ -53,6 +53,11 @@ class ParkingLot(Mutex):
                     self._remove(at)
                     return
 
+    @property
+    def is_empty(self) -> bool:
+        """A guess, if the mutex is not held."""
+        return not self._words[_COUNT]
+
     def unpark(self, tag: int, most: int = CAPACITY) -> list[Sleeper]:
         """Take out the sleepers with ``tag``. Pass them to ``wake`` after unlocking."""
         words = self._words
@@ -84,6 +89,15 @@ class ParkingLot(Mutex):
         words[at] = words[_FIRST + 2 * count]
         words[at + 1] = words[_FIRST + 2 * count + 1]
         words[_COUNT] = count
+
+
+def is_parked(copy: bytes, bell: Uid) -> bool:
+    """For an observer, which has a copy of the lot."""
+    words = memoryview(copy).cast("Q")
+    entries = words[_FIRST : _FIRST + 2 * words[_COUNT]].tolist()
+    return (bell.rank, bell.job << 32 | bell.serial) in zip(
+        (tag & 0xFFFF for tag in entries[::2]), entries[1::2], strict=True
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -34,7 +34,7 @@ _TURN, ENQUEUED, DONE = 0, 1, 2  # the turn is odd while the actor waits, and ne
 ERROR_SITE, ERROR_TEXT = 22, 23  # of a stream's error that is yet to be raised; for people only, so not sealed
 _OWNER_AT, _WAIT_AT = 24, 64
 _OWNER = Sealed("iiIIQQ")
-_WAIT = Sealed("QQdHBBIIQQIIIIIII")
+_WAIT = Sealed("QQdHBBIIQQQQIIIIIII")
 
 
 class WaitKind(IntEnum):
@@ -51,6 +51,7 @@ class WaitKind(IntEnum):
     COLLECTIVE = 11
     TRANSFER = 12  # for the other side of a send or recv
     ORDER = 13  # a communicator's call, for its previous one on another stream
+    FLAG = 14  # for a word of device memory to hold some value
 
 
 class Limit(IntEnum):
@@ -86,6 +87,8 @@ class Posted(NamedTuple):
     name: int
     ident: int  # of what it waits on; task records carry the same number
     target: int  # 0: it is not waiting for the counter just now
+    value: int  # for a flag: what is wanted of it, and where it is in its arena
+    offset: int
     job: int  # job, rank, serial and index say where the counter is
     rank: int
     serial: int

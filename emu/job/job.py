@@ -22,7 +22,7 @@ from emu.job.ranktable import topology_for
 from emu.job.settings import Settings
 from emu.job.topology import Topology
 
-_LAYOUT = 1  # of everything in shared memory; the processes of one job must agree on it
+_LAYOUT = 2  # of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins
 _ROWS = 8192 // 8
 _LAUNCHER_SEAT, JUDGE_SEAT, _FIRST_RANK_SEAT = range(3)
@@ -122,6 +122,10 @@ class Job:
         if not space.in_use():
             raise MissingName(job_file(job))
         return cls(space)
+
+    @functools.cached_property
+    def everyone(self) -> frozenset[int]:
+        return frozenset(range(self.size))
 
     def row(self, rank: int) -> memoryview:
         return self.words[_ROWS + rank * _ROW_WORDS : _ROWS + (rank + 1) * _ROW_WORDS]

@@ -31,12 +31,15 @@ Event = tuple[Any, ...]
     ENDED,  # kind and number
     FREE,  # site, allocation, import or 0
     END,  # the rank has left, and this is its last event
-) = range(10)
+    OBSERVE,  # allocation and offset of a flag, whose writers it now comes after
+) = range(11)
 INNER = 16  # added to the kind of an event that happens within a collective's schedule
 
-READ, WRITE, REDUCE = range(3)
-ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or soon, if released at all
+READ, WRITE, REDUCE, SIGNAL = range(4)  # a signal is a write to a flag
+# A key is acquired once; or soon; or at any time; or, if it was released at all, soon or at any time.
+ONCE, RECENT, KEPT, OPTIONAL, STANDING = range(5)
 
+_ALL_HOSTS = -1
 _CHUNK = struct.Struct("<III")  # rank, whether it has inner events, length
 _EVENTS_PER_CHUNK = 2048
 
@@ -53,7 +56,7 @@ class Journal:
         self._events: list[Event] = []
         self._lock = threading.RLock()
         self._has_inner = False
-        self._hosts = itertools.count(-1, -1)
+        self._hosts = itertools.count(_ALL_HOSTS - 1, -1)
         self._tokens = itertools.count()
         self.hosts: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
         self.thread = _Thread()
@@ -82,6 +85,16 @@ class Journal:
             yield
         finally:
             self.thread.inner = False
+
+    def act_for_all_hosts(self) -> None:
+        """For a thread of compiled code. What orders those is invisible, so they count as one, in the order of time."""
+        thread = self.thread
+        before = thread.actor
+        if before is None or before < 0:
+            thread.actor, thread.version = _ALL_HOSTS, next(self._tokens) << 32
+            if before not in (None, _ALL_HOSTS):
+                self.hosts[threading.current_thread()] = _ALL_HOSTS
+                self.add(JOIN, before)
 
     def hand_over(self) -> tuple[int, int]:
         """Release a new key, for one other actor to acquire."""

@@ -10,12 +10,13 @@ import os
 import re
 from collections.abc import Iterable
 from numbers import Integral
+from typing import NamedTuple
 
 from emu.errors import Code, EmuError
 from emu.ipc import namespace
 from emu.ipc.names import DEVICE_MEMORY, EVENT, NOTIFY, MissingName, Uid
 from emu.ipc.segment import Segment
-from emu.job.job import Row, seat_of
+from emu.job.job import Job, Row, seat_of
 from emu.job.journal import ACQUIRE, KEPT, RELEASE
 from emu.job.member import Member
 from emu.job.settings import MAX_RANKS
@@ -25,7 +26,9 @@ _KEY = r"[0-9a-f]{8}-[0-9a-f]{8}-[0-9a-f]{8}-(memory|notify|event)"
 _KEY_IN_BYTES = re.compile(_KEY.encode())
 
 RECORD_BYTES = 512
-_RESTRICTED, _IN_JOB, _PIDS = range(RECORD_BYTES // 4, RECORD_BYTES // 4 + 3)  # 32-bit cells; 0 ends the pids
+_IMPORTERS = slice(RECORD_BYTES, RECORD_BYTES + MAX_RANKS)  # a byte for each rank, so that they need no lock
+# 32-bit cells; 0 ends the pids.
+_RESTRICTED, _IN_JOB, _OUTSIDERS, _CLOSED, _PIDS = range(_IMPORTERS.stop // 4, _IMPORTERS.stop // 4 + 5)
 
 
 def segment_name(kind: str, uid: Uid) -> str:
@@ -50,7 +53,7 @@ class Grant:
     def extend(self, allow: Iterable[int] | None) -> str:
         """Export again: the same key, which the pids of ``allow`` may now open too."""
         pids = _checked(allow)
-        if (pids is not None) != bool(self._cells[_RESTRICTED]):
+        if (pids is not None) != self.is_restricted:
             first, now = ("with", "without") if pids is None else ("without", "with")
             raise EmuError(f"this was exported {first} allow=, so it cannot also be exported {now} it")
         if pids:
@@ -63,6 +66,18 @@ class Grant:
         if self._journal:
             self._journal.add(RELEASE, self.key, KEPT)
         return self.key
+
+    @property
+    def is_restricted(self) -> bool:
+        return bool(self._cells[_RESTRICTED])
+
+    @property
+    def was_opened(self) -> bool:
+        return bool(self._cells[_OUTSIDERS]) or any(self.segment.bytes[_IMPORTERS])
+
+    def close(self) -> None:
+        """Refuse new importers, but keep the record of the earlier ones."""
+        self._cells[_CLOSED] = 1
 
     def revoke(self) -> None:
         self.segment.unlink()
@@ -94,13 +109,17 @@ def open_key(member: Member, kind: str, key: str | bytes) -> Segment:
     if segment is None:
         raise withdrawn(kind, exporter)
     cells = segment.bytes.cast("I")
+    if cells[_CLOSED]:
+        raise EmuError(f"cannot open this {kind} key: {exporter} has closed it")
     if cells[_RESTRICTED] and member.row[Row.PID] not in (allowed := _pids(cells)):
         raise EmuError(
             f"cannot open this {kind} key: pid {os.getpid()} is not allowed; "
             f"{exporter} exported it with allow={allowed}"
         )
-    if ours and uid.rank != member.rank:
-        cells[_IN_JOB] = 1
+    if ours:
+        segment.bytes[_IMPORTERS][member.rank] = 1
+    if not ours or uid.rank != member.rank:
+        cells[_IN_JOB if ours else _OUTSIDERS] = 1
     if ours and member.journal:
         member.journal.add(ACQUIRE, match[0], KEPT)
     return segment
@@ -122,10 +141,26 @@ def mark_sent_in_job(member: Member, payload: bytes) -> None:
                 continue
 
 
-def read_terms(data: bytes) -> tuple[list[int] | None, bool]:
-    """From a copy of a key's segment: the pids allowed (None for any), and whether it was passed within the job."""
-    cells = memoryview(data).cast("I")
-    return _pids(cells) if cells[_RESTRICTED] else None, bool(cells[_IN_JOB])
+class Reach(NamedTuple):
+    """Who can use a key."""
+
+    importers: frozenset[int]  # the ranks that have opened it
+    openers: frozenset[int]  # those that may
+    outsiders: bool  # whether another program has, or might
+
+
+def reach_of(job: Job, copy: bytes) -> Reach:
+    """For an observer, which has a copy of the key's segment."""
+    cells = memoryview(copy).cast("I")
+    importers = frozenset(rank for rank, opened in enumerate(copy[_IMPORTERS][: job.size]) if opened)
+    if cells[_CLOSED]:
+        return Reach(importers, importers, bool(cells[_OUTSIDERS]))
+    if not cells[_RESTRICTED]:
+        # A key that was never seen to reach a rank of this job may be on its way to another.
+        return Reach(importers, job.everyone, bool(cells[_OUTSIDERS]) or not cells[_IN_JOB] or job.size == 1)
+    allowed, pids = set(_pids(cells)), job.column(Row.PID)
+    openers = frozenset(rank for rank, pid in enumerate(pids) if pid in allowed)
+    return Reach(importers, openers, bool(cells[_OUTSIDERS]) or not allowed <= {*pids})
 
 
 def _pids(cells: memoryview) -> list[int]:

@@ -129,7 +129,7 @@ class Member:
                     bell = actor.sleeps_on = wait.semaphore or actor.bell
                     actor.post(
                         since, timeout, wait.kind, is_task, wait.limit, wait.site, wait.name, wait.ident,
-                        posted, *wait.home, wait.index, *bell.uid,
+                        posted, wait.value, wait.offset, *wait.home, wait.index, *bell.uid,
                     )  # fmt: skip
                 if actor.interruption:
                     raise actor.interruption
@@ -155,10 +155,14 @@ class Member:
     def holding(self, mutex: Mutex, site: int = 0) -> Iterator[None]:
         try:
             if not mutex.take(0):
-                self.block(LockWait(mutex, site))
+                self.lock(mutex, site)
             yield
         finally:
             mutex.give_if_held()
+
+    def lock(self, mutex: Mutex, site: int) -> None:
+        """Take a mutex that was found busy."""
+        self.block(LockWait(mutex, site))
 
     def leave(self, *, failed: bool = False) -> None:
         """Stop being the rank. Mappings stay valid, here and in importers."""

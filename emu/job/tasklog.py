@@ -42,6 +42,9 @@ class TaskType(IntEnum):
     SEND = 18
     RECV = 19
     BATCH_SEND_RECV = 20
+    MEMSET = 21
+    FLAG_WRITE = 22
+    FLAG_WAIT = 23
 
 
 class Entry(NamedTuple):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
 from emu.errors import EmuError
 from emu.ipc import files
+from emu.job import symbols
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIMIT = 4 << 20  # bytes per rank; texts past it read as unknown
@@ -18,10 +20,17 @@ UNKNOWN = 0
 
 class Line(NamedTuple):
     file: str
-    number: int
+    number: int  # 0 in a binary without debug information
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
+        return os.path.basename(self.file) + f":{self.number}" * bool(self.number)
+
+
+class _Origin(threading.local):
+    site = ""  # if set, the text of the site that this thread's calls are made for: in compiled code, or deferred
+
+
+origin = _Origin()
 
 
 class TextWriter:
@@ -53,11 +62,12 @@ class TextWriter:
         return next(text for text, known in self._texts.copy().items() if known == at)
 
     def line(self, site: int) -> Line | None:
-        found = (key for key, known in self._sites.copy().items() if known == site != UNKNOWN)
-        return next((Line(absolute(file), number) for file, number in found), None)
+        return parse_line(self.text(site))
 
     def caller(self) -> int:
         """The innermost line of this thread's stack that is the user's."""
+        if origin.site:
+            return self.intern(origin.site)
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             file = frame.f_code.co_filename
@@ -91,8 +101,18 @@ class TextReader:
         return self
 
     def line(self, at: int) -> Line | None:
-        file, _, number = self.text(at).rpartition(":")
-        return Line(file, int(number)) if number.isdigit() else None
+        return parse_line(self.text(at), self._places())
+
+    def _places(self) -> Iterator[str]:
+        yield from (os.fsdecode(text[:-2]) for text in (self._data or b"").split(b"\0") if text.endswith(b":0"))
+
+
+def parse_line(text: str, other_places: Iterable[str] = ()) -> Line | None:
+    """A site's text is ``file:line``, or ``place:0`` in compiled code."""
+    file, _, number = text.rpartition(":")
+    if number == "0":
+        return Line(*symbols.look_up(file, other_places)[:2])
+    return Line(file, int(number)) if number.isdigit() else None
 
 
 def absolute(file: str) -> str:

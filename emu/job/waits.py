@@ -29,6 +29,8 @@ class Wait:
     home = Uid(0, 0, 0)
     index = 0
     target = 0
+    value = 0
+    offset = 0
     retry = 0.005  # seconds between attempts while target is 0
     semaphore: Semaphore | None = None  # to sleep on instead of the actor's own
 

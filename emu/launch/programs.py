@@ -30,6 +30,18 @@ class Program:
 
 def program_for(count: int, command: Sequence[str], environment: Mapping[str, str]) -> Program:
     """``command`` is an executable, ``script.py`` or ``-m module``, with its arguments."""
+    executable, argv = _resolve(command, environment)
+    if _is_this_python(executable) and (python := forked.parse_command(argv[1:])) and _can_fork(python, environment):
+        return Program(count, python.run, environment)
+    return Program(count, functools.partial(_execute, executable, argv), environment)
+
+
+def executable_for(command: Sequence[str]) -> Callable[[], NoReturn]:
+    """The same, but a Python program too gets an interpreter of its own."""
+    return functools.partial(_execute, *_resolve(command, {}))
+
+
+def _resolve(command: Sequence[str], environment: Mapping[str, str]) -> tuple[str, list[str]]:
     name, *arguments = command
     if name == "-m" or name.endswith(".py"):
         path = shutil.which(name) if name != "-m" and not os.path.exists(name) else None
@@ -38,9 +50,7 @@ def program_for(count: int, command: Sequence[str], environment: Mapping[str, st
     executable = shutil.which(name, path=f"{search}{os.pathsep}.")
     if executable is None:
         raise EmuError(f"cannot run {name!r}: {'it is not executable' if os.path.exists(name) else 'no such program'}")
-    if _is_this_python(executable) and (python := forked.parse_command(arguments)) and _can_fork(python, environment):
-        return Program(count, python.run, environment)
-    return Program(count, functools.partial(_execute, executable, [name, *arguments]), environment)
+    return executable, [name, *arguments]
 
 
 def _is_this_python(executable: str) -> bool:

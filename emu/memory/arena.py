@@ -8,41 +8,65 @@ from typing import ClassVar
 
 import numpy as np
 
-from emu.ipc.mutex import Mutex
 from emu.ipc.names import DEVICE_MEMORY, Uid
+from emu.ipc.parking import ParkingLot, wake
 from emu.ipc.segment import PAGE, Segment, round_up
+from emu.job.roster import ident_of
+from emu.job.waits import LOCK_PATIENCE
 
 ARENA_BYTES = 256 << 20  # of address space; only what is allocated is backed
 ALIGNMENT = 64
 
 
+WRITERS_AT, WRITERS = ParkingLot.size, 4093  # a prime, so that evenly spaced flags share no entry
+HEADER = round_up(WRITERS_AT + 16 * WRITERS, PAGE)
+
+
 class Arena:
-    """The first page holds the mutex that makes reductions into the arena atomic."""
+    """The header starts with the mutex that makes reductions and flags atomic. The rest of it is for flags only."""
 
     _imported: ClassVar[weakref.WeakValueDictionary[str, Arena]] = weakref.WeakValueDictionary()
+    _header_is_backed = False
 
-    def __init__(self, mutex: Mutex) -> None:
+    def __init__(self, mutex: ParkingLot) -> None:
         self.mutex = mutex
         self.segment = mutex.segment
-        self.uid = Uid.find(self.segment.name)
+        self.name, self.address = self.segment.name, self.segment.address
+        self.uid = Uid.find(self.name)
+        self.ident = ident_of(self.uid)
         self.data = np.frombuffer(self.segment.bytes, np.uint8)
 
     @classmethod
     def open(cls, name: str) -> Arena:
-        return Arena._imported.get(name) or Arena._imported.setdefault(name, Arena(Mutex(Segment.open(name))))
+        return Arena._imported.get(name) or Arena._imported.setdefault(name, Arena(ParkingLot(Segment.open(name))))
+
+    def back_header(self) -> None:
+        if not self._header_is_backed:
+            self.segment.reserve(0, HEADER)
+            self._header_is_backed = True
+
+    def rouse(self) -> None:
+        """After a write that may have hit a flag: have those who wait on any look again."""
+        lot = self.mutex
+        if not lot.is_empty:
+            try:
+                sleepers = lot.unpark_range(0, self.segment.size) if lot.take(LOCK_PATIENCE) else []
+            finally:
+                lot.give_if_held()
+            wake(sleepers)
 
 
 class OwnArena(Arena):
     """First fit over a sorted list of holes. The caller serializes access."""
 
     def __init__(self, uid: Uid, at_least: int) -> None:
-        size = PAGE + max(ARENA_BYTES, round_up(at_least, PAGE))
-        super().__init__(Mutex.initialize(Segment.create(f"{DEVICE_MEMORY}{uid}", size, reserve=PAGE)))
-        self._holes = [(PAGE, size)]  # start and end
+        size = HEADER + max(ARENA_BYTES, round_up(at_least, PAGE))
+        super().__init__(ParkingLot.initialize(Segment.create(f"{DEVICE_MEMORY}{uid}", size, reserve=PAGE)))
+        self._holes = [(HEADER, size)]  # start and end
 
     @property
     def is_empty(self) -> bool:
-        return self._holes == [(PAGE, self.segment.size)]
+        return self._holes == [(HEADER, self.segment.size)]
 
     def take(self, size: int) -> int | None:
         """The offset of ``size`` bytes of backed memory, or None if no hole is that large."""

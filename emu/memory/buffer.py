@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,7 @@ class Buffer(Handle):
             raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
         values = _converted(values, self.dtype)
         self._touch(WRITE, "a write from the host")[...] = values
+        self._region.arena.rouse()
 
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open this range. With ``allow``, only those pids may."""
@@ -178,7 +179,7 @@ def check_buffer(verb: str, buffer: Buffer) -> None:
 def copy(dst: Buffer, src: Buffer) -> None:
     to, values = dst._use(), src._use()
     to[...] = values.copy() if overlap(dst, src) else values
-    check_still_there(dst, src)
+    finish([dst], [src])
 
 
 def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
@@ -192,12 +193,15 @@ def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
         for start in range(0, to.size, step):
             with member.holding(mutex, site):
                 combine(to[start : start + step], values[start : start + step])
-    check_still_there(dst, src)
+    finish([dst], [src])
 
 
-def check_still_there(*buffers: Buffer) -> None:
-    """After a task: memory that was freed while it ran may already have been another allocation's."""
-    for buffer in buffers:
+def finish(writes: Sequence[Buffer], reads: Sequence[Buffer] = ()) -> None:
+    """After a task. Memory that was freed while it ran may already have been another allocation's."""
+    for buffer in writes:
+        buffer._region.arena.rouse()
+        buffer._region.check()
+    for buffer in reads:
         buffer._region.check()
 
 
@@ -206,5 +210,5 @@ def overlap(a: Buffer, b: Buffer) -> bool:
     return (
         a._offset < b._offset + b._array.nbytes
         and b._offset < a._offset + a._array.nbytes
-        and a._region.arena.segment.name == b._region.arena.segment.name
+        and a._region.arena.name == b._region.arena.name
     )

@@ -21,12 +21,14 @@ def format_bytes(count: float) -> str:
 
 
 class Heap:
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.capacity = place.member.job.settings.device_memory
+    """What an ``internal`` one holds is the emulator's own: it is not counted, and no fault hits it."""
+
+    def __init__(self, place: Place, *, internal: bool = False) -> None:
+        self.place, self.internal = place, internal
+        self.capacity = 2**63 if internal else place.member.job.settings.device_memory
         self.exported: set[object] = set()  # kept from the garbage collector
         self._used = 0
-        self._usage = place.member.board.usage(place.device)
+        self._usage = memoryview(bytearray(8)).cast("Q") if internal else place.member.board.usage(place.device)
         self._usage[0] = 1
         self._arenas: list[OwnArena] = []
         self._lock = threading.Lock()

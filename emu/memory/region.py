@@ -37,6 +37,10 @@ class Region:
         self.freed_at: int | None = None  # the site of free()
         self.ident = self.handle = 0  # for the journal: of the allocation, and of this import of it
 
+    @property
+    def is_valid(self) -> bool:
+        return self.freed_at is None
+
     def check(self) -> None:
         """Refuse memory that is no longer ours to touch."""
         member = self.place.member
@@ -73,7 +77,7 @@ class Allocation(Region):
 
     def __init__(self, heap: Heap, nbytes: int, name: str) -> None:
         faults = heap.place.member.faults
-        for fault in faults.due(ALLOCATION, heap.place.device, name) if faults.waiting else ():
+        for fault in faults.due(ALLOCATION, heap.place.device, name) if faults.waiting and not heap.internal else ():
             faults.fire(fault)
             message = f"device {heap.place.device} is out of memory: the fault {fault._spec!r} was injected"
             raise EmuError(message, Code.MEMORY_ALLOCATION)
@@ -81,10 +85,12 @@ class Allocation(Region):
         self._arena, offset = heap.take(nbytes)
         super().__init__(heap.place, self._arena, offset, nbytes, name)
         self._grants: dict[tuple[int, int, str], Grant] = {}
+        self._closed: list[Grant] = []  # their importers must still learn of a free
         self._held = True
         member = heap.place.member
         if member.journal:
             self.ident = member.new_ident()
+        if member.journal and not heap.internal:
             self.arena.data[offset : offset + nbytes] = POISON
             member.journal.add(
                 MADE, member.texts.caller(), "buffer", self.ident, name, heap.place.device, offset, nbytes
@@ -107,13 +113,26 @@ class Allocation(Region):
         self._heap.exported.add(self)
         return grant.key
 
+    def withdraw(self, key: str) -> None:
+        """Let nobody else open a key. Those who have can go on."""
+        for span, grant in list(self._grants.items()):
+            if grant.key == key:
+                grant.close()
+                del self._grants[span]
+                if grant.was_opened:
+                    self._closed = [*self._closed[1 - MAX_EXPORTS :], grant]
+                else:
+                    grant.revoke()
+
     def free(self) -> None:
         super().free()
-        for grant in self._grants.values():
+        for grant in (*self._grants.values(), *self._closed):
             grant.segment.bytes[_VALID_FLAG_AT] = 0
             grant.revoke()
         self._grants.clear()
+        self._closed = []
         self._heap.exported.discard(self)
+        self.arena.rouse()
         self._give_back()
 
     def _give_back(self) -> None:
@@ -125,6 +144,12 @@ class Allocation(Region):
             self._heap.give_back(self._arena, self.offset, self.nbytes)
 
     __del__ = _give_back
+
+
+def exported_range(key: bytes, arena: Uid) -> tuple[int, int] | None:
+    """From a copy of a key's segment: the start and end of its range, if that is in ``arena``."""
+    real_name, _, nbytes, _, offset, *_ = _NAME_MAP.unpack_from(key)
+    return (offset, offset + nbytes) if c_string(real_name).endswith(str(arena)) else None
 
 
 class Imported(Region):
@@ -143,6 +168,10 @@ class Imported(Region):
         self.owner = (uid.job, uid.rank, device)
         self.ident, self.handle = ident, place.member.new_ident()
         self.dtype = c_string(dtype)
+
+    @property
+    def is_valid(self) -> bool:
+        return super().is_valid and bool(self._name_map[_VALID_FLAG_AT])
 
     def check(self) -> None:
         super().check()

@@ -34,6 +34,7 @@ class Notify(Handle):
         self._facts = pool.facts(slot)
         self._owned = owned
         self._destroyed = False
+        self._merges = place.member.job.settings.notify_mode == "hardware"  # a record through it that finds it set
         self._grant: Grant | None = None
         self._warned: set[tuple[int, int, int]] = set()
 
@@ -66,6 +67,8 @@ class Notify(Handle):
             self._check()
             self._destroyed = True
             if not self._owned:
+                if self._facts[IDENT] == self._ident:
+                    self._facts[layout.OPENS] -= 1
                 return
             self._pool.release(self._slot)
             sleepers = self._pool.lot.unpark(2 * self._slot) + self._pool.lot.unpark(2 * self._slot + 1)
@@ -76,6 +79,21 @@ class Notify(Handle):
         if journal := self._place.member.journal:
             journal.add(ENDED, "notify", self._ident)
         self._publish_usage()
+
+    def _is_imported(self) -> bool:
+        with self._place.member.holding(self._pool.lot):
+            return self._owned and bool(self._facts[layout.OPENS])
+
+    def _reset(self) -> None:
+        """Clear the bit, now."""
+        wait = NotifyWait(self, 0, 0, Limit.CALLER)
+        with self._place.member.holding(self._pool.lot):
+            self._check()
+            sleepers = wait.advance()
+        if sleepers is not None:
+            wake(sleepers)
+            if journal := self._place.member.journal:
+                wait.after(journal)
 
     def _publish_usage(self) -> None:
         self._place.member.board.usage(self._place.device)[1] = 1 + self._pool.words[layout.REF_CNT]
@@ -113,6 +131,7 @@ def open_notify(place: Place, key: str) -> Notify:
     with member.holding(pool.lot):
         if facts[IDENT] != ident:
             raise withdrawn("notify", f"rank {pool.uid.rank}")
+        facts[layout.OPENS] += 1
         if pool.uid.job == member.job.id:
             facts[layout.IMPORTERS + member.rank // 64] |= 1 << member.rank % 64
         else:
@@ -182,7 +201,7 @@ class NotifyRecord(_NotifyUse):
         if facts[IDENT] != self.ident:
             raise self._stale()
         if words[RECORD_CNT + slot]:
-            merge = self._notify._place.member.job.settings.notify_mode == "hardware"
+            merge = self._notify._merges
             if not self._collided:
                 self._collided = True
                 self._warn(merge)

@@ -26,7 +26,7 @@ _LOT_SERIAL = RECORD_CNT + NOTIFY_MAX
 _PHYSICAL = _LOT_SERIAL + 1
 _FACTS = _PHYSICAL + 4
 # A slot's facts. IDENT is new for each owner of the slot, and 0 while it is free.
-IDENT, RECORDS, WAITS, MERGED, RECORDER, RECORD_SITE, KEY, OUTSIDERS, NAME, SITE, IMPORTERS = range(11)
+IDENT, RECORDS, WAITS, MERGED, RECORDER, RECORD_SITE, KEY, OUTSIDERS, NAME, SITE, OPENS, IMPORTERS = range(12)
 _FACT_WORDS = IMPORTERS + MAX_RANKS // 64
 
 # Peers' pools and lots, each mapped once however many of its notifies and events are open.

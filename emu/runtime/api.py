@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import TracebackType
 from typing import TypeVar
 
-from emu.diagnose.text import render, wants_colour
+from emu.diagnose.text import plain, render, wants_colour
 from emu.errors import EmuError
 from emu.ipc import libc, namespace
 from emu.job.faults import FailedTask, Fault
@@ -21,6 +21,7 @@ from emu.job.job import Job, Row, State
 from emu.job.journal import ACQUIRE, OPTIONAL, RELEASE
 from emu.job.settings import Settings, check_timeout
 from emu.runtime.device import Device
+from emu.runtime.native import Program
 from emu.runtime.process import Rank
 from emu.runtime.stacks import arm_dumps, current_frames
 
@@ -51,7 +52,7 @@ def join(bystanders: Collection[int] = ()) -> Rank:
                 _rank = Rank(Job.join(who), who.rank, bystanders)
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
-                if who.job is not None:
+                if who.job is not None and not Program.embeds_python:
                     arm_dumps(_rank.member)
     return _rank
 
@@ -120,11 +121,11 @@ def fail(error: BaseException) -> None:
         current().leave(error)
 
 
-def _hook_exceptions(joined: Rank) -> None:
+def _hook_exceptions(own: Rank) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if not (isinstance(error, EmuError) and error._verdict and joined.member.job.launcher_pid):
+        if not (isinstance(error, EmuError) and error._verdict and own.member.job.launcher_pid):
             previous(kind, error, traceback)  # else the launcher prints it, once for all ranks
         if not (hasattr(sys, "ps1") or sys.flags.inspect):  # at a prompt, the program goes on
             fail(error)
@@ -132,7 +133,7 @@ def _hook_exceptions(joined: Rank) -> None:
     sys.excepthook = hook
 
 
-def _hook_multiprocessing(joined: Rank) -> None:
+def _hook_multiprocessing(own: Rank) -> None:
     """Its children end with ``os._exit``, and print their exceptions themselves."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or multiprocessing.parent_process() is None:
@@ -145,7 +146,7 @@ def _hook_multiprocessing(joined: Rank) -> None:
             return
         threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
         at_exit()
-        if joined.member.row[Row.STATE] == State.FAILED:
+        if own.member.row[Row.STATE] == State.FAILED:
             sys.stdout.flush()
             os._exit(1)
 
@@ -163,6 +164,22 @@ def at_exit() -> None:
         # An atexit function cannot set the status. This has libc call _exit(1) once Python has finished.
         libc.quick["__cxa_atexit"](libc.quick._exit, ctypes.c_void_p(1), None)
     else:
-        if not _rank.member.job.launcher_pid and (findings := _rank.warnings()):
-            print(render(findings, prefix="emu: ", colour=wants_colour(2)), file=sys.stderr)
-        _rank.leave()
+        _leave_in_order(_rank)
+
+
+def at_native_exit() -> None:
+    """A compiled program does not finish its streams: what their tasks use may be gone with ``main``."""
+    if _rank is not None and not _rank.member.refusal:
+        for text in _rank.unfinished():
+            print(plain(f"emu: warning: rank {_rank.member.rank} exits, but {text}"), file=sys.stderr)
+        _leave_in_order(_rank)
+
+
+def _leave_in_order(own: Rank) -> None:
+    if not own.member.job.launcher_pid and (findings := own.warnings()):
+        print(render(findings, prefix="emu: ", colour=wants_colour(2)), file=sys.stderr)
+    own.leave()
+
+
+def joined() -> Rank | None:
+    return _rank

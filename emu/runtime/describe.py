@@ -18,6 +18,7 @@ from emu.job.texts import TextReader
 from emu.notify import pool
 from emu.notify.event import read_lane
 from emu.runtime.describe_comm import CommDescriber
+from emu.runtime.describe_flag import FlagDescriber
 
 _TASKS = {
     TaskType.MEMCPY: "copy",
@@ -35,7 +36,11 @@ _TASKS = {
     TaskType.SEND: "send",
     TaskType.RECV: "recv",
     TaskType.BATCH_SEND_RECV: "batch_send_recv",
+    TaskType.MEMSET: "memset",
+    TaskType.FLAG_WRITE: "write",
+    TaskType.FLAG_WAIT: "wait on",
 }
+_UNQUOTED = (TaskType.SEND, TaskType.RECV, TaskType.FLAG_WRITE, TaskType.FLAG_WAIT)
 _LIMITS: dict[int, str] = {
     Limit.NOTIFY: "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT",
     Limit.EXEC: "the execution timeout, with HCCL_EXEC_TIMEOUT",
@@ -47,6 +52,7 @@ _RELEASES: dict[int, WaitKind] = {
     TaskType.COLLECTIVE: WaitKind.COLLECTIVE,
     TaskType.SEND: WaitKind.TRANSFER,
     TaskType.RECV: WaitKind.TRANSFER,
+    TaskType.FLAG_WRITE: WaitKind.FLAG,
 }
 
 
@@ -65,13 +71,13 @@ class Describer:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.texts = [TextReader(job.file(f"texts-{rank}")) for rank in range(job.size)]
-        self.everyone = frozenset(range(job.size))
+        self._flags = FlagDescriber(job, self.texts)
         self._comms = CommDescriber(job)
         self._missing: dict[int, frozenset[int]] = {}
 
     def task(self, rank: int, entry: Entry, state: str) -> Task:
         name = self.texts[rank].text(entry.name)
-        shown = name if entry.type in (TaskType.SEND, TaskType.RECV) else repr(name)
+        shown = name if entry.type in _UNQUOTED else repr(name)
         return Task(
             name if entry.type == TaskType.COLLECTIVE else _TASKS[TaskType(entry.type)] + f" {shown}" * bool(name),
             self.texts[rank].line(entry.site),
@@ -106,7 +112,7 @@ class Describer:
         importers = frozenset(pool.importers(facts)) - {home.rank}
         openers, wait.outsiders = self._could_open(posted, facts)
         # Whoever has the key can do either: record, or select the owner's device and wait. The owner can destroy it.
-        wait.any_of = openers if openers is self.everyone else openers | importers | {home.rank}
+        wait.any_of = openers if openers is self.job.everyone else openers | importers | {home.rank}
         last = pool.Recorder.unpack(facts[pool.RECORDER])
         if facts[pool.RECORDS] and last.job == self.job.id:
             wait.last_act = (last.rank, self.texts[last.rank].line(facts[pool.RECORD_SITE]))
@@ -130,12 +136,8 @@ class Describer:
         data = files.read(keys.segment_name("notify", counter_home(posted)._replace(serial=facts[pool.KEY] - 1)))
         if not data:  # its owner has gone, so nobody can open it any more
             return frozenset(), outsiders
-        allowed, passed_in_job = keys.read_terms(data)
-        if allowed is None:
-            # A key that was never seen to reach a rank of this job may be on its way to another.
-            return self.everyone, outsiders or not passed_in_job or self.job.size == 1
-        pids = self.job.column(Row.PID)
-        return frozenset(r for r, pid in enumerate(pids) if pid in allowed), outsiders or not {*allowed} <= {*pids}
+        reach = keys.reach_of(self.job, data)
+        return reach.openers, outsiders or reach.outsiders
 
     def _event(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
         name = self.texts[rank].text(posted.name)
@@ -179,6 +181,10 @@ class Describer:
         wait.resource = resource_of(posted.ident, posted.kind)
         self._comms.describe(wait, posted, self.texts[rank].text(posted.name))
 
+    def _flag(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+        wait.resource = resource_of(posted.ident, posted.kind)
+        self._flags.describe(wait, rank, posted)
+
     def _lock(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
         wait.what = "waits for a lock of the emulator's"
 
@@ -210,6 +216,7 @@ _WAITS: dict[int, Callable[[Describer, Wait, int, Posted, list[Slot]], None]] = 
     WaitKind.QUEUE: Describer._stream,
     WaitKind.EXCHANGE: Describer._exchange,
     WaitKind.BARRIER: Describer._exchange,
+    WaitKind.FLAG: Describer._flag,
     WaitKind.LOCK: Describer._lock,
     WaitKind.HELD: Describer._held,
     WaitKind.ORDER: Describer._stream,

@@ -65,7 +65,7 @@ class _Seen:
         return [f"it was destroyed on {self._names(gone)}"] if gone else []
 
     def connect(self, wait: Wait, code: str) -> None:
-        rows, everyone = self.image.rows, frozenset(range(self._job.size))
+        rows, everyone = self.image.rows, self._job.everyone
         absent = [member for member, row in enumerate(rows) if row[roster.STATE] == roster.ABSENT]
         arrived = sorted(set(range(len(rows))) - set(absent))
         wait.what, wait.lacks, wait.code = f"waits for the other members of {self._label}", "join it", code

@@ -15,6 +15,7 @@ from emu.job.place import Handle, Place, checked_name
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
 from emu.memory.dtypes import as_dtype
+from emu.memory.flag import Flag
 from emu.memory.heap import Heap
 from emu.notify.event import Event, create_event, open_event
 from emu.notify.notify import Notify, create_notify, open_notify
@@ -132,6 +133,17 @@ class Device(Handle):
     @functools.cached_property
     def _pool(self) -> Pool:
         return Pool.create(self._place, self._lot)
+
+    @functools.cached_property
+    def _internal_heap(self) -> Heap:
+        return Heap(self._place, internal=True)
+
+    def _flag(self, label: str, format: str = "Q") -> Flag:
+        """A flag in the emulator's own memory. It starts at 0, and lasts while anything refers to it."""
+        with self._lock:
+            word = allocate(self._internal_heap, 1, "u8", label)
+        word._array[0] = 0
+        return Flag(word, label, format=format)
 
     def _engines(self) -> list[Engine]:
         with self._lock:

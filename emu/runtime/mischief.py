@@ -22,7 +22,14 @@ from emu.runtime.observer import Observer
 from emu.stream.engine import Engine
 from emu.stream.tasks import Sleep, Task, Wrapper
 
-_NEVER_HELD = {TaskType.NOTIFY_RECORD, TaskType.RECORD, TaskType.MULTIDEV_RECORD, TaskType.WAIT, TaskType.USLEEP}
+_NEVER_HELD = {
+    TaskType.NOTIFY_RECORD,
+    TaskType.RECORD,
+    TaskType.MULTIDEV_RECORD,
+    TaskType.WAIT,
+    TaskType.USLEEP,
+    TaskType.FLAG_WAIT,
+}
 _HOLD_FOR_HOST, _HOLD_AT_MOST = 0.1, 1.0
 _FREE_SECONDS, _SHARE = 2.0, 0.2  # a stream is held this long in all, and after that this share of the time
 

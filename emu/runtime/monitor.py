@@ -13,6 +13,7 @@ from emu.ipc.semaphore import Semaphore
 from emu.job.board import BoardImage
 from emu.job.job import Row, Shared
 from emu.job.member import Member
+from emu.runtime import native
 from emu.runtime.judge import publish, turn_to_judge
 from emu.runtime.stacks import current_frames, free_threads, publish_stacks
 from emu.runtime.watch import Watcher
@@ -69,12 +70,13 @@ class Monitor(Worker):
         board = BoardImage.read(self._board_name)
         frames = current_frames()
         free = free_threads(board, frames, self._bystanders)
+        natives = native.free_threads(frames) if native.Program.is_compiled else {}
         # If the board has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
-        member.board.publish_census(board.fingerprint, len(free))
+        member.board.publish_census(board.fingerprint, len(free) + len(natives))
         if member.row[Row.STACK_ANSWER] != request:
             if member.journal:  # the job may be about to be ended
                 member.journal.flush()
-            publish_stacks(member, frames, free)
+            publish_stacks(member, frames, free, natives)
             member.row[Row.STACK_ANSWER] = request
         frames.clear()  # it holds this very frame, and through it the program's
 

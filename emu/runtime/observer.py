@@ -13,7 +13,7 @@ from emu.job.board import BoardImage, Slot
 from emu.job.job import Job, Row, State
 from emu.job.notes import Note, NoteReader
 from emu.job.tasklog import LogImage, TaskType
-from emu.job.texts import Line
+from emu.job.texts import Line, parse_line
 from emu.runtime.describe import Describer, released_by
 from emu.runtime.stacks import dumped_stack
 
@@ -127,6 +127,9 @@ class Observer:
             name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
             failure.what, failure.status = f"was killed by {name}", 128 - status
             failure.stack = dumped_stack(self.job, rank, fatal=True)
+        for returned in self.notes.read("returned"):
+            if returned["rank"] == rank:
+                failure.last_error = Task(f"last got an error here: {returned['what']}", parse_line(returned["site"]))
         if note:
             failure.what, failure.verdict, failure.follows = note["what"], note["verdict"], note["follows"]
             failure.gave_up = note["gave_up"]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral
+from typing import Any, TypeVar
 
 from emu.diagnose.conclusion import lost_signals
 from emu.diagnose.findings import Finding
@@ -27,6 +28,7 @@ from emu.runtime.watch import Watcher
 from emu.stream.engine import Engine
 from emu.stream.stream import drain_all, raise_first
 
+T = TypeVar("T")
 MIN_VISIBLE_DEVICES = 8
 
 
@@ -37,6 +39,7 @@ class Rank:
         self.device_count = max(MIN_VISIBLE_DEVICES, 1 + max(seat.device for seat in job.topology.seats))
         self._held: list[Namespace] = []
         self._devices: dict[int, Device] = {}
+        self._parts: dict[object, Any] = {}
         self._lock = threading.Lock()
         for spec in job.settings.faults:
             self.member.faults.arm(Fault(spec))
@@ -67,6 +70,11 @@ class Rank:
         member.thread.device = index
         return self._devices[index]
 
+    def part(self, kind: Callable[[], T]) -> T:
+        """What a higher layer keeps for this rank: one ``kind()``, made at first use."""
+        part: T = self._parts[kind] if kind in self._parts else self._parts.setdefault(kind, kind())
+        return part
+
     def inject(self, fault: Fault) -> None:
         member = self.member
         member.check()
@@ -91,6 +99,10 @@ class Rank:
 
     def _engines(self) -> list[Engine]:
         return [engine for device in list(self._devices.values()) for engine in device._engines()]
+
+    def unfinished(self) -> list[str]:
+        """A line for each stream that has tasks left."""
+        return [text for engine in self._engines() if (text := engine.describe_unfinished())]
 
     def end_streams(self) -> None:
         """Drop their tasks and end their threads, for a process that outlives its rank."""

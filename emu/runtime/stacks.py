@@ -20,14 +20,17 @@ from emu.diagnose.snapshot import Frame, Phase, RankState, Snapshot, Thread
 from emu.ipc import files
 from emu.ipc.names import Uid
 from emu.ipc.parking import ring
+from emu.job import symbols
 from emu.job.board import BoardImage
 from emu.job.job import Job, Row, Shared, pid_namespace
 from emu.job.member import Member
 from emu.job.texts import PACKAGE_DIR, absolute
+from emu.runtime.native import Program
 from emu.stream.worker import EmulatorThread
 
 _DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a rank that has lost the handler
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_DUMPED_PLACE = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library writes it
 _FRAMES_KEPT = 64
 _STARTERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
 # Frames that only lead up to the program's own.
@@ -97,11 +100,14 @@ def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
     return kept[-_FRAMES_KEPT:]
 
 
-def publish_stacks(member: Member, frames: dict[int, FrameType], free: set[int]) -> None:
+def publish_stacks(member: Member, frames: dict[int, FrameType], free: set[int], natives: dict[int, str]) -> None:
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    listed = []
+    listed = [_native_thread(tid, 0, place, is_free=True) for tid, place in natives.items()]
     for ident, frame in frames.items():
         thread = threads.get(ident)
+        if (caller := Program.callers.get(ident)) and caller.place and not isinstance(thread, EmulatorThread):
+            listed.append(_native_thread(caller.tid, ident, caller.place, is_free=ident in free))
+            continue
         stack = users_frames(reversed(list(traceback.walk_stack(frame))))
         name, tid = (thread.name, thread.native_id) if thread else (str(ident), None)
         is_main = thread is threading.main_thread()  # whose native_id a fork leaves stale
@@ -109,9 +115,18 @@ def publish_stacks(member: Member, frames: dict[int, FrameType], free: set[int])
     files.write(member.job.file(f"stacks-{member.rank}"), json.dumps(listed).encode() + b"\n", 0)
 
 
+def _native_thread(tid: int, ident: int, place: str, *, is_free: bool) -> tuple[object, ...]:
+    """Only a signal could get its stack, and that would cut its sleeps short. Its last call stands in."""
+    return tid, ident, str(tid), tid == os.getpid(), is_free, [Frame(place, 0, "")] * bool(place)
+
+
+def open_dump(member: Member) -> int:
+    return files.open_fd(member.job.file(f"dump-{member.rank}"), os.O_CREAT)
+
+
 def arm_dumps(member: Member) -> None:
     """Have the stack written, without the GIL's help, on a crash and on request."""
-    fd = files.open_fd(member.job.file(f"dump-{member.rank}"), os.O_CREAT)
+    fd = open_dump(member)
     # Only the signalled thread's stack: to walk another's while it runs could crash the rank.
     if signal.getsignal(_DUMP_SIGNAL) == signal.SIG_DFL:
         faulthandler.register(_DUMP_SIGNAL, fd, all_threads=False)
@@ -131,7 +146,10 @@ def ring_monitor(job: Job, rank: int) -> None:
 def dumped_stack(job: Job, rank: int, *, fatal: bool = False, offset: int = 0) -> list[Frame]:
     text = files.read(job.file(f"dump-{rank}"), offset).decode(errors="replace")
     if fatal:
-        text = text.partition("Fatal Python error")[2]
+        text = text.partition("Fatal ")[2]
+    if places := _DUMPED_PLACE.findall(text):
+        frames = (Frame(*symbols.look_up(place, places)) for place in reversed(places))
+        return [frame for frame in frames if frame.line and os.path.isfile(frame.file)]
     found = _DUMPED_FRAME.findall(text)
     return _trimmed(Frame(file, int(line), function) for file, line, function in reversed(found))
 
@@ -173,7 +191,10 @@ def _read_stacks(job: Job, rank: RankState) -> None:
             files.read(job.file(f"stacks-{rank.rank}")).partition(b"\n")[0]
         ):
             blocked_in = _blocked_in(pid, tid) if is_free and pid and tid else ""
-            rank.threads.append(Thread(ident, name, is_main, is_free, [Frame(*frame) for frame in stack], blocked_in))
+            thread = Thread(ident, name, is_main, is_free, [Frame(*frame) for frame in stack], blocked_in)
+            if thread.stack and not thread.stack[0].line:
+                thread.stack, thread.is_native = [Frame(*symbols.look_up(thread.stack[0].file))], True
+            rank.threads.append(thread)
 
 
 def _dump_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:

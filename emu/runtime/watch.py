@@ -59,7 +59,9 @@ class Watcher:
             if seen == self._seen:
                 return None
             snapshot = self.observer.snapshot()
-            self._seen = seen if all(rank.steady for rank in snapshot.ranks) else None
+            steady = all(rank.steady for rank in snapshot.ranks)
+            # A flag's waiter can be woken for nothing, and go back to sleep with no change on the board.
+            self._seen = seen if steady and not any(wait.signalled for _, wait in snapshot.waiting()) else None
             if not prove(snapshot)[0]:
                 return None
         return self._settle()
@@ -125,7 +127,10 @@ class Watcher:
 
     def timeouts(self) -> list[Timeout]:
         notes = self.observer.notes
-        raised = {note["verdict"] for note in notes.read("raised")}
+        # An error that became a return code leaves no trace in a later failure, so it is not known to be dealt with.
+        raised = {note["verdict"] for note in notes.read("raised")} - {
+            note["verdict"] for note in notes.read("returned")
+        }
         return [
             Timeout(note["verdict"], note["at"], Finding.from_json(finding), note["verdict"] in raised, note["proved"])
             for note in notes.read("verdict")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import math
 import threading
+from collections.abc import Callable
 from time import monotonic_ns
 
 from emu.errors import Code, EmuError
@@ -48,7 +49,9 @@ class Engine(Worker):
         self.error: EmuError | None = None  # the first that was not yet raised; for good, if stop_on_failure
         self.error_was_raised = False
         self.failed_at = 0
+        self.on_failure: Callable[[EmuError], None] = lambda _: None
         self.closed = False
+        self._drop_until = 0  # tasks before this position were aborted
         self._tasks: collections.deque[Task] = collections.deque()
         self._enqueueing = threading.RLock()
         self._idle = self._dozing = self._last_can_hurry = False
@@ -127,6 +130,13 @@ class Engine(Worker):
             self.member.block(Progress(self, WaitKind.STREAM, count, site, timeout))
         self.note_done()
 
+    def describe_unfinished(self) -> str:
+        tasks = [] if self.closed else list(self._tasks)
+        line = tasks and self.member.texts.line(tasks[0].site)
+        return f"{self} has {len(tasks)} unfinished task{'s' * (len(tasks) > 1)}" * bool(
+            tasks
+        ) + f", from {line}" * bool(line)
+
     def note_done(self) -> None:
         """This thread now comes after the tasks that have run."""
         if self.member.journal:
@@ -138,7 +148,13 @@ class Engine(Worker):
             return
         try:
             tasks, log = self._tasks, self._log
-            while tasks and log and self.counts[DONE] < count and self.enabled and not (self.error or self.closed):
+            while (
+                tasks
+                and log
+                and self.counts[DONE] < count
+                and self.enabled
+                and not (self.error or self.closed or self.actor.interruption)
+            ):
                 started = monotonic_ns()
                 if not tasks[0].hurry():
                     break
@@ -159,6 +175,14 @@ class Engine(Worker):
             if error._verdict:
                 add_note(self.member.job, "raised", verdict=error._verdict)
             raise error
+
+    def drop_tasks(self, cause: EmuError) -> None:
+        """Have the worker drop the tasks enqueued so far, and end the wait of the current one with ``cause``."""
+        with self._enqueueing:
+            if not self.is_drained:
+                self._drop_until = self.counts[ENQUEUED]
+                self.actor.interrupt(cause)
+                self.actor.bell.give()
 
     def close(self) -> None:
         """Drop whatever is still queued, and end the worker."""
@@ -213,7 +237,9 @@ class Engine(Worker):
         ordinal = code = 0
         started = monotonic_ns()
         try:
-            if not self.interval or (self.stop_on_failure and self.error):
+            if self.actor.interruption and self._drop_until:
+                self._resume_after_drop()
+            if not self.interval or (self.stop_on_failure and self.error) or self.counts[DONE] < self._drop_until:
                 code = Code.STREAM_ABORT
                 task.discard()
             elif task.moves_data and not self.enabled:
@@ -224,6 +250,11 @@ class Engine(Worker):
             code = self._fail(task, error)
         del task  # its buffers can be collected by the time synchronize returns
         self._finish(log, started, ordinal, code)
+
+    def _resume_after_drop(self) -> None:
+        with self._enqueueing:
+            if self.interval and self.counts[DONE] >= self._drop_until:
+                self.actor.interruption = None
 
     def _finish(self, log: TaskLog, started: int, ordinal: int, code: int) -> None:
         counts = self.counts
@@ -252,6 +283,7 @@ class Engine(Worker):
             self.counts[ERROR_SITE] = task.site
             self.counts[ERROR_TEXT] = self.member.texts.intern(str(cause).partition("\n")[0][:200])
             self.failed_at, self.error = monotonic_ns(), error
+        self.on_failure(error)
         return error.code
 
     def _release(self) -> None:

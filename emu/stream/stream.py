@@ -14,6 +14,7 @@ from emu.job.place import Handle, Place
 from emu.job.settings import check_timeout
 from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
+from emu.memory.flag import Flag, FlagWait, Until
 from emu.memory.reduce import combiner
 from emu.notify.event import Event, EventWait
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait
@@ -165,6 +166,14 @@ class Stream(Handle):
             finally:
                 if self._callbacks:
                     self._callbacks.close()
+
+    def _push(self, task: tasks.Task) -> None:
+        self._engine.push(task, self._enter())
+
+    def _wait_for(self, flag: Flag, until: Until, wanted: int, timeout: float, *, clears: bool = False) -> None:
+        wait = FlagWait(flag, until, wanted, self._enter(), self._timeout(timeout, math.inf), clears=clears)
+        wait.name = self._member.texts.intern(str(flag))
+        self._engine.push(tasks.Blocking(TaskType.FLAG_WAIT, wait), wait.site)
 
     def _timeout(self, timeout: float | None, default: float) -> float:
         seconds = check_timeout(timeout, default)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from emu.job.journal import ACCESS, READ, REDUCE, WRITE, Journal
 from emu.job.tasklog import TaskType
 from emu.memory import buffer
 from emu.memory.buffer import Buffer
+from emu.memory.flag import Flag, FlagWait
 from emu.memory.reduce import Combine
 from emu.notify.event import EventWait, SharedEvent, Ticket
 from emu.notify.notify import NotifyRecord, NotifyWait
@@ -95,10 +97,40 @@ class Reduce(Task):
         journal.add(ACCESS, self.site, "a reduction", (self._src._range(READ), self._dst._range(REDUCE)))
 
 
-class Blocking(Task):
-    """A notify record, a notify wait or an event wait."""
+class Fill(Task):
+    type = TaskType.MEMSET
+    moves_data = True
 
-    def __init__(self, kind: TaskType, wait: NotifyRecord | NotifyWait | EventWait) -> None:
+    def __init__(self, dst: Buffer, value: int) -> None:
+        self._dst, self._value, self.nbytes = dst, value, dst.nbytes
+
+    def run(self, engine: Engine) -> None:
+        self._dst._use().fill(self._value)
+        buffer.finish([self._dst])
+
+    def before(self, journal: Journal) -> None:
+        journal.add(ACCESS, self.site, "a memset", (self._dst._range(WRITE),))
+
+
+class FlagWrite(Task):
+    type = TaskType.FLAG_WRITE
+    moves_data = True
+
+    def __init__(self, flag: Flag, change: Callable[[int], int], *, releases: bool = True) -> None:
+        self._flag, self._change = flag, change
+        self.ident, self.name = flag.ident * releases, flag.member.texts.intern(str(flag))
+
+    def run(self, engine: Engine) -> None:
+        self._flag.update(self._change, self.site)
+
+    def before(self, journal: Journal) -> None:
+        self._flag.note_write(journal, self.site)
+
+
+class Blocking(Task):
+    """A notify record, or a wait on a notify, an event or a flag."""
+
+    def __init__(self, kind: TaskType, wait: NotifyRecord | NotifyWait | EventWait | FlagWait) -> None:
         self.type, self._wait, self.name, self.ident = kind, wait, wait.name, wait.ident
         self.moves_data = kind != TaskType.WAIT
 
@@ -148,6 +180,7 @@ class Sleep(Task):
 class Kernel(Task):
     type = TaskType.KERNEL
     moves_data = True
+    timeout = math.inf  # host code cannot be stopped, so this is judged when it returns
 
     def __init__(self, function: Callable[..., object], reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
         self._function, self._reads, self._writes = function, reads, writes
@@ -156,8 +189,11 @@ class Kernel(Task):
         reads = [each._use().view() for each in self._reads]
         for array in reads:
             array.flags.writeable = False
+        started = time.monotonic()
         _call(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
-        buffer.check_still_there(*self._reads, *self._writes)
+        buffer.finish(self._writes, self._reads)
+        if (seconds := time.monotonic() - started) > self.timeout:
+            raise EmuError(f"it ran for {seconds:.3g} s, past its timeout of {self.timeout:g} s", Code.AICORE_TIMEOUT)
 
     def before(self, journal: Journal) -> None:
         ranges = [each._range(READ) for each in self._reads] + [each._range(WRITE) for each in self._writes]

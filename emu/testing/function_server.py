@@ -1,4 +1,4 @@
-"""The fork server of ``emu.run``."""
+"""The fork server of ``emu.run`` and the ``emu_exec`` fixture."""
 
 from __future__ import annotations
 
@@ -6,18 +6,26 @@ import contextlib
 import functools
 import pickle
 import threading
+from collections.abc import Callable
+from typing import NoReturn
 
 import cloudpickle
 
+from emu.launch.programs import executable_for
 from emu.runtime import api
 from emu.testing import functions
+from emu.testing.protocol import Request
 from emu.testing.server import Ended, Report, Server, live_as_rank
 
 
 def main() -> None:
-    Server().serve(
-        lambda request, results: lambda: live_as_rank(functools.partial(_call, request.work), request, results)
-    )
+    Server().serve(_entry_for)
+
+
+def _entry_for(request: Request, results: str) -> Callable[[], NoReturn]:
+    if isinstance(request.work, functions.Command):
+        return executable_for(request.work.words)
+    return lambda: live_as_rank(functools.partial(_call, request.work), request, results)
 
 
 def _call(work: bytes, report: Report) -> None:

@@ -7,7 +7,7 @@ import contextlib
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
@@ -20,6 +20,12 @@ T = TypeVar("T")
 
 _idle: list[ForkServer] = []
 importing = False  # in a rank, while it loads the function
+
+
+class Command(NamedTuple):
+    """In place of a function."""
+
+    words: list[str]
 
 
 def run(
@@ -47,7 +53,7 @@ def run(
         raise EmuError(
             f"cannot send the function, its arguments or what it refers to, to the ranks: {error}"
         ) from error
-    with _server() as server:
+    with function_server() as server:
         reply = server.run(
             request, lambda rank, fd, text: print(text, end="", file=sys.stdout if fd == 1 else sys.stderr)
         )
@@ -97,7 +103,7 @@ def _by_value_unless_importable(name: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _server() -> Iterator[ForkServer]:
+def function_server() -> Iterator[ForkServer]:
     """One that no other thread is using."""
     try:
         while not (server := _idle.pop()).is_usable:

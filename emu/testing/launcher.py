@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import collections
+import functools
 import itertools
 import os
 import re
 import shlex
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,6 +26,7 @@ from emu.testing.client import ForkServer
 from emu.testing.plugin import SIZE_PARAMETER
 from emu.testing.protocol import JOB_OPTIONS, Reply, Request, make_request
 
+Launched = tuple[Reply, dict[tuple[int, int], list[str]]]  # and the output, by rank and descriptor
 _SERVER = pytest.StashKey[ForkServer]()
 _OPTIONS = ["expect", *JOB_OPTIONS]
 _MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
@@ -69,37 +71,43 @@ def run_on_ranks(item: pytest.Item) -> None:
     assert marker
     for each in getattr(getattr(item, "callspec", None), "marks", ()):
         marker = each if each.name == "ranks" else marker
-    options = dict(marker.kwargs)
-    options.setdefault("check", item.config.getoption("emu_check"))
-    if len(marker.args) != 1 or not options.keys() <= {*_OPTIONS}:
+    if len(marker.args) != 1 or not marker.kwargs.keys() <= {*_OPTIONS}:
         _fail(
             f"ranks() takes a number of ranks, or a list of them, and the options {', '.join(_OPTIONS)}; not {marker}"
         )
-    expect = options.pop("expect", None)
-    if expect not in (None, *KINDS):
-        _fail(f"expect= must be one of {', '.join(KINDS)}, not {expect!r}")
     sizes = getattr(getattr(item, "callspec", None), "params", {}).get(SIZE_PARAMETER, marker.args[0])
     if sizes is not marker.args[0] and not isinstance(marker.args[0], list | tuple | range):
         _fail("this test has a list of sizes, so its parameters cannot have a ranks() mark of their own")
-    for size in sizes if isinstance(sizes, list | tuple | range) else [sizes]:  # unittest cannot be parametrized
-        for seed in _seeds(item.config, options.get("seed")):
-            try:
-                request = make_request(
-                    size, item.nodeid, **{**options, "seed": seed, "timeout": _timeout(item, options)}
-                )
-                reply, output = _launch(item, request)
-            except EmuError as error:
-                problem = str(error)
-            else:
-                problem = _judge(item, reply, expect, request.size)
-                _attach(item, reply, output)
-            if problem:
-                if seed is not None:
-                    test = shlex.quote(
-                        "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)[1:]])
-                    )
-                    problem += f"\n\nIt failed under seed {seed}. To rerun it: pytest --emu-seed {seed} {test}"
-                _fail(problem)
+    sizes = sizes if isinstance(sizes, list | tuple | range) else [sizes]  # unittest cannot be parametrized
+    run_as_test(item, sizes, dict(marker.kwargs), functools.partial(_launch, item))
+
+
+def run_as_test(
+    item: pytest.Item, sizes: Sequence[int], options: dict[str, Any], launch: Callable[[Request], Launched]
+) -> Launched:
+    """Run a job for each size and seed, and fail the test unless each goes as expected. Returns the last."""
+    options.setdefault("check", item.config.getoption("emu_check"))
+    if unknown := options.keys() - {*_OPTIONS}:
+        _fail(f"the options are {', '.join(_OPTIONS)}, not {min(unknown)}")
+    expect = options.pop("expect", None)
+    if expect not in (None, *KINDS):
+        _fail(f"expect= must be one of {', '.join(KINDS)}, not {expect!r}")
+    launched: Launched = (Reply(0, [], "", {}), {})
+    for size, seed in itertools.product(sizes, _seeds(item.config, options.get("seed"))):
+        try:
+            request = make_request(size, item.nodeid, **{**options, "seed": seed, "timeout": _timeout(item, options)})
+            reply, output = launched = launch(request)
+        except EmuError as error:
+            problem = str(error)
+        else:
+            problem = _judge(item, reply, expect, request.size)
+            _attach(item, reply, output)
+        if problem and seed is not None:
+            test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)[1:]])
+            problem += f"\n\nIt failed under seed {seed}. To rerun it: pytest --emu-seed {seed} {shlex.quote(test)}"
+        if problem:
+            _fail(problem)
+    return launched
 
 
 def _fail(text: str) -> NoReturn:
@@ -122,7 +130,7 @@ def _timeout(item: pytest.Item, options: dict[str, Any]) -> Any:
         raise EmuError(f"emu_timeout: {error}") from None
 
 
-def _launch(item: pytest.Item, request: Request) -> tuple[Reply, dict[tuple[int, int], list[str]]]:
+def _launch(item: pytest.Item, request: Request) -> Launched:
     config = item.config
     if not hasattr(config, "_tmp_path_factory"):
         raise EmuError("multi-rank tests need pytest's tmpdir plugin")

@@ -6,13 +6,15 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
     from emu.runtime.device import Device
+    from emu.testing.executables import Ran
 
 IN_RANK = pytest.StashKey[bool]()  # set in the fork server's pytest, and so in its ranks
 SIZE_PARAMETER = "_emu_ranks"
@@ -58,6 +60,22 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
         # The ranks run the fixtures and the body. Here pytest only evaluates marks, and reports.
         vars(item).update(setup=lambda: None, runtest=functools.partial(run_on_ranks, item), teardown=lambda: None)
+
+
+@pytest.fixture(scope="session")
+def emu_sdk(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A folder as ``emu sdk`` builds it."""
+    from emu.sdk.build import build
+
+    return build(tmp_path_factory.mktemp("emu-sdk"))
+
+
+@pytest.fixture
+def emu_exec(request: pytest.FixtureRequest, emu_sdk: Path) -> Callable[..., Ran]:
+    """``emu_exec(ranks, program, *arguments, **options)`` runs a job, with the options of the ``ranks`` mark."""
+    from emu.testing.executables import run_executable
+
+    return functools.partial(run_executable, request.node, emu_sdk)
 
 
 @pytest.fixture

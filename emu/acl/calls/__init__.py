@@ -1,0 +1,16 @@
+"""The calls, by subject. Importing this package declares them all."""
+
+from emu.acl.calls import (  # noqa: F401
+    callbacks,
+    collectives,
+    communicators,
+    copies,
+    devices,
+    events,
+    kernels,
+    memory,
+    notifies,
+    refused,
+    streams,
+    system,
+)

@@ -1,0 +1,150 @@
+"""Host functions in stream order: on the stream's own thread, or on one that the program has subscribed."""
+
+import collections
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from emu.acl.declarations import rt
+from emu.acl.state import Runtime, runtime
+from emu.errors import Code, EmuError
+from emu.job.journal import Journal
+from emu.job.tasklog import TaskType
+from emu.memory.flag import Flag, FlagWait, Until
+from emu.runtime.device import Device
+from emu.stream.engine import Engine
+from emu.stream.tasks import Task
+
+MAX_SUBSCRIBERS = 1024
+Function = Callable[[Any], object]
+
+
+class _Subscriber:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.streams: set[int] = set()
+        self.due: collections.deque[_Report] = collections.deque()
+        self.posted = device._flag("the number of callbacks that are due")
+
+
+class _Subscribers(dict[int, _Subscriber]):
+    """By thread."""
+
+
+class _Report(Task):
+    """Hands a callback to its thread. A blocking one then holds the stream."""
+
+    type = TaskType.CALLBACK_FUNC
+
+    def __init__(self, subscriber: _Subscriber, function: Callable[[], object], finished: Flag | None) -> None:
+        self._subscriber, self.function, self.finished = subscriber, function, finished
+
+    def run(self, engine: Engine) -> None:
+        self._subscriber.due.append(self)
+        self._subscriber.posted.update(lambda count: count + 1, self.site)
+        if self.finished:
+            engine.member.block(FlagWait(self.finished, Until.EQUAL, 1, self.site, math.inf))
+
+    def before(self, journal: Journal) -> None:
+        self._subscriber.posted.note_write(journal, self.site)
+
+    def after(self, journal: Journal) -> None:
+        if self.finished:
+            self.finished.note_seen(journal)
+
+
+def bound(function: Function, data: Any) -> Callable[[], object]:
+    call = functools.partial(function, data)
+    vars(call)["__name__"] = getattr(function, "__name__", "host function")
+    return call
+
+
+@rt("aclError aclrtLaunchHostFunc(aclrtStream stream, aclrtHostFunc fn, void *userData)")
+def launch_host_func(handle: int, function: Function, data: Any) -> None:
+    runtime().stream(handle).callback(bound(function, data))
+
+
+@rt("aclError aclrtSubscribeReport(uint64_t threadId, aclrtStream stream)")
+def subscribe_report(thread: int, handle: int) -> None:
+    state = runtime()
+    queue, subscribers = state.queue(handle), _live(state)
+    with state.lock:
+        subscriber = subscribers.get(thread) or _Subscriber(queue.context.device)
+        if queue.subscriber:
+            raise EmuError(f"{queue.stream._engine} already has a thread", Code.STREAM_SUBSCRIBE)
+        if subscriber.device is not queue.context.device:
+            raise EmuError(f"that thread serves device {subscriber.device.id}", Code.THREAD_SUBSCRIBE)
+        if thread not in subscribers and len(subscribers) == MAX_SUBSCRIBERS:
+            raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", Code.THREAD_SUBSCRIBE)
+        subscriber.streams.add(queue.handle)
+        queue.subscriber = subscribers[thread] = subscriber
+
+
+@rt("aclError aclrtUnSubscribeReport(uint64_t threadId, aclrtStream stream)")
+def unsubscribe_report(thread: int, handle: int) -> None:
+    state = runtime()
+    queue, subscriber = state.queue(handle), _live(state).get(thread)
+    if subscriber is None or queue.subscriber is not subscriber:
+        raise EmuError(f"{queue.stream._engine} is not subscribed to that thread", Code.STREAM_SUBSCRIBE)
+    subscriber.streams.discard(queue.handle)
+    queue.subscriber = None
+    subscriber.posted.update(lambda count: count + 1, 0)  # so that its thread looks again
+
+
+def _live(state: Runtime) -> _Subscribers:
+    """Without the threads that have nothing left to serve."""
+    subscribers = state.rank.part(_Subscribers)
+    with state.lock:
+        for thread, subscriber in list(subscribers.items()):
+            if not (subscriber.due or any(stream in state.objects for stream in subscriber.streams)):
+                del subscribers[thread]
+    return subscribers
+
+
+@rt(
+    """aclError aclrtLaunchCallback(aclrtCallback fn, void *userData, aclrtCallbackBlockType blockType,
+    aclrtStream stream)"""
+)
+def launch_callback(function: Function, data: Any, blocks: int, handle: int) -> None:
+    state = runtime()
+    if blocks not in (0, 1):
+        raise EmuError(
+            f"blockType must be ACL_CALLBACK_NO_BLOCK or ACL_CALLBACK_BLOCK, not {blocks}", Code.INVALID_PARAM
+        )
+    stream, subscriber = state.stream(handle), state.queue(handle).subscriber
+    if not isinstance(subscriber, _Subscriber):
+        raise EmuError(f"{stream._engine} has no thread; aclrtSubscribeReport gives it one", Code.STREAM_NO_CB_REG)
+    finished = subscriber.device._flag("aclrtProcessReport's runs of its callback") if blocks else None
+    stream._push(_Report(subscriber, bound(function, data), finished))
+
+
+@rt("aclError aclrtProcessReport(int32_t timeout)")
+def process_report(milliseconds: int) -> None:
+    if milliseconds == 0 or milliseconds < -1:
+        raise EmuError(f"a timeout is milliseconds above 0, or -1 for never, not {milliseconds}", Code.INVALID_PARAM)
+    state = runtime()
+    member, subscriber = state.member, _live(state).get(threading.get_ident())
+    if subscriber is None:
+        raise EmuError("this thread serves no stream; see aclrtSubscribeReport", Code.THREAD_SUBSCRIBE)
+    site, posted = member.texts.caller(), subscriber.posted.peek()
+    if not subscriber.due:
+        wait = FlagWait(
+            subscriber.posted, Until.ABOVE, posted, site, math.inf if milliseconds < 0 else milliseconds / 1e3
+        )
+        wait.code = Code.REPORT_TIMEOUT
+        member.block(wait)
+    if not subscriber.due:
+        raise EmuError("no callback is due", Code.REPORT_TIMEOUT)
+    for _ in range(len(subscriber.due)):
+        report = subscriber.due.popleft()
+        if member.journal:
+            subscriber.posted.note_seen(member.journal)
+        try:
+            report.function()
+        finally:
+            if report.finished:
+                if member.journal:
+                    report.finished.note_write(member.journal, site)
+                report.finished.update(lambda _: 1, site)

@@ -1,0 +1,228 @@
+"""Making, asking and destroying communicators."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from emu.acl.calls.devices import physical, set_device
+from emu.acl.calls.groups import submit
+from emu.acl.declarations import hccl_comm
+from emu.acl.state import Runtime, runtime
+from emu.errors import EmuError, HcclCode
+from emu.hccl.communicator import Communicator
+from emu.job.roster import BROKEN_BY
+
+Config = dict[str, Any]
+_UNSET = 0xFFFFFFFF
+_MAGIC = 0xF0F0F0F0
+_NAME_BYTES = 128
+_CAPABILITIES = 12
+_RESULTS = (
+    "no error", "a bad parameter", "a null pointer", "out of memory", "an internal error", "not supported", "not found",
+    "a resource is unavailable", "a system call failed", "timed out", "cannot open a file", "cannot connect over TCP",
+    "cannot connect over RoCE", "a TCP transfer failed", "a RoCE transfer failed", "a runtime call failed",
+    "a driver call failed", "a profiling call failed", "a CCE call failed", "a network call failed", "try again",
+    "a remote error", "the communicator is suspended", "a retry failed", "out of device memory",
+)  # fmt: skip
+_IGNORED = "Of the config, the buffer size, determinism, name, timeout and algorithm take effect"
+
+
+class Comm:
+    """A handle. Inside a group it is given out before its communicator is made."""
+
+    def __init__(self) -> None:
+        self.made: Communicator | None = None
+        self.users = 0
+
+
+class _Settings:
+    deterministic: int | None = None
+
+
+@contextlib.contextmanager
+def using(handle: int) -> Iterator[Communicator]:
+    state = runtime()
+    with state.lock:
+        comm = state.get(handle, Comm, "communicator")
+        if comm.made is None:
+            raise EmuError("the communicator is not there until HcclGroupEnd has made it", HcclCode.PARA)
+        comm.users += 1
+    try:
+        yield comm.made
+    finally:
+        with state.lock:
+            comm.users -= 1
+
+
+def _options(config: Config | None) -> dict[str, Any]:
+    """Config beats environment."""
+    config = config or {}
+    if "reserved" in config and int.from_bytes(config["reserved"][8:12], "little") != _MAGIC:
+        raise EmuError("the config was not set up with HcclCommConfigInit", HcclCode.PARA)
+    options: dict[str, Any] = {"deterministic": runtime().rank.part(_Settings).deterministic}
+    for option, field in (
+        ("buffer_size", "hcclBufferSize"), ("deterministic", "hcclDeterministic"), ("name", "hcclCommName"),
+        ("exec_timeout", "hcclExecTimeOut"), ("algorithm", "hcclAlgo"),
+    ):  # fmt: skip
+        value = config.get(field)
+        value = value.partition(b"\0")[0].decode(errors="replace") if isinstance(value, bytes) else value
+        if value not in (None, "", _UNSET, -1):
+            options[option] = value
+    return {option: value for option, value in options.items() if value is not None}
+
+
+def _create(make: Callable[[], Communicator], options: dict[str, Any]) -> int:
+    state, comm = runtime(), Comm()
+    device = state.context().device
+    if any(each.name == options.get("name") and each._use()[0].device is device for _, each in _all(state)):
+        raise EmuError(f"this device already has a communicator named {options['name']!r}", HcclCode.PARA)
+    submit("init", lambda: setattr(comm, "made", make()))
+    return state.add(comm)
+
+
+def _all(state: Runtime) -> list[tuple[int, Communicator]]:
+    return [(key, each.made) for key, each in list(state.objects.items()) if isinstance(each, Comm) and each.made]
+
+
+@hccl_comm("HcclResult HcclGetRootInfo(OUT HcclRootInfo *rootInfo)")
+def get_root_info() -> bytes:
+    runtime().context()
+    return Communicator.root_info()
+
+
+@hccl_comm(
+    "HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo *rootInfo, uint32_t rank, OUT HcclComm *comm)"
+)
+def comm_init_root_info(size: int, info: bytes, rank: int) -> int:
+    return comm_init_root_info_config(size, info, rank, None)
+
+
+@hccl_comm(
+    """HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo *rootInfo, uint32_t rank,
+    const HcclCommConfig *config, OUT HcclComm *comm)""",
+    _IGNORED,
+)
+def comm_init_root_info_config(size: int, info: bytes, rank: int, config: Config | None) -> int:
+    options = _options(config)
+    return _create(lambda: Communicator.from_root_info(info, rank, size, **options), options)
+
+
+@hccl_comm("HcclResult HcclCommInitClusterInfo(const char *clusterInfo, uint32_t rank, OUT HcclComm *comm)")
+def comm_init_cluster_info(path: str, rank: int) -> int:
+    return comm_init_cluster_info_config(path, rank, None)
+
+
+@hccl_comm(
+    """HcclResult HcclCommInitClusterInfoConfig(const char *clusterInfo, uint32_t rank, HcclCommConfig *config,
+    OUT HcclComm *comm)""",
+    _IGNORED,
+)
+def comm_init_cluster_info_config(path: str, rank: int, config: Config | None) -> int:
+    options, job = _options(config), runtime().member.job
+    by_hand = not (job.launcher_pid or job.name)
+    return _create(lambda: Communicator._from_table(path, rank, options, by_hand=by_hand), options)
+
+
+@hccl_comm("HcclResult HcclCommInitAll(uint32_t ndev, int32_t devices[ndev], OUT HcclComm comms[ndev])")
+def comm_init_all(devices: list[int]) -> list[int]:
+    state, handles = runtime(), []
+    before = state.current.context
+    for made in Communicator.for_devices([physical(state, each) for each in devices], **_options(None)):
+        comm = Comm()
+        comm.made = made
+        handles.append(state.add(comm))
+    for device in devices:  # the vendor's sets each device on a thread of its own
+        set_device(device)
+    state.current.context = before
+    return handles
+
+
+@hccl_comm(
+    """HcclResult HcclCreateSubCommConfig(HcclComm *comm, uint32_t rankNum, uint32_t rankIds[rankNum]?,
+    uint64_t subCommId, uint32_t subCommRankId, HcclCommConfig *config?, OUT HcclComm *subComm)""",
+    _IGNORED,
+)
+def create_sub_comm_config(handle: int, ranks: list[int] | None, ident: int, rank: int, config: Config | None) -> int:
+    if not ranks and ident == _UNSET:
+        return 0
+    with using(handle) as parent:
+        if not ranks or ranks[rank : rank + 1] != [parent.rank]:
+            raise EmuError(f"rankIds[subCommRankId] must be the caller's rank, {parent.rank} (EI0003)", HcclCode.PARA)
+        options = {"name": f"{parent.name[:100]}_sub_{ident}", **_options(config)}
+        return _create(lambda: parent.split(ranks, **options), options)
+
+
+@hccl_comm("HcclResult HcclCommDestroy(HcclComm comm)", "It waits for the calls that were enqueued on it")
+def comm_destroy(handle: int) -> None:
+    state = runtime()
+    with state.lock:
+        comm = state.get(handle, Comm, "communicator")
+        if comm.users:
+            raise EmuError("another thread is using the communicator", HcclCode.AGAIN)
+        state.remove(handle)
+    if comm.made:
+        comm.made.destroy()
+
+
+@hccl_comm("HcclResult HcclGetRankSize(HcclComm comm, OUT uint32_t *rankSize)")
+def get_rank_size(handle: int) -> int:
+    with using(handle) as comm:
+        return comm.size
+
+
+@hccl_comm("HcclResult HcclGetRankId(HcclComm comm, OUT uint32_t *rank)")
+def get_rank_id(handle: int) -> int:
+    with using(handle) as comm:
+        return comm.rank
+
+
+@hccl_comm(f"HcclResult HcclGetCommName(HcclComm comm, OUT char commName[{_NAME_BYTES}])")
+def get_comm_name(handle: int) -> str:
+    with using(handle) as comm:
+        return comm.name
+
+
+@hccl_comm("HcclResult HcclCommGetHandleWithName(const char *commName, OUT HcclComm *comm)")
+def comm_get_handle_with_name(name: str) -> int:
+    state = runtime()
+    device = state.context().device
+    for handle, comm in _all(state):
+        if comm.name == name and comm._use()[0].device is device:
+            return handle
+    raise EmuError(f"this device has no communicator named {name!r}", HcclCode.PARA)
+
+
+@hccl_comm(
+    "HcclResult HcclGetCommAsyncError(HcclComm comm, OUT HcclResult *asyncError)",
+    "It gives `HCCL_E_REMOTE` once a call has failed on any member",
+)
+def get_comm_async_error(handle: int) -> int:
+    with using(handle) as comm:
+        return int(HcclCode.REMOTE) if comm._use()[0].header[BROKEN_BY] else 0
+
+
+@hccl_comm("const char *HcclGetErrorString(HcclResult code)", "The words are the emulator's")
+def get_error_string(code: int) -> str:
+    return _RESULTS[code] if 0 <= code < len(_RESULTS) else "an unknown error"
+
+
+@hccl_comm("uint32_t HcclGetCommConfigCapability()")
+def get_comm_config_capability() -> int:
+    return _CAPABILITIES
+
+
+@hccl_comm("HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue)")
+def set_config(kind: int, value: int) -> None:
+    if kind or value not in (0, 1, 2):
+        raise EmuError("it sets HCCL_DETERMINISTIC to 0, 1 or 2", HcclCode.PARA)
+    if not os.environ.get("HCCL_DETERMINISTIC"):
+        runtime().rank.part(_Settings).deterministic = value
+
+
+@hccl_comm("HcclResult HcclGetConfig(HcclConfig config, OUT HcclConfigValue *configValue)")
+def get_config(kind: int) -> int:
+    if kind:
+        raise EmuError("it gets HCCL_DETERMINISTIC", HcclCode.PARA)
+    from_environment = {"true": 1, "strict": 2}.get(os.environ.get("HCCL_DETERMINISTIC", "").lower(), 0)
+    return runtime().rank.part(_Settings).deterministic or from_environment

@@ -1,0 +1,196 @@
+"""Copying, filling and reducing."""
+
+import math
+
+from numpy.lib.stride_tricks import as_strided
+
+from emu.acl.calls.streams import synchronize
+from emu.acl.declarations import rt
+from emu.acl.failures import null
+from emu.acl.pointers import is_pinned
+from emu.acl.state import Runtime, runtime
+from emu.errors import Code, EmuError
+from emu.job.journal import ACCESS, READ, WRITE, Journal
+from emu.job.tasklog import TaskType
+from emu.memory import host
+from emu.memory.buffer import Buffer, finish
+from emu.memory.reduce import Array
+from emu.stream.engine import Engine
+from emu.stream.tasks import Fill, Task
+
+_KINDS = 6
+_MAX_WIDTH, _MAX_HEIGHT, _MAX_SUM_BYTES = 5_000_000, 5_242_880, 4 << 30
+_OPS = {10: "sum", 11: "max", 12: "min"}
+_REPLACE = 13
+_DTYPES = {0: "float32", 1: "float16", 2: "int8", 3: "int32", 6: "int16", 27: "bfloat16", 8: "uint32"}
+_REDUCIBLE = {"910": (0,), "310P3": (0, 1, 6), "950": tuple(_DTYPES)}
+_REDUCIBLE_ON_A2 = (0, 1, 2, 3, 6, 27)
+
+
+class _Side:
+    """One end of a copy. ``buffer`` is None for pageable host memory."""
+
+    def __init__(self, state: Runtime, argument: str, address: int, pitch: int, width: int, height: int) -> None:
+        if not address:
+            raise null(argument)
+        self.address, self.pitch, self.width, self.height = address, pitch, width, height
+        self.buffer = state.pointers.find(address, pitch * (height - 1) + width)
+        self.device = None if self.buffer is None or is_pinned(self.buffer) else self.buffer._region.owner[2]
+
+    def rows(self) -> Array:
+        assert self.buffer is not None
+        return as_strided(self.buffer._use(), (self.height, self.width), (self.pitch, 1))
+
+    def ranges(self, mode: int) -> list[tuple[int, int, int, int, int]]:
+        if self.buffer is None:
+            return []
+        ident, handle, start, end, _ = self.buffer._range(mode)
+        return [(ident, handle, at, at + self.width, mode) for at in range(start, end, self.pitch)]
+
+
+class _Rows(Task):
+    type = TaskType.MEMCPY
+    moves_data = True
+
+    def __init__(self, dst: _Side, src: _Side) -> None:
+        self._dst, self._src, self.nbytes = dst, src, dst.width * dst.height
+
+    def run(self, engine: Engine | None) -> None:
+        dst, src = self._dst, self._src
+        if dst.buffer is not None and src.buffer is not None:
+            dst.rows()[...] = src.rows()
+        else:
+            for row in range(dst.height):
+                host.move(dst.address + row * dst.pitch, src.address + row * src.pitch, dst.width)
+        finish(*([each.buffer] if each.buffer is not None else [] for each in (dst, src)))
+
+    def before(self, journal: Journal) -> None:
+        journal.add(ACCESS, self.site, "a copy", self._src.ranges(READ) + self._dst.ranges(WRITE))
+
+
+def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, handle: int | None) -> None:
+    """Without a ``handle``, now."""
+    state = runtime()
+    state.context()
+    stream = None if handle is None else state.stream(handle)
+    if dpitch == spitch == width:
+        dpitch = spitch = width = width * height
+        height = 1
+    target, source = _Side(state, "dst", dst, dpitch, width, height), _Side(state, "src", src, spitch, width, height)
+    pair = (target.device, source.device)
+    if None not in pair and pair[0] != pair[1] and not {pair, pair[::-1]} & state.peers:
+        raise EmuError(f"a copy from device {pair[1]} to device {pair[0]} needs aclrtDeviceEnablePeerAccess first")
+    if stream and pair == (None, None):
+        raise EmuError("a stream cannot copy from host memory to host memory", Code.FEATURE_NOT_SUPPORT)
+    task = _Rows(target, source)
+    if stream and target.buffer is not None and source.buffer is not None:
+        stream._push(task)
+        return
+    if handle is not None:  # with pageable memory, the call blocks
+        synchronize(state.queue(handle), math.inf)
+    if state.member.journal:
+        task.site = state.member.texts.caller()
+        task.before(state.member.journal)
+    task.run(None)
+
+
+def _linear(dst: int, room: int, src: int, count: int, kind: int, handle: int | None) -> None:
+    if not count:
+        return
+    if not 0 <= kind < _KINDS:
+        raise EmuError(f"it does not take the kind {kind}", Code.INVALID_PARAM)
+    if count > room and dst and src:
+        raise EmuError(f"count, {count}, is above destMax, {room}")
+    _copy(dst, count, src, count, count, 1, handle)
+
+
+@rt("aclError aclrtMemcpy(void *dst, size_t destMax, const void *src, size_t count, aclrtMemcpyKind kind)")
+def memcpy(dst: int, room: int, src: int, count: int, kind: int) -> None:
+    _linear(dst, room, src, count, kind, None)
+
+
+@rt(
+    """aclError aclrtMemcpyAsync(void *dst, size_t destMax, const void *src, size_t count, aclrtMemcpyKind kind,
+    aclrtStream stream)""",
+    "The addresses always decide the direction",
+)
+def memcpy_async(dst: int, room: int, src: int, count: int, kind: int, stream: int) -> None:
+    _linear(dst, room, src, count, kind, stream)
+
+
+def _is_matrix(dpitch: int, spitch: int, width: int, height: int, kind: int) -> bool:
+    if not (width and height):
+        return False
+    if width > min(dpitch, spitch) or not 1 <= kind <= 4:
+        raise EmuError("width cannot be above a pitch, and kind must be from 1 to 4", Code.INVALID_PARAM)
+    return True
+
+
+@rt(
+    """aclError aclrtMemcpy2d(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width, size_t height,
+    aclrtMemcpyKind kind)"""
+)
+def memcpy2d(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, kind: int) -> None:
+    if _is_matrix(dpitch, spitch, width, height, kind):
+        _copy(dst, dpitch, src, spitch, width, height, None)
+
+
+@rt(
+    """aclError aclrtMemcpy2dAsync(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width,
+    size_t height, aclrtMemcpyKind kind, aclrtStream stream)"""
+)
+def memcpy2d_async(
+    dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, kind: int, stream: int
+) -> None:
+    if _is_matrix(dpitch, spitch, width, height, kind):
+        if width > _MAX_WIDTH or height > _MAX_HEIGHT:
+            raise EmuError(f"width is at most {_MAX_WIDTH}, and height at most {_MAX_HEIGHT}")
+        _copy(dst, dpitch, src, spitch, width, height, stream)
+
+
+def _to_fill(address: int, room: int, count: int) -> Buffer:
+    if not address:
+        raise null("devPtr")
+    if count > room:
+        raise EmuError(f"count, {count}, is above maxCount, {room}")
+    buffer = runtime().pointers.find(address, count)
+    if buffer is None:
+        raise EmuError(f"{address:#x} is neither device memory nor from aclrtMallocHost")
+    return buffer
+
+
+@rt("aclError aclrtMemset(void *devPtr, size_t maxCount, int32_t value, size_t count)")
+def memset(address: int, room: int, value: int, count: int) -> None:
+    if count:
+        runtime().context()
+        buffer = _to_fill(address, room, count)
+        buffer._touch(WRITE, "a memset").fill(value & 0xFF)
+        finish([buffer])
+
+
+@rt("aclError aclrtMemsetAsync(void *devPtr, size_t maxCount, int32_t value, size_t count, aclrtStream stream)")
+def memset_async(address: int, room: int, value: int, count: int, stream: int) -> None:
+    if count:
+        runtime().stream(stream)._push(Fill(_to_fill(address, room, count), value & 0xFF))
+
+
+@rt(
+    """aclError aclrtReduceAsync(void *dst, const void *src, uint64_t count, aclrtReduceKind kind, aclDataType type,
+    aclrtStream stream, void *reserve)""",
+    "It also works on another device's memory",
+)
+def reduce_async(dst: int, src: int, nbytes: int, kind: int, dtype: int, handle: int, reserved: int) -> None:
+    state = runtime()
+    stream = state.stream(handle)
+    target, source = state.pointers.on_device("dst", dst, nbytes), state.pointers.on_device("src", src, nbytes)
+    if reserved or kind not in (*_OPS, _REPLACE):
+        raise EmuError("reserve must be NULL, and kind an aclrtReduceKind")
+    if not nbytes or (_OPS.get(kind) == "sum" and nbytes > _MAX_SUM_BYTES):
+        raise EmuError(f"count is in bytes, above 0, and for a sum at most 4 GiB, not {nbytes}")
+    if dtype not in _REDUCIBLE.get(state.soc, _REDUCIBLE_ON_A2):
+        raise EmuError(f"the {state.soc} cannot reduce the aclDataType {dtype}", Code.FEATURE_NOT_SUPPORT)
+    target, source = target.view(_DTYPES[dtype]), source.view(_DTYPES[dtype])
+    if kind == _REPLACE:
+        stream.copy(target, source)
+    else:
+        stream.reduce(target, source, _OPS[kind])

@@ -1,0 +1,176 @@
+"""Devices, contexts and access between devices."""
+
+import itertools
+import os
+
+from emu.acl.declarations import rt
+from emu.acl.state import Context, Runtime, host_timeout, runtime
+from emu.errors import Code, EmuError
+from emu.stream.stream import drain_all, raise_first
+
+_VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+_CORES = {"910": (32, 0), "310P3": (8, 7), "910B": (24, 48), "910_93": (24, 48), "950": (32, 64)}  # cube, vector
+
+
+def _visible(state: Runtime) -> list[int]:
+    """The physical id of each logical one."""
+    count, text = state.rank.device_count, os.environ.get(_VISIBLE)
+    if text is None:
+        return list(range(count))
+    items = itertools.takewhile(lambda item: item.isdecimal() and len(item) < 10 and int(item) < count, text.split(","))
+    ids = list(map(int, items))
+    return ids if ids == sorted(set(ids)) else []
+
+
+def _hint() -> str:
+    return f", with {_VISIBLE}={os.environ[_VISIBLE]!r}, which must list rising ids" if _VISIBLE in os.environ else ""
+
+
+def physical(state: Runtime, logical: int) -> int:
+    ids = _visible(state)
+    if not 0 <= logical < len(ids):
+        raise EmuError(f"there is no device {logical}: this process sees {len(ids)}{_hint()}", Code.INVALID_DEVICEID)
+    return ids[logical]
+
+
+@rt("aclError aclrtGetDeviceCount(OUT uint32_t *count)")
+def get_device_count() -> int:
+    if count := len(_visible(runtime())):
+        return count
+    raise EmuError(f"no device is visible{_hint()}", Code.NO_DEVICE)
+
+
+@rt("aclError aclrtSetDevice(int32_t deviceId)")
+def set_device(logical: int) -> None:
+    state = runtime()
+    device = state.rank.device(physical(state, logical))
+    with state.lock:
+        if device.id not in state.defaults:
+            state.defaults[device.id] = Context(state, device, logical, is_default=True)
+        context = state.current.context = state.defaults[device.id]
+        context.references += 1
+
+
+@rt("aclError aclrtResetDevice(int32_t deviceId)", "Memory, events and notifies outlive it")
+def reset_device(logical: int) -> None:
+    _reset(logical, force=False)
+
+
+@rt("aclError aclrtResetDeviceForce(int32_t deviceId)", "Memory, events and notifies outlive it")
+def reset_device_force(logical: int) -> None:
+    _reset(logical, force=True)
+
+
+def _reset(logical: int, *, force: bool) -> None:
+    state = runtime()
+    device = physical(state, logical)
+    with state.lock:
+        context = state.defaults.get(device)
+        if context is None:
+            if force and any(getattr(each, "logical_id", None) == logical for each in list(state.objects.values())):
+                return  # it has explicit contexts only
+            raise EmuError(f"device {logical} is not set, or was already reset", Code.CONTEXT_NULL)
+        context.references -= 1
+        if context.references and not force:
+            return
+        del state.defaults[device]
+    context.destroy()
+
+
+@rt("aclError aclrtGetDevice(OUT int32_t *deviceId)")
+def get_device() -> int:
+    return runtime().context().logical_id
+
+
+@rt("aclError aclrtSynchronizeDevice()")
+def synchronize_device() -> None:
+    synchronize_device_with_timeout(-1)
+
+
+@rt("aclError aclrtSynchronizeDeviceWithTimeout(int32_t timeout)")
+def synchronize_device_with_timeout(milliseconds: int) -> None:
+    state = runtime()
+    context, timeout = state.context(), host_timeout(milliseconds)
+    engines = [engine for queue in list(context.queues.values()) for engine in queue.stream._engines()]
+    drain_all(engines, state.member.texts.caller(), timeout)
+    context.check()
+    raise_first(engines)
+
+
+@rt("aclError aclrtCreateContext(OUT aclrtContext *context, int32_t deviceId)")
+def create_context(logical: int) -> int:
+    state = runtime()
+    context = Context(state, state.rank.device(physical(state, logical)), logical, is_default=False)
+    state.current.context = context
+    return context.handle
+
+
+@rt("aclError aclrtDestroyContext(aclrtContext context)")
+def destroy_context(handle: int) -> None:
+    context = runtime().get(handle, Context, "context")
+    if context.is_default:
+        raise EmuError("a device's default context goes with aclrtResetDevice", Code.CONTEXT_NULL)
+    context.destroy()
+
+
+@rt("aclError aclrtSetCurrentContext(aclrtContext context)")
+def set_context(handle: int) -> None:
+    state = runtime()
+    state.current.context = state.get(handle, Context, "context")
+    state.context()
+
+
+@rt("aclError aclrtGetCurrentContext(OUT aclrtContext *context)")
+def get_context() -> int:
+    return runtime().context().handle
+
+
+@rt("aclError aclrtCtxGetCurrentDefaultStream(OUT aclrtStream *stream)")
+def ctx_get_current_default_stream() -> int:
+    return runtime().context().default.handle
+
+
+@rt(
+    "aclError aclrtGetResInCurrentThread(aclrtDevResLimitType type, OUT uint32_t *value)",
+    "A typical core count for the family; it cannot be limited",
+)
+def get_res_in_current_thread(kind: int) -> int:
+    state = runtime()
+    state.context()
+    if kind not in (0, 1):
+        raise EmuError(f"type must be 0, for cube cores, or 1, for vector cores, not {kind}")
+    return _CORES[state.soc][kind]
+
+
+@rt("aclError aclrtDeviceGetBareTgid(OUT int32_t *pid)")
+def device_get_bare_tgid() -> int:
+    return runtime().member.pid
+
+
+@rt("aclError aclrtDeviceCanAccessPeer(OUT int32_t *canAccessPeer, int32_t deviceId, int32_t peerDeviceId)")
+def device_can_access_peer(device: int, peer: int) -> int:
+    _pair(runtime(), device, peer)
+    return 1
+
+
+@rt(
+    "aclError aclrtDeviceEnablePeerAccess(int32_t peerDeviceId, uint32_t flags)",
+    "Copies between two devices need it, in either direction. Kernels and notifies do not",
+)
+def device_enable_peer_access(peer: int, flags: int) -> None:
+    if flags:
+        raise EmuError(f"flags must be 0, not {flags}", Code.FEATURE_UNSUPPORTED)
+    state = runtime()
+    state.peers.add(_pair(state, state.context().logical_id, peer))
+
+
+@rt("aclError aclrtDeviceDisablePeerAccess(int32_t peerDeviceId)")
+def device_disable_peer_access(peer: int) -> None:
+    state = runtime()
+    state.peers.discard(_pair(state, state.context().logical_id, peer))
+
+
+def _pair(state: Runtime, device: int, peer: int) -> tuple[int, int]:
+    if device == peer:
+        raise EmuError(f"device {device} cannot be its own peer", Code.INVALID_PARAM)
+    return physical(state, device), physical(state, peer)

@@ -1,0 +1,195 @@
+"""ACL's three kinds of event, over the core's one."""
+
+import math
+from enum import Enum
+
+from emu.acl.declarations import OPAQUE_BYTES, rt
+from emu.acl.failures import NotEmulated
+from emu.acl.state import FROM_A2, device_timeout, host_timeout, runtime
+from emu.errors import Code, EmuError
+from emu.job.board import DONE, ENQUEUED
+from emu.memory.flag import Flag, Until
+from emu.notify.event import NOT_RECORDED, Event
+from emu.stream.engine import Engine
+from emu.stream.tasks import FlagWrite
+
+_SYNC, _PROGRESS, _TIME_LINE, _DEVICE_USE_ONLY, _EXTERNAL, _IPC = 1, 2, 8, 0x10, 0x20, 0x40
+
+
+class _Kind(Enum):
+    PLAIN = "aclrtCreateEvent"
+    LATCH = "aclrtCreateEventWithFlag"  # it stays set until it is reset
+    EX = "aclrtCreateEventExWithFlag"
+
+
+class _Event:
+    def __init__(self, event: Event, kind: _Kind, flags: int, latch: Flag | None = None) -> None:
+        self.event, self.kind, self.flags, self.latch = event, kind, flags, latch
+        self.waits: dict[Engine, int] = {}  # how many tasks each stream must have done to be past its last wait
+
+    @property
+    def was_recorded(self) -> bool:
+        return self.event._use().latest()[1] != NOT_RECORDED
+
+    def require_waitable(self) -> None:
+        if not self.flags & ~(_PROGRESS | _TIME_LINE):
+            raise EmuError("this event was not created with ACL_EVENT_SYNC", Code.FEATURE_NOT_SUPPORT)
+
+    def refuse_ex(self) -> None:
+        if self.kind is _Kind.EX:
+            raise EmuError(f"it does not take an event from {self.kind.value}", Code.FEATURE_NOT_SUPPORT)
+
+    def timed(self) -> Event:
+        if self.flags & _IPC:
+            raise EmuError("an IPC event has no time", Code.FEATURE_NOT_SUPPORT)
+        return self.event
+
+
+def _get(handle: int) -> _Event:
+    return runtime().get(handle, _Event, "event")
+
+
+def _create(kind: _Kind, flags: int) -> int:
+    state = runtime()
+    device = state.context().device
+    alone = (_DEVICE_USE_ONLY, _EXTERNAL, *[_IPC] * (kind is _Kind.EX))
+    if not flags or (flags & ~(_SYNC | _PROGRESS | _TIME_LINE) and flags not in alone):
+        raise EmuError(f"{flags:#x} is not a valid combination of ACL_EVENT_ flags for {kind.value}")
+    if flags == _EXTERNAL:
+        raise NotEmulated("ACL_EVENT_EXTERNAL is for captured models")
+    if flags == _IPC:
+        state.require(FROM_A2, "IPC event")
+    latch = device._flag(f"the latch of an event from {kind.value}") if kind is _Kind.LATCH else None
+    return state.add(_Event(device.event(), kind, flags, latch))
+
+
+@rt("aclError aclrtCreateEvent(OUT aclrtEvent *event)")
+def create_event() -> int:
+    return _create(_Kind.PLAIN, _SYNC | _TIME_LINE)
+
+
+@rt("aclError aclrtCreateEventWithFlag(OUT aclrtEvent *event, uint32_t flag)", "`ACL_EVENT_EXTERNAL` is refused")
+def create_event_with_flag(flags: int) -> int:
+    return _create(_Kind.LATCH, flags)
+
+
+@rt("aclError aclrtCreateEventExWithFlag(OUT aclrtEvent *event, uint32_t flag)", "`ACL_EVENT_EXTERNAL` is refused")
+def create_event_ex_with_flag(flags: int) -> int:
+    return _create(_Kind.EX, flags)
+
+
+@rt("aclError aclrtDestroyEvent(aclrtEvent event)")
+def destroy_event(handle: int) -> None:
+    event = _get(handle)
+    runtime().remove(handle)
+    event.event.destroy()
+
+
+@rt("aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream)")
+def record_event(handle: int, stream_handle: int) -> None:
+    event, stream = _get(handle), runtime().stream(stream_handle)
+    if event.latch:
+        stream._push(FlagWrite(event.latch, lambda _: 1))
+    stream.record(event.event)
+
+
+@rt("aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream)", "It does nothing to one from `aclrtCreateEvent`")
+def reset_event(handle: int, stream_handle: int) -> None:
+    event, stream = _get(handle), runtime().stream(stream_handle)
+    event.refuse_ex()
+    event.require_waitable()
+    if event.latch:
+        stream._push(FlagWrite(event.latch, lambda _: 0, releases=False))
+
+
+@rt("aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event)")
+def stream_wait_event(stream_handle: int, handle: int) -> None:
+    _wait(stream_handle, handle, runtime().event_timeout)
+
+
+@rt("aclError aclrtStreamWaitEventWithTimeout(aclrtStream stream, aclrtEvent event, int32_t timeout)")
+def stream_wait_event_with_timeout(stream_handle: int, handle: int, seconds: int) -> None:
+    if seconds < 0:
+        raise EmuError(f"the timeout is seconds, or 0 for never, not {seconds}")
+    _wait(stream_handle, handle, device_timeout(seconds))
+
+
+def _wait(stream_handle: int, handle: int, timeout: float) -> None:
+    event, stream = _get(handle), runtime().stream(stream_handle)
+    event.require_waitable()
+    if event.latch:
+        stream._wait_for(event.latch, Until.EQUAL, 1, timeout)
+    elif event.kind is _Kind.PLAIN and not event.was_recorded:
+        raise EmuError("an event from aclrtCreateEvent must be recorded before a stream can wait for it")
+    else:
+        stream.wait(event.event, math.inf if event.flags & _IPC else timeout)
+    pending = {engine: count for engine, count in event.waits.items() if not engine.is_drained}
+    event.waits = {**pending, stream._engine: stream._engine.counts[ENQUEUED]}
+
+
+@rt("aclError aclrtSetOpWaitTimeout(uint32_t timeout)")
+def set_op_wait_timeout(seconds: int) -> None:
+    runtime().event_timeout = device_timeout(seconds)
+
+
+@rt("aclError aclrtSynchronizeEvent(aclrtEvent event)")
+def synchronize_event(handle: int) -> None:
+    synchronize_event_with_timeout(handle, -1)
+
+
+@rt("aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout)")
+def synchronize_event_with_timeout(handle: int, milliseconds: int) -> None:
+    event, context = _get(handle).event, runtime().current.context
+    try:
+        event.synchronize(host_timeout(milliseconds))
+    finally:
+        if context:
+            context.check()
+
+
+@rt("aclError aclrtQueryEventStatus(aclrtEvent event, OUT aclrtEventRecordedStatus *status)")
+def query_event_status(handle: int) -> int:
+    event = _get(handle)
+    return int(event.event.query() if event.was_recorded else event.kind is _Kind.EX)
+
+
+@rt("aclError aclrtQueryEvent(aclrtEvent event, OUT aclrtEventStatus *status)")
+def query_event(handle: int) -> int:
+    _get(handle).refuse_ex()
+    return 1 - query_event_status(handle)
+
+
+@rt("aclError aclrtQueryEventWaitStatus(aclrtEvent event, OUT aclrtEventWaitStatus *status)")
+def query_event_wait_status(handle: int) -> int:
+    event = _get(handle)
+    event.refuse_ex()
+    return int(any(engine.counts[DONE] < count and not engine.closed for engine, count in event.waits.items()))
+
+
+@rt(
+    "aclError aclrtEventElapsedTime(OUT float *ms, aclrtEvent startEvent, aclrtEvent endEvent)", "It is the host's time"
+)
+def event_elapsed_time(start: int, end: int) -> float:
+    return 1000 * _get(start).timed().elapsed_time(_get(end).timed())
+
+
+@rt("aclError aclrtEventGetTimestamp(aclrtEvent event, OUT uint64_t *timestamp)", "It is the host's time")
+def event_get_timestamp(handle: int) -> int:
+    return _get(handle).timed()._timestamp() // 1000
+
+
+@rt("aclError aclrtIpcGetEventHandle(aclrtEvent event, OUT aclrtIpcEventHandle *handle)")
+def ipc_get_event_handle(handle: int) -> bytes:
+    event = _get(handle)
+    if not event.flags & _IPC:
+        raise EmuError("only an event that was created with ACL_EVENT_IPC can be shared")
+    return event.event.export().encode().ljust(OPAQUE_BYTES["aclrtIpcEventHandle"], b"\0")
+
+
+@rt(
+    "aclError aclrtIpcOpenEventHandle(aclrtIpcEventHandle handle, OUT aclrtEvent *event)",
+    "The exporter must still have the event",
+)
+def ipc_open_event_handle(key: bytes) -> int:
+    state = runtime()
+    return state.add(_Event(state.context().device.open_event(key.decode(errors="replace")), _Kind.EX, _IPC))

@@ -1,0 +1,80 @@
+"""Host functions in the place of kernels, their time limit, and order that only the program knows of."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from emu.acl.declarations import own, rt
+from emu.acl.failures import null
+from emu.acl.state import Runtime, runtime
+from emu.errors import EmuError
+from emu.job.place import checked_name
+from emu.memory.buffer import Buffer
+from emu.runtime import api
+from emu.stream.tasks import Kernel
+
+_INTERVALS = 254
+_DEFAULT_SECONDS = {"910": 68, "310P3": 547}
+_INTERVAL_US = 2**32 // 1000  # 254 of them make A2's limit of 1091 s
+_LATE = "A kernel that overruns fails with 507014, but only once it has returned"
+
+
+@own(
+    """aclError emuLaunchKernel(aclrtStream stream, const char *name, emuKernel kernel, const void args[argsSize]?,
+    size_t argsSize, const emuRange reads[readCount]?, size_t readCount, const emuRange writes[writeCount]?,
+    size_t writeCount)"""
+)
+def launch_kernel(
+    handle: int, name: str, kernel: Callable[[Any], object], arguments: Any, reads: list[dict[str, int]] | None,
+    writes: list[dict[str, int]] | None,
+) -> None:  # fmt: skip
+    state = runtime()
+    stream = state.stream(handle)
+    task = Kernel(lambda *_: kernel(arguments), _buffers(state, reads), _buffers(state, writes))
+    task.name, task.timeout = state.member.texts.intern(checked_name(name)), state.kernel_timeout or math.inf
+    stream._push(task)
+
+
+def _buffers(state: Runtime, ranges: list[dict[str, int]] | None) -> list[Buffer]:
+    buffers = []
+    for address, size in ((each.get("addr", 0), each.get("size", 0)) for each in ranges or ()):
+        if size and not address:
+            raise null("a range's addr")
+        if size:
+            if (buffer := state.pointers.find(address, size)) is None:
+                raise EmuError(f"a kernel cannot use {address:#x}: it is neither device nor pinned host memory")
+            buffers.append(buffer)
+    return buffers
+
+
+@own("aclError emuHappensBefore(const char *tag)")
+def happens_before(tag: str) -> None:
+    api.happens_before(tag)
+
+
+@own("aclError emuHappensAfter(const char *tag)")
+def happens_after(tag: str) -> None:
+    api.happens_after(tag)
+
+
+@rt("aclError aclrtSetOpExecuteTimeOut(uint32_t timeout)", _LATE)
+def set_op_execute_time_out(seconds: int) -> None:
+    set_op_execute_time_out_v2(seconds * 1_000_000)
+
+
+@rt("aclError aclrtSetOpExecuteTimeOutV2(uint64_t timeout, OUT uint64_t *actualTimeout)", _LATE)
+def set_op_execute_time_out_v2(microseconds: int) -> int:
+    actual = min(-(-microseconds // _INTERVAL_US) or _INTERVALS, _INTERVALS) * _INTERVAL_US
+    runtime().kernel_timeout = actual / 1e6
+    return actual
+
+
+@rt("aclError aclrtGetOpExecuteTimeout(OUT uint32_t *timeoutMs)")
+def get_op_execute_timeout() -> int:
+    state = runtime()
+    return round(1000 * (state.kernel_timeout or _DEFAULT_SECONDS.get(state.soc, 1091)))
+
+
+@rt("aclError aclrtGetOpTimeOutInterval(OUT uint64_t *interval)", "A2's, inferred from its limit, on every chip")
+def get_op_time_out_interval() -> int:
+    return _INTERVAL_US

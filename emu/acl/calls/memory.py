@@ -1,0 +1,166 @@
+"""Allocating memory, and sharing it between processes."""
+
+from typing import Any
+
+from emu.acl.calls.devices import synchronize_device
+from emu.acl.calls.notifies import check_key_room
+from emu.acl.declarations import rt
+from emu.acl.failures import null
+from emu.acl.pointers import is_pinned
+from emu.acl.state import runtime
+from emu.errors import Code, EmuError
+from emu.ipc.segment import PAGE, round_up
+from emu.memory.buffer import Buffer
+from emu.memory.host import Pinned
+from emu.memory.region import Allocation, Region
+
+_PADDING = 32
+_GIGABYTE_PAGES = (6, 7)
+_ANY_PID = _PEER_ACCESS = 1
+_ON_HOST, _ON_DEVICE, _UNREGISTERED = range(3)
+
+
+class _Keys:
+    def __init__(self) -> None:
+        self.exports: dict[str, tuple[Buffer, bool]] = {}  # and whether it has a list of pids
+        self.imports: dict[str, list[Region]] = {}
+
+
+def _allocate(size: int, padding: int) -> int:
+    state = runtime()
+    device = state.context().device
+    if not size:
+        raise EmuError("size must be above 0", Code.INVALID_PARAM)
+    return state.pointers.add(device.empty(round_up(size, 32) + padding, "u1")._region)
+
+
+@rt(
+    "aclError aclrtMalloc(OUT void **devPtr, size_t size, aclrtMemMallocPolicy policy)",
+    "The host can dereference the pointer, which would crash on hardware",
+)
+def malloc(size: int, policy: int) -> int:
+    return _allocate(size, 0 if runtime().soc == "950" or policy & 0xFF in _GIGABYTE_PAGES else _PADDING)
+
+
+@rt("aclError aclrtMallocAlign32(OUT void **devPtr, size_t size, aclrtMemMallocPolicy policy)")
+def malloc_align32(size: int, policy: int) -> int:
+    return _allocate(size, 0)
+
+
+@rt("aclError aclrtMallocHost(OUT void **hostPtr, size_t size)")
+def malloc_host(size: int) -> int:
+    state = runtime()
+    device = state.context().device
+    if not size:
+        raise EmuError("size must be above 0", Code.INVALID_PARAM)
+    return state.pointers.add(Pinned(device._place, size))
+
+
+def _free(address: int, kind: type[Region], maker: str) -> None:
+    if not address:
+        raise null("the pointer")
+    pointers = runtime().pointers
+    buffer = pointers.find(address, 0)
+    if buffer is None or not isinstance(buffer._region, kind) or buffer._offset != buffer._region.offset:
+        raise EmuError(f"{address:#x} is not a pointer that {maker} returned")
+    pointers.remove(buffer._region)
+    buffer._region.free()
+
+
+@rt("aclError aclrtFree(void *devPtr)", "Tasks that still use the memory fail with 107017")
+def free(address: int) -> None:
+    _free(address, Allocation, "aclrtMalloc")
+
+
+@rt("aclError aclrtFreeHost(void *hostPtr)", "Tasks that still use the memory fail with 107017")
+def free_host(address: int) -> None:
+    _free(address, Pinned, "aclrtMallocHost")
+
+
+@rt("aclError aclrtFreeWithDevSync(void *devPtr)")
+def free_with_dev_sync(address: int) -> None:
+    synchronize_device()
+    free(address)
+
+
+@rt("aclError aclrtFreeHostWithDevSync(void *hostPtr)")
+def free_host_with_dev_sync(address: int) -> None:
+    synchronize_device()
+    free_host(address)
+
+
+@rt(
+    "aclError aclrtGetMemInfo(aclrtMemAttr attr, OUT size_t *free, OUT size_t *total)",
+    "One figure for all kinds, and only this process's use counts",
+)
+def get_mem_info(kind: int) -> tuple[int, int]:
+    if not 0 <= kind <= 17:
+        raise EmuError(f"{kind} is not an aclrtMemAttr")
+    return runtime().context().device.memory_info()
+
+
+@rt("aclError aclrtPointerGetAttributes(const void *ptr, OUT aclrtPtrAttributes *attributes)")
+def pointer_get_attributes(address: int) -> dict[str, Any]:
+    if not address:
+        raise null("ptr")
+    buffer = runtime().pointers.find(address, 0)
+    kind = _UNREGISTERED if buffer is None else _ON_HOST if is_pinned(buffer) else _ON_DEVICE
+    device = buffer._region.owner[2] if buffer is not None and kind == _ON_DEVICE else 0
+    return {"location": {"id": device, "type": kind}, "pageSize": PAGE}
+
+
+@rt(
+    "aclError aclrtIpcMemGetExportKey(void *devPtr, size_t size, OUT char key[len], size_t len, uint64_t flags)",
+    "The range need not be page-aligned",
+)
+def ipc_mem_get_export_key(address: int, size: int, length: int, flags: int) -> str:
+    state = runtime()
+    buffer = state.pointers.on_device("devPtr", address, size)
+    check_key_room(length)
+    if not size or flags not in (0, _ANY_PID):
+        raise EmuError(f"size must be above 0; and flags 0, or {_ANY_PID} to let any process import it")
+    key = buffer.export(None if flags else [])
+    state.rank.part(_Keys).exports[key] = (buffer, not flags)
+    return key
+
+
+@rt("aclError aclrtIpcMemSetImportPid(const char *key, int32_t pid[num], size_t num)")
+def ipc_mem_set_import_pid(key: str, pids: list[int]) -> None:
+    export = runtime().rank.part(_Keys).exports.get(key)
+    if not (pids and export):
+        raise EmuError("it takes at least one pid, and a key that this process has exported")
+    if export[1]:
+        export[0].export(pids)
+
+
+@rt(
+    "aclError aclrtIpcMemImportByKey(OUT void **devPtr, const char *key, uint64_t flags)",
+    "A bad key or an unlisted pid gives 107000. Another device's memory can also be copied to and from the host",
+)
+def ipc_mem_import_by_key(key: str, flags: int) -> int:
+    if flags not in (0, _PEER_ACCESS):
+        raise EmuError(f"flags must be 0, or {_PEER_ACCESS} to enable peer access, not {flags}")
+    state = runtime()
+    device = state.context().device
+    region = device.open_memory(key)._region
+    if flags:
+        state.peers.add((device.id, region.owner[2]))
+    state.rank.part(_Keys).imports.setdefault(key, []).append(region)
+    return state.pointers.add(region)
+
+
+@rt("aclError aclrtIpcMemClose(const char *key)")
+def ipc_mem_close(key: str) -> None:
+    state = runtime()
+    keys = state.rank.part(_Keys)
+    if regions := keys.imports.get(key):
+        region = regions.pop()
+        if not regions:
+            del keys.imports[key]
+        state.pointers.remove(region)
+        region.free()
+    elif export := keys.exports.pop(key, None):
+        assert isinstance(export[0]._region, Allocation)
+        export[0]._region.withdraw(key)
+    else:
+        raise EmuError(f"this process does not have the key {key!r:.80} open")

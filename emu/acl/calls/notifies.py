@@ -1,0 +1,202 @@
+"""Notifies, count notifies, and waits on a word of memory."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+
+from emu.acl.declarations import rt
+from emu.acl.state import FROM_A2, Runtime, device_timeout, runtime
+from emu.errors import Code, EmuError
+from emu.memory.flag import Flag, Until
+from emu.notify.notify import Notify
+from emu.stream.tasks import FlagWrite
+
+KEY_BYTES = 65
+_ANY_PID = _PEER_ACCESS = 2
+_COUNT_CHANGES: dict[int, Callable[[int, int], int]] = {
+    0: lambda _, value: value, 1: operator.add, 2: operator.or_, 4: operator.and_,
+}  # fmt: skip
+_COUNT_WAITS = (Until.BELOW, Until.EQUAL, Until.ABOVE, Until.AT_LEAST, Until.ALL_BITS)
+_VALUE_WAITS = (Until.NOT_BEHIND, Until.EQUAL, Until.ANY_BIT, Until.A_CLEAR_BIT)
+
+
+class _Extras:
+    def __init__(self) -> None:
+        self.lingering: list[Notify] = []  # destroyed here, but still open in another process
+        self.count_ids = itertools.count()
+
+
+class _Count:
+    def __init__(self, flag: Flag, number: int) -> None:
+        self.flag, self.number = flag, number
+
+
+def check_key_room(length: int) -> None:
+    if length < KEY_BYTES:
+        raise EmuError(f"len must be at least {KEY_BYTES}, not {length}")
+
+
+def _add(state: Runtime, notify: Notify) -> int:
+    notify._merges = True
+    return state.add(notify)
+
+
+def _get(handle: int) -> Notify:
+    return runtime().get(handle, Notify, "notify")
+
+
+@rt("aclError aclrtCreateNotify(OUT aclrtNotify *notify, uint64_t flag)", "A process has 1024 on each device")
+def create_notify(flags: int) -> int:
+    if flags > 1:
+        raise EmuError(f"flag must be ACL_NOTIFY_DEFAULT or ACL_NOTIFY_DEVICE_USE_ONLY, not {flags}")
+    state = runtime()
+    device, lingering = state.context().device, state.rank.part(_Extras).lingering
+    for notify in [each for each in lingering if not each._is_imported()]:
+        with state.lock:
+            if notify not in lingering:
+                continue
+            lingering.remove(notify)
+        notify.destroy()
+    return _add(state, device.notify())
+
+
+@rt("aclError aclrtDestroyNotify(aclrtNotify notify)", "Tasks that still use it fail with 107017")
+def destroy_notify(handle: int) -> None:
+    state, notify = runtime(), _get(handle)
+    state.remove(handle)
+    if notify._grant and notify._is_imported():
+        notify._grant.close()
+        state.rank.part(_Extras).lingering.append(notify)
+    else:
+        notify.destroy()
+
+
+@rt("aclError aclrtGetNotifyId(aclrtNotify notify, OUT uint32_t *notifyId)")
+def get_notify_id(handle: int) -> int:
+    return _get(handle).id
+
+
+@rt("aclError aclrtRecordNotify(aclrtNotify notify, aclrtStream stream)")
+def record_notify(handle: int, stream: int) -> None:
+    notify = _get(handle)
+    runtime().stream(stream).record(notify)
+
+
+@rt("aclError aclrtWaitAndResetNotify(aclrtNotify notify, aclrtStream stream, uint32_t timeout)")
+def wait_and_reset_notify(handle: int, stream: int, seconds: int) -> None:
+    notify = _get(handle)
+    runtime().stream(stream).wait(notify, device_timeout(seconds))
+
+
+@rt("aclError aclrtNotifyBatchReset(aclrtNotify notifies[num], size_t num)")
+def notify_batch_reset(handles: list[int]) -> None:
+    runtime().require(FROM_A2, "batch reset")
+    if not handles:
+        raise EmuError("num must be above 0")
+    for handle in handles:
+        _get(handle)._reset()
+
+
+@rt("aclError aclrtNotifyGetExportKey(aclrtNotify notify, OUT char key[len], size_t len, uint64_t flags)")
+def notify_get_export_key(handle: int, length: int, flags: int) -> str:
+    notify = _get(handle)
+    check_key_room(length)
+    if flags not in (0, _ANY_PID):
+        raise EmuError(f"flags must be 0, or {_ANY_PID} to let any process import it, not {flags}")
+    if notify._grant:
+        raise EmuError(f"{notify} was already exported", Code.INTERNAL_ERROR)
+    return notify.export(None if flags else [])
+
+
+@rt("aclError aclrtNotifySetImportPid(aclrtNotify notify, int32_t pid[num], size_t num)")
+def notify_set_import_pid(handle: int, pids: list[int]) -> None:
+    notify = _get(handle)
+    if not (pids and notify._grant):
+        raise EmuError("it takes at least one pid, and a notify that was exported")
+    if notify._grant.is_restricted:
+        notify.export(pids)
+
+
+@rt(
+    "aclError aclrtNotifyImportByKey(OUT aclrtNotify *notify, const char *key, uint64_t flags)",
+    "A bad key or an unlisted pid gives 107000; the vendor's code is not known",
+)
+def notify_import_by_key(key: str, flags: int) -> int:
+    if flags not in (0, _PEER_ACCESS):
+        raise EmuError(f"flags must be 0, or {_PEER_ACCESS} to enable peer access, not {flags}")
+    state = runtime()
+    device = state.context().device
+    notify = device.open_notify(key)
+    if flags:
+        state.peers.add((device.id, notify._pool.device))
+    return _add(state, notify)
+
+
+@rt("aclError aclrtCntNotifyCreate(OUT aclrtCntNotify *cntNotify, uint64_t flag)")
+def cnt_notify_create(flags: int) -> int:
+    state = runtime()
+    state.require(("950",), "count notify")
+    if flags:
+        raise EmuError(f"flag must be 0, not {flags}")
+    number = next(state.rank.part(_Extras).count_ids)
+    return state.add(_Count(state.context().device._flag(f"count notify {number}", "I"), number))
+
+
+def _count(handle: int) -> _Count:
+    return runtime().get(handle, _Count, "count notify")
+
+
+@rt("aclError aclrtCntNotifyDestroy(aclrtCntNotify cntNotify)")
+def cnt_notify_destroy(handle: int) -> None:
+    _count(handle)
+    runtime().remove(handle)
+
+
+@rt("aclError aclrtCntNotifyGetId(aclrtCntNotify cntNotify, OUT uint32_t *notifyId)")
+def cnt_notify_get_id(handle: int) -> int:
+    return _count(handle).number
+
+
+@rt("aclError aclrtCntNotifyReset(aclrtCntNotify cntNotify, aclrtStream stream)")
+def cnt_notify_reset(handle: int, stream: int) -> None:
+    runtime().stream(stream)._push(FlagWrite(_count(handle).flag, lambda _: 0, releases=False))
+
+
+@rt("aclError aclrtCntNotifyRecord(aclrtCntNotify cntNotify, aclrtStream stream, aclrtCntNotifyRecordInfo *info)")
+def cnt_notify_record(handle: int, stream: int, info: dict[str, int]) -> None:
+    change, value = _COUNT_CHANGES.get(info.get("mode", 0)), operator.index(info.get("value", 0))
+    if change is None:
+        raise EmuError(f"{info['mode']} is not an aclrtCntNotifyRecordMode")
+    runtime().stream(stream)._push(FlagWrite(_count(handle).flag, lambda count: change(count, value)))
+
+
+@rt(
+    "aclError aclrtCntNotifyWaitWithTimeout(aclrtCntNotify cntNotify, aclrtStream stream, aclrtCntNotifyWaitInfo *info)"
+)
+def cnt_notify_wait_with_timeout(handle: int, stream: int, info: dict[str, int]) -> None:
+    mode, value, seconds, clears = (operator.index(info.get(key, 0)) for key in ("mode", "value", "timeout", "isClear"))
+    if not 0 <= mode < len(_COUNT_WAITS):
+        raise EmuError(f"{mode} is not an aclrtCntNotifyWaitMode")
+    flag = _count(handle).flag
+    runtime().stream(stream)._wait_for(flag, _COUNT_WAITS[mode], value, device_timeout(seconds), clears=bool(clears))
+
+
+def _word(address: int) -> Flag:
+    state = runtime()
+    state.require(FROM_A2, "value write or wait")
+    return Flag(state.pointers.on_device("devAddr", address, 1, "u8"))
+
+
+@rt("aclError aclrtValueWrite(void *devAddr, uint64_t value, uint32_t flag, aclrtStream stream)")
+def value_write(address: int, value: int, flags: int, stream: int) -> None:
+    if flags:
+        raise EmuError(f"flag must be 0, not {flags}")
+    runtime().stream(stream)._push(FlagWrite(_word(address), lambda _: value))
+
+
+@rt("aclError aclrtValueWait(void *devAddr, uint64_t value, uint32_t flag, aclrtStream stream)")
+def value_wait(address: int, value: int, mode: int, stream: int) -> None:
+    if mode >= len(_VALUE_WAITS):
+        raise EmuError(f"{mode} is not one of the ACL_STREAM_WAIT_VALUE_ flags")
+    runtime().stream(stream)._wait_for(_word(address), _VALUE_WAITS[mode], value, math.inf)

@@ -1,0 +1,129 @@
+"""Streams."""
+
+import contextlib
+import math
+
+from emu.acl.declarations import rt
+from emu.acl.state import FROM_A2, Queue, host_timeout, runtime
+from emu.errors import Code, EmuError
+
+_FLAGS, _NEVER_SYNCHRONIZED = 0x3F, 0x34
+_LEAST_PRIORITY = 7
+
+
+@rt("aclError aclrtCreateStream(OUT aclrtStream *stream)")
+def create_stream() -> int:
+    return create_stream_with_config(0, 0)
+
+
+@rt(
+    "aclError aclrtCreateStreamWithConfig(OUT aclrtStream *stream, uint32_t priority, uint32_t flag)",
+    "The priority has no effect, and tasks run at once whatever the flags",
+)
+def create_stream_with_config(priority: int, flags: int) -> int:
+    if flags & ~_FLAGS:
+        raise EmuError(f"{flags:#x} is not made of ACL_STREAM_ flags")
+    return Queue(runtime().context(), None, min(priority, _LEAST_PRIORITY), flags).handle
+
+
+@rt("aclError aclrtDestroyStream(aclrtStream stream)", "It returns a task's error that no synchronize has returned")
+def destroy_stream(handle: int) -> None:
+    _destroyable(handle).destroy(force=False)
+
+
+@rt("aclError aclrtDestroyStreamForce(aclrtStream stream)", "A host function or kernel that has begun runs to its end")
+def destroy_stream_force(handle: int) -> None:
+    _destroyable(handle).destroy(force=True)
+
+
+def _destroyable(handle: int) -> Queue:
+    state = runtime()
+    queue = state.get(handle, Queue, "stream")
+    if queue.context is not state.context():
+        raise EmuError(f"{queue.stream._engine} is not of this thread's current context", Code.STREAM_CONTEXT)
+    if queue is queue.context._default:
+        raise EmuError("the default stream goes with its context")
+    return queue
+
+
+@rt("aclError aclrtSynchronizeStream(aclrtStream stream)", "Of several errors, it returns the first")
+def synchronize_stream(handle: int) -> None:
+    synchronize(runtime().queue(handle), math.inf)
+
+
+@rt(
+    "aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout)",
+    "Of several errors, it returns the first",
+)
+def synchronize_stream_with_timeout(handle: int, milliseconds: int) -> None:
+    synchronize(runtime().queue(handle), host_timeout(milliseconds))
+
+
+def synchronize(queue: Queue, timeout: float) -> None:
+    if queue.flags & _NEVER_SYNCHRONIZED:
+        return
+    aborts = queue.aborts
+    try:
+        queue.stream.synchronize(timeout)
+    finally:
+        queue.context.check()
+    if queue.aborts != aborts:
+        raise _aborted(queue)
+
+
+@rt("aclError aclrtStreamQuery(aclrtStream stream, OUT aclrtStreamStatus *status)")
+def stream_query(handle: int) -> int:
+    queue = runtime().queue(handle)
+    queue.context.check()
+    return int(not queue.stream.query())
+
+
+@rt("aclError aclrtStreamGetId(aclrtStream stream, OUT int32_t *streamId)")
+def stream_get_id(handle: int) -> int:
+    return runtime().queue(handle).stream.id
+
+
+@rt("aclError aclrtStreamGetFlags(aclrtStream stream, OUT uint32_t *flags)")
+def stream_get_flags(handle: int) -> int:
+    return runtime().queue(handle).flags
+
+
+@rt("aclError aclrtStreamGetPriority(aclrtStream stream, OUT uint32_t *priority)")
+def stream_get_priority(handle: int) -> int:
+    return runtime().queue(handle).priority
+
+
+@rt("aclError aclrtDeviceGetStreamPriorityRange(OUT? int32_t *leastPriority, OUT? int32_t *greatestPriority)")
+def device_get_stream_priority_range() -> tuple[int, int]:
+    return _LEAST_PRIORITY, 0
+
+
+@rt("aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode)")
+def set_stream_failure_mode(handle: int, mode: int) -> None:
+    queue = runtime().queue(handle)
+    if mode not in (0, 1):
+        raise EmuError(f"mode must be ACL_CONTINUE_ON_FAILURE or ACL_STOP_ON_FAILURE, not {mode}")
+    if queue.stops and not mode:
+        raise EmuError("a stream that stops on failure cannot go back to continuing", Code.FEATURE_NOT_SUPPORT)
+    if mode:
+        queue.stops = queue.context.stops = True
+
+
+@rt(
+    "aclError aclrtStreamAbort(aclrtStream stream)",
+    "It waits for a host function or kernel that has begun. Waits for its dropped event records fail with 107023",
+)
+def stream_abort(handle: int) -> None:
+    state = runtime()
+    state.require(FROM_A2, "stream abort")
+    queue = state.queue(handle)
+    engine = queue.stream._engine
+    queue.aborts += 1
+    engine.drop_tasks(_aborted(queue))
+    engine.drain(state.member.texts.caller())
+    with contextlib.suppress(EmuError):
+        engine.raise_error()
+
+
+def _aborted(queue: Queue) -> EmuError:
+    return EmuError(f"{queue.stream._engine} was aborted", Code.STREAM_ABORT)

@@ -1,0 +1,109 @@
+"""Starting and ending, error text, and conversions."""
+
+import json
+
+import numpy as np
+
+from emu.acl.declarations import rt, top
+from emu.acl.failures import last
+from emu.acl.state import runtime
+from emu.errors import Code, EmuError
+
+_INVALID_FILE, _PARSE_FILE = 100003, 100006
+_HOST = 1
+_SOC_NAMES = {
+    "910": "Ascend910A", "310P3": "Ascend310P3", "910B": "Ascend910B1", "910_93": "Ascend910_9391",
+    "950": "Ascend950PR",
+}  # fmt: skip
+_TYPE_SIZES = {
+    **dict.fromkeys((2, 4, 12, 29, 30, *range(34, 42)), 1), **dict.fromkeys((1, 6, 7, 27), 2),
+    **dict.fromkeys((0, 3, 8, 33), 4), **dict.fromkeys((9, 10, 11, 16), 8), 17: 16,
+}  # fmt: skip
+
+
+@top("aclError aclInit(const char *configPath?)", "The file must be JSON, but its settings have no effect")
+def init(path: str | None) -> None:
+    state = runtime()
+    if path:
+        try:
+            with open(path, "rb") as file:
+                json.loads(file.read().strip() or "{}")
+        except OSError as error:
+            raise EmuError(f"cannot read {path}: {error.strerror}", _INVALID_FILE) from None
+        except (ValueError, RecursionError) as error:
+            raise EmuError(f"{path} is not JSON: {error}", _PARSE_FILE) from None
+    with state.lock:
+        state.inits, state.finalized = state.inits + 1, False
+        if state.inits > 1:
+            raise EmuError("it was already called", Code.REPEAT_INITIALIZE)
+
+
+@top("aclError aclFinalize()")
+def finalize() -> None:
+    _release(runtime().inits)
+
+
+@top("aclError aclFinalizeReference(OUT? uint64_t *refCount)")
+def finalize_reference() -> int:
+    return _release(1)
+
+
+def _release(count: int) -> int:
+    state = runtime()
+    with state.lock:
+        if state.finalized:
+            raise EmuError("it was already called", Code.REPEAT_FINALIZE)
+        state.inits = max(0, state.inits - count)
+        state.finalized = not state.inits
+        return state.inits
+
+
+@top("aclError aclrtGetVersion(OUT int32_t *majorVersion, OUT int32_t *minorVersion, OUT int32_t *patchVersion)")
+def get_version() -> tuple[int, int, int]:
+    return 1, 17, 0
+
+
+@top("const char *aclrtGetSocName()", "One name for each family that `--soc` can select")
+def get_soc_name() -> str:
+    return _SOC_NAMES[runtime().soc]
+
+
+@rt("aclError aclrtGetRunMode(OUT aclrtRunMode *runMode)")
+def get_run_mode() -> int:
+    return _HOST
+
+
+@top("const char *aclGetRecentErrMsg()")
+def get_recent_err_msg() -> str | None:
+    text = "\n".join(last.texts)
+    last.texts.clear()
+    return text or None
+
+
+@rt("aclError aclrtPeekAtLastError(aclrtLastErrLevel level)")
+def peek_at_last_error(level: int) -> int:
+    return int(Code.INVALID_PARAM) if level else last.code
+
+
+@rt("aclError aclrtGetLastError(aclrtLastErrLevel level)")
+def get_last_error(level: int) -> int:
+    code = peek_at_last_error(level)
+    if not level:
+        last.code = 0
+    return code
+
+
+@top("size_t aclDataTypeSize(aclDataType dataType)")
+def data_type_size(dtype: int) -> int:
+    return _TYPE_SIZES.get(dtype, 0)
+
+
+@top("float aclFloat16ToFloat(aclFloat16 value)")
+def float16_to_float(value: int) -> float:
+    return float(np.uint16(value).view(np.float16))
+
+
+@top("aclFloat16 aclFloatToFloat16(float value)")
+def float_to_float16(value: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float16(value).view(np.uint16))

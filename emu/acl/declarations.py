@@ -1,0 +1,136 @@
+"""Each vendor call is declared once: a C prototype on the function that carries it out.
+
+The Python function, the C header, the library's export and the row in the documentation all follow from that.
+A prototype marks its parameters:
+
+* ``OUT T *x`` is returned by the function instead of given to it. ``OUT?`` may be NULL.
+* ``T x[n]`` is an array of ``n`` elements, given as a list; the function does not get the parameter ``n``.
+* ``OUT char x[n]`` is a string of less than ``n`` bytes. ``OUT T x[n]`` is a list. Those functions do get ``n``.
+* ``T *x?`` may be NULL, which is given as None. Structs are dicts, and strings are ``str``.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PROTOTYPE = re.compile(r"(.+?) ?(\w+)\((.*)\)")
+_PARAMETER = re.compile(r"(OUT\?? )?(.+?) ?\b(\w+)(?:\[(\w+)\])?(\?)?")
+# The struct module's letter for each type that is not an enum.
+_FORMATS = {
+    "bool": "?", "float": "f", "aclFloat16": "H", "uint32_t": "I", "int64_t": "q",
+    **dict.fromkeys(
+        (
+            "uint64_t", "size_t", "aclrtContext", "aclrtStream", "aclrtEvent", "aclrtNotify", "aclrtCntNotify",
+            "aclrtFuncHandle", "aclrtBinHandle", "aclrtArgsHandle", "aclrtDrvMemHandle", "aclmdlRI", "HcclComm",
+            "HcclCommSymWindow", "HcclMemHandle", "ThreadHandle", "ChannelHandle",
+        ),
+        "Q",
+    ),
+}  # fmt: skip
+FUNCTION_TYPES = ("aclrtCallback", "aclrtHostFunc", "emuKernel")
+OPAQUE_BYTES = {"HcclRootInfo": 4108, "aclrtIpcEventHandle": 64}  # structs that are ``bytes`` in Python
+STRUCTS = (
+    "HcclCommConfig", "HcclSendRecvItem", "aclrtCntNotifyRecordInfo", "aclrtCntNotifyWaitInfo", "aclrtPtrAttributes",
+    "aclrtErrorInfo", "emuRange",
+)  # fmt: skip
+_STATUS_TYPES = ("aclError", "HcclResult", "int32_t")
+
+
+def format_of(ctype: str) -> str:
+    is_address = ctype.endswith("*") or ctype in FUNCTION_TYPES or ctype in OPAQUE_BYTES
+    return "Q" if is_address else _FORMATS.get(ctype, "i")
+
+
+class Parameter(NamedTuple):
+    name: str
+    ctype: str  # as the header has it
+    is_output: bool
+    is_optional: bool
+    count_: str  # of an array: a number, or another parameter's name
+
+    @classmethod
+    def parse(cls, text: str) -> "Parameter":
+        match = _PARAMETER.fullmatch(text.strip())
+        assert match, text
+        out, ctype, name, count, optional = match.groups("")
+        return cls(name, f"{ctype} *".replace("* *", "**") if count else ctype, bool(out), "?" in out + optional, count)
+
+    @property
+    def target(self) -> str:
+        """The type that it points to, or its own."""
+        return self.ctype.removeprefix("const ").removesuffix("*").strip()
+
+    def __str__(self) -> str:
+        return f"{self.ctype}{' ' * (not self.ctype.endswith('*'))}{self.name}"
+
+
+@dataclass(frozen=True)
+class Call:
+    header: str
+    module: str  # under ``acl``; empty for ``acl`` itself
+    result: str
+    name: str
+    parameters: tuple[Parameter, ...]
+    function: Callable[..., Any] | None  # None: it is refused
+    note: str  # how it differs from the vendor's, or why it is refused
+
+    @property
+    def has_status(self) -> bool:
+        """If not, the function returns the call's own result."""
+        return self.result in _STATUS_TYPES and not self.name.endswith("LastError")
+
+    @property
+    def is_hccl(self) -> bool:
+        return self.name.startswith(("Hccl", "Hcomm"))
+
+    @property
+    def inputs(self) -> list[Parameter]:
+        """What the function is given."""
+        implied = {each.count_ for each in self.parameters if not each.is_output}
+        return [each for each in self.parameters if not each.is_output and each.name not in implied]
+
+    @property
+    def outputs(self) -> list[Parameter]:
+        return [each for each in self.parameters if each.is_output]
+
+    @property
+    def prototype(self) -> str:
+        gap = " " * (not self.result.endswith("*"))
+        return f"{self.result}{gap}{self.name}({', '.join(map(str, self.parameters)) or 'void'})"
+
+
+CALLS: dict[str, Call] = {}
+
+
+class Header:
+    """Declares calls of one C header and one Python module."""
+
+    def __init__(self, header: str, module: str) -> None:
+        self._header, self._module = header, module
+
+    def __call__(self, prototype: str, differs: str = "") -> Callable[[F], F]:
+        def declare(function: F) -> F:
+            self._add(prototype, function, differs)
+            return function
+
+        return declare
+
+    def refuse(self, reason: str, *prototypes: str) -> None:
+        for prototype in prototypes:
+            self._add(prototype, None, reason)
+
+    def _add(self, prototype: str, function: Callable[..., Any] | None, note: str) -> None:
+        match = _PROTOTYPE.fullmatch(" ".join(prototype.split()))
+        assert match and match[2] not in CALLS, prototype
+        parameters = tuple(map(Parameter.parse, filter(None, match[3].split(","))))
+        CALLS[match[2]] = Call(self._header, self._module, match[1], match[2], parameters, function, note)
+
+
+top = Header("acl/acl_rt.h", "")
+rt = Header("acl/acl_rt.h", "rt")
+hccl = Header("hccl/hccl.h", "hccl")
+hccl_comm = Header("hccl/hccl_comm.h", "hccl")
+own = Header("hccl_emu.h", "emu")

@@ -1,0 +1,96 @@
+"""From an error to a return code, and what is kept or shown of it."""
+
+import collections
+import os
+import sys
+import threading
+
+from emu.acl.declarations import Call
+from emu.diagnose.text import plain
+from emu.errors import Code, EmuError, HcclCode
+from emu.job.notes import add_note
+from emu.job.texts import parse_line
+from emu.runtime import api
+
+_TEXTS_KEPT, _NOTES_KEPT = 8, 1000
+_ROUTINE = (Code.REPORT_TIMEOUT, Code.REPEAT_INITIALIZE)  # correct programs get these
+_UNSUPPORTED = (Code.FEATURE_NOT_SUPPORT, Code.FEATURE_UNSUPPORTED)
+_AS_HCCL: dict[int, int] = {
+    Code.INVALID_PARAM: HcclCode.PTR,
+    Code.MEMORY_ALLOCATION: HcclCode.MEMORY,
+    Code.NO_NOTIFY_RESOURCE: HcclCode.UNAVAIL,
+    Code.NO_STREAM_RESOURCE: HcclCode.UNAVAIL,
+    **dict.fromkeys(_UNSUPPORTED, HcclCode.NOT_SUPPORT),
+    **dict.fromkeys((Code.TASK_TIMEOUT, Code.WAIT_TIMEOUT, Code.STREAM_SYNC_TIMEOUT), HcclCode.TIMEOUT),
+    **dict.fromkeys(
+        (Code.PARAM_INVALID, Code.INVALID_DEVICEID, Code.INVALID_HANDLE, Code.ADDR_UNALIGNED), HcclCode.PARA
+    ),
+}
+
+
+class _Last(threading.local):
+    code = 0
+
+    def __init__(self) -> None:
+        self.texts: collections.deque[str] = collections.deque(maxlen=_TEXTS_KEPT)  # newest first
+
+
+last = _Last()
+
+
+class _Told:
+    """What a rank has already printed or noted."""
+
+    def __init__(self) -> None:
+        self.printed: set[str] = set()
+        self.noted: list[tuple[str, int]] = []
+
+
+class NotEmulated(EmuError):
+    """The hardware may well do it, so the user is told even if the program looks only at the code."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"it is not emulated: {reason}", Code.FEATURE_NOT_SUPPORT)
+
+
+def null(argument: str) -> EmuError:
+    return EmuError(f"{argument} is NULL", Code.INVALID_PARAM)
+
+
+def returned(call: Call, error: EmuError) -> int:
+    """The code that ``call`` returns for ``error``."""
+    code = error.code
+    if call.is_hccl and code >= Code.INVALID_PARAM:
+        code = int(_AS_HCCL.get(code, HcclCode.RUNTIME))
+    elif not call.is_hccl and code < Code.INVALID_PARAM:  # a collective has failed on the stream
+        code = int(Code.INTERNAL_ERROR)
+    text = f"{call.name} returned {code}: {error}"
+    last.texts.appendleft(text)
+    if code >= Code.PARAM_INVALID and code != Code.FEATURE_UNSUPPORTED:
+        last.code = code
+    if code not in _ROUTINE:
+        _tell(text, code, error)
+    return code
+
+
+def _tell(text: str, code: int, error: EmuError) -> None:
+    """Programs mostly print just the number. So a diagnosis, and what is not emulated, go to stderr too."""
+    rank = api.joined()
+    if rank is None:  # it could not join its job, or has not tried
+        _print(f"emu: {text}")
+        return
+    member, told = rank.member, rank.part(_Told)
+    site = member.texts.text(member.texts.caller())
+    once = text if isinstance(error, NotEmulated) else "" if member.job.launcher_pid else error._verdict
+    if (once and once not in told.printed) or os.environ.get("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":
+        told.printed.add(once)
+        _print(f"emu: rank {member.rank}, {parse_line(site)}: {text}")
+    if error._verdict or (told.noted[-1:] != [(site, code)] and len(told.noted) < _NOTES_KEPT):
+        told.noted.append((site, code))
+        what = text.partition("\n")[0][:400]
+        add_note(member.job, "returned", rank=member.rank, site=site, what=what, verdict=error._verdict)
+
+
+def _print(text: str) -> None:
+    sys.stderr.write("".join(f"{plain(line)}\n" for line in text.splitlines()))
+    sys.stderr.flush()

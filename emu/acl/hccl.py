@@ -1,0 +1,5 @@
+"""Communicators and collectives."""
+
+from emu.acl import python
+
+python.export("hccl", globals())

@@ -1,0 +1,108 @@
+"""The calls in pyACL's form: positional arguments, and outputs first with ``ret`` last."""
+
+import operator
+import os
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from emu.acl import calls  # noqa: F401 (it declares them)
+from emu.acl.declarations import CALLS, FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Call, Parameter, format_of
+from emu.acl.failures import null, returned
+from emu.errors import EmuError
+
+
+def export(module: str, names: dict[str, Any]) -> None:
+    """Fill the namespace of ``acl.<module>``."""
+    found = {call.function.__name__: call for call in CALLS.values() if call.module == module and call.function}
+    names.update({name: _wrap(call) for name, call in found.items()})
+
+    def missing(name: str) -> None:
+        full = ".".join(filter(None, ["acl", module, name]))
+        raise AttributeError(f"hccl-emu does not emulate {full}; its page on host code lists the calls")
+
+    names.setdefault("__all__", []).extend(found)
+    names["__getattr__"] = missing
+
+
+def _wrap(call: Call) -> Callable[..., Any]:
+    function, inputs, outputs = call.function, call.inputs, call.outputs
+    assert function
+    converters = [_converter(each) for each in inputs]
+    nothing = tuple(map(_nothing, outputs))
+    name = ".".join(filter(None, ["acl", call.module, function.__name__]))
+    signature = f"{name}({', '.join(each.name for each in inputs)})"
+
+    least = max((at + 1 for at, each in enumerate(inputs) if not each.is_optional), default=0)
+
+    def wrapper(*given: Any) -> Any:
+        if least <= len(given) < len(inputs):
+            given += (None,) * (len(inputs) - len(given))
+        try:
+            try:
+                arguments = [convert(value) for convert, value in zip(converters, given, strict=True)]
+            except (TypeError, ValueError) as error:
+                problem = error if len(given) == len(inputs) else f"it got {len(given)} arguments"
+                raise TypeError(f"{signature}: {problem}") from None
+            result = function(*arguments)
+        except EmuError as error:
+            code = returned(call, error)
+            return ((*nothing, code) if outputs else code) if call.has_status else None
+        if not call.has_status:
+            return result
+        return 0 if not outputs else (result, 0) if len(outputs) == 1 else (*result, 0)
+
+    wrapper.__name__ = wrapper.__qualname__ = function.__name__
+    wrapper.__doc__ = f"{signature}\n\n{call.prototype}\n{call.note}"
+    return wrapper
+
+
+def _nothing(output: Parameter) -> object:
+    if output.target in OPAQUE_BYTES:
+        return b""
+    return "" if output.target == "char" else [] if output.count_ else {} if output.target in STRUCTS else 0
+
+
+def _converter(parameter: Parameter) -> Callable[[Any], Any]:
+    """Python's values as the C side would give them."""
+    target = parameter.target
+    convert: Callable[[Any], Any]
+    if target == "void" and (parameter.count_ or parameter.name.endswith(("userData", "Counts", "ispls", "Matrix"))):
+        return lambda value: value  # any object, for a function of the program's; or a list in place of an address
+    if target in FUNCTION_TYPES:
+        convert = _callable
+    elif target in OPAQUE_BYTES:
+        convert = _bytes
+    elif target in STRUCTS:
+        convert = dict
+    elif target == "char":
+        convert = os.fsdecode
+    else:
+        convert = _number(format_of(parameter.ctype if target == "void" else target))
+        if not parameter.count_:
+            return convert
+
+    def checked(value: Any) -> Any:
+        if value is None and not parameter.is_optional:
+            raise null(parameter.name)
+        return None if value is None else list(map(convert, value)) if parameter.count_ else convert(value)
+
+    return checked
+
+
+def _number(letter: str) -> Callable[[Any], Any]:
+    if letter == "f":
+        return float
+    modulus = 256 ** struct.calcsize(letter)
+    least = -modulus // 2 if letter.islower() else 0
+    return lambda value: 0 if value is None else (operator.index(value) - least) % modulus + least
+
+
+def _callable(value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"expected a function, not {value!r:.60}")
+    return value
+
+
+def _bytes(value: Any) -> bytes:
+    return memoryview(value).tobytes()

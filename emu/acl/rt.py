@@ -1,0 +1,5 @@
+"""The runtime: devices, contexts, streams, events, notifies and memory."""
+
+from emu.acl import python
+
+python.export("rt", globals())

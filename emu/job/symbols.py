@@ -1,0 +1,50 @@
+"""Places in compiled code. A rank notes only ``binary+0xoffset``; the source line is looked up for a report."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_PLACE = re.compile(r"(/.*)\+(0x[0-9a-f]+)", re.DOTALL)
+_LINE = re.compile(r"(?!\?\?)(.+):([1-9]\d*)(?: \(discriminator \d+\))?")
+_PATIENCE = 60
+
+
+class Symbol(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+_known: dict[str, Symbol] = {}
+
+
+def place_in(binary: str, offset: int) -> str:
+    return f"{binary}+{offset:#x}"
+
+
+def look_up(place: str, others: Iterable[str] = ()) -> Symbol:
+    """Its source line; without debug information, the place itself and line 0.
+
+    Reading a large binary is slow, so those of ``others`` that are in the same one are looked up along with it.
+    """
+    if place not in _known and (match := _PLACE.fullmatch(place)):
+        matches = filter(None, map(_PLACE.fullmatch, {place, *others} - _known.keys()))
+        offsets = [each[2] for each in matches if each[1] == match[1]]
+        _known.update((f"{match[1]}+{offset}", Symbol(f"{match[1]}+{offset}", 0, "")) for offset in offsets)
+        answers = _addr2line(match[1], offsets)
+        for offset, function, where in zip(offsets, answers[::2], answers[1::2], strict=False):
+            if found := _LINE.fullmatch(where):
+                _known[f"{match[1]}+{offset}"] = Symbol(os.path.normpath(found[1]), int(found[2]), function)
+    return _known.get(place) or Symbol(place, 0, "")
+
+
+def _addr2line(binary: str, offsets: list[str]) -> list[str]:
+    """Two lines for each offset: the function, and ``file:line``."""
+    command = ["addr2line", "--functions", "--demangle", "--exe", binary]
+    try:
+        done = subprocess.run(command, input="\n".join(offsets).encode(), capture_output=True, timeout=_PATIENCE)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return os.fsdecode(done.stdout).splitlines()

@@ -1,0 +1,108 @@
+"""Host memory: the pinned kind, which tasks can use, and copies at addresses that may be wrong."""
+
+import ctypes
+import errno
+import mmap
+import os
+from ctypes import c_size_t, c_ssize_t, c_ulong, c_void_p
+
+import numpy as np
+
+from emu.errors import Code, EmuError
+from emu.ipc import libc
+from emu.job.journal import ACCESS, ENDED, MADE, WRITE
+from emu.job.place import Place
+from emu.memory.arena import Arena
+from emu.memory.region import Region
+
+_Span = c_size_t * 2  # struct iovec
+_transfer = libc.blocking.process_vm_readv
+_transfer.restype = c_ssize_t
+_transfer.argtypes = [ctypes.c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong]
+MAX_STRING_BYTES = 1 << 16
+
+
+def move(dst: int, src: int, nbytes: int) -> None:
+    """Copy within this process. The kernel does it, so that a bad address is an error and not a crash."""
+    if abs(dst - src) < nbytes:
+        write(dst, read(src, nbytes))
+    else:
+        _move(dst, src, nbytes)
+
+
+def _move(dst: int, src: int, nbytes: int) -> None:
+    done = 0
+    while done < nbytes:
+        left = nbytes - done
+        moved = _transfer(os.getpid(), _Span(dst + done, left), 1, _Span(src + done, left), 1, 0)
+        if moved < 0 and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS):  # a sandbox forbids the call
+            ctypes.memmove(dst, src, nbytes)
+            return
+        if moved <= 0:
+            raise BadAddress(f"cannot copy {nbytes} bytes from {src:#x} to {dst:#x}: that is not all valid memory")
+        done += moved
+
+
+class BadAddress(EmuError):
+    """Memory that this process cannot read, or cannot write."""
+
+
+def read(address: int, nbytes: int) -> bytes:
+    try:
+        data = np.empty(nbytes, np.uint8)
+        _move(data.ctypes.data, address, nbytes)
+    except (BadAddress, MemoryError, ValueError):
+        raise BadAddress(f"cannot read {nbytes} bytes at {address:#x}") from None
+    return data.tobytes()
+
+
+def write(address: int, data: bytes) -> None:
+    try:
+        _move(address, ctypes.cast(ctypes.c_char_p(data), c_void_p).value or 0, len(data))
+    except BadAddress:
+        raise BadAddress(f"cannot write {len(data)} bytes at {address:#x}") from None
+
+
+def read_string(address: int) -> bytes:
+    """Up to the NUL. A page at a time, since the next one may not be there."""
+    text = b""
+    while b"\0" not in text:
+        if len(text) > MAX_STRING_BYTES:
+            raise BadAddress(f"the string at {address:#x} is longer than {MAX_STRING_BYTES} bytes")
+        at = address + len(text)
+        text += read(at, mmap.PAGESIZE - at % mmap.PAGESIZE)
+    return text.partition(b"\0")[0]
+
+
+class _Private(Arena):
+    """Memory that only this process has, so it needs no room in ``/dev/shm``."""
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self.data = np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+        except (OSError, OverflowError) as error:
+            raise EmuError(f"cannot allocate {nbytes} bytes of host memory: {error}", Code.MEMORY_ALLOCATION) from None
+        self.address = self.data.ctypes.data
+        self.name = f"host {self.address:x}"
+
+    def rouse(self) -> None:
+        """Nobody can wait on host memory."""
+
+
+class Pinned(Region):
+    """The program writes it through plain pointers, unseen. So --check takes it to be initialized."""
+
+    def __init__(self, place: Place, nbytes: int) -> None:
+        super().__init__(place, _Private(nbytes), 0, nbytes, "pinned host memory")
+        member = place.member
+        if member.journal:
+            self.ident, site = member.new_ident(), member.texts.caller()
+            member.journal.add(MADE, site, "buffer", self.ident, self.name, place.device, 0, nbytes)
+            member.journal.add(ACCESS, site, "its allocation", ((self.ident, 0, 0, nbytes, WRITE),))
+
+    def free(self) -> None:
+        """The addresses stay taken for as long as a task refers to them."""
+        super().free()
+        libc.blocking.madvise(self.arena.address, self.nbytes, mmap.MADV_DONTNEED)
+        if journal := self.place.member.journal:
+            journal.add(ENDED, "buffer", self.ident)

@@ -1,0 +1,63 @@
+"""What a wait on a flag means to the diagnosis."""
+
+import functools
+import os
+
+from emu.diagnose.sites import at
+from emu.diagnose.snapshot import Wait
+from emu.ipc import files
+from emu.ipc.names import DEVICE_MEMORY, SHM_DIR, Uid
+from emu.job import keys
+from emu.job.board import Posted, counter_home
+from emu.job.job import Job
+from emu.job.texts import TextReader
+from emu.memory import flag
+from emu.memory.region import exported_range
+
+
+class FlagDescriber:
+    """For one snapshot."""
+
+    def __init__(self, job: Job, texts: list[TextReader]) -> None:
+        self._job, self._texts = job, texts
+        self._exports = functools.cache(self._read_exports)
+
+    def describe(self, wait: Wait, rank: int, posted: Posted) -> None:
+        home, label = counter_home(posted), self._texts[rank].text(posted.name) or "a flag"
+        seen = flag.observe(posted)
+        wait.what, wait.lacks = f"waits for {label}" + (f" to {seen.condition}" if seen else ""), "write it"
+        if home.job != self._job.id:
+            wait.outsiders, wait.facts = True, [f"it is in the memory of job {home.job:08x}"]
+            return
+        # Memory loses its name only when no process has it open, so then the waiter has gone on.
+        wait.signalled = seen is None or seen.is_over
+        if seen is None:
+            return
+        reaches = [reach for start, end, reach in self._exports(home) if start <= posted.offset < end]
+        importers = frozenset({home.rank}).union(*(reach.importers for reach in reaches))
+        wait.any_of = importers.union(*(reach.openers for reach in reaches))
+        wait.outsiders = any(reach.outsiders for reach in reaches)
+        wait.facts = [f"it holds {seen.value}"]
+        if (writer := seen.writer) and writer.job == self._job.id:
+            line = self._texts[writer.rank].line(writer.site)
+            block = f", block {writer.block}," * (writer.block != flag.NO_BLOCK)
+            wait.facts[0] += f"; rank {writer.rank}{block} last wrote it{at(line)}"
+            wait.last_act = (writer.rank, line)
+        if seen.meant is not None:
+            wait.expected = frozenset({seen.meant})
+        elif wait.last_act and wait.last_act[0] != rank:
+            wait.expected = frozenset({wait.last_act[0]})
+        else:
+            wait.expected = importers - {rank} or frozenset(() if wait.outsiders else {rank})
+
+    @functools.cached_property
+    def _key_names(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for name in os.listdir(SHM_DIR):
+            if name.startswith(f"{DEVICE_MEMORY}{self._job.id:08x}-") and name.endswith("-key"):
+                names.setdefault(Uid.find(name).rank, []).append(name)
+        return names
+
+    def _read_exports(self, arena: Uid) -> list[tuple[int, int, keys.Reach]]:
+        copies = filter(None, map(files.read, self._key_names.get(arena.rank, ())))
+        return [(*span, keys.reach_of(self._job, data)) for data in copies if (span := exported_range(data, arena))]

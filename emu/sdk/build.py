@@ -1,0 +1,149 @@
+"""``emu sdk``: a folder that stands in for CANN's."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from emu.acl.declarations import CALLS
+from emu.errors import EmuError
+from emu.job.texts import PACKAGE_DIR
+from emu.sdk import sources
+
+_MARK = ".hccl-emu"
+_CORE = "libhccl_emu.so"
+_ROOT = os.path.dirname(PACKAGE_DIR.rstrip(os.sep))
+# Run by whichever Python has loaded the libraries. One that cannot find the package gets this one's.
+_FIND_PACKAGE = f"import importlib.util, sys\nif not importlib.util.find_spec('emu'):\n    sys.path.append({_ROOT!a})\n"
+_BOOT = f"{_FIND_PACKAGE}import emu.sdk.start\nemu.sdk.start.start(bridge, embeds)"
+_ACL = f'''"""pyACL, as hccl-emu has it."""
+{_FIND_PACKAGE}import emu.acl
+for name in list(sys.modules):
+    if (name + ".").startswith("emu.acl."):
+        sys.modules[name.removeprefix("emu.")] = sys.modules[name]
+'''
+
+
+def build(folder: str | os.PathLike[str]) -> Path:
+    """Make the folder, or bring an earlier one up to date. Returns its absolute path."""
+    target = Path(os.path.abspath(folder))
+    if ":" in str(target) or ";" in str(target):
+        raise EmuError(f"{target} cannot be on a library path, because it has a ':' or a ';'")
+    compiler, libpython = _compiler(), _libpython()
+    try:
+        if target.exists() and not (target / _MARK).exists() and any(target.iterdir()):
+            raise EmuError(f"{target} is not empty, and 'emu sdk' did not make it; give it a new folder")
+        with tempfile.TemporaryDirectory() as scratch:
+            _write(Path(scratch, "sdk"), _files(target))
+            _compile(compiler, libpython, Path(scratch))
+            _install(Path(scratch, "sdk"), target)
+    except OSError as error:
+        raise EmuError(f"cannot write {error.filename or target}: {error.strerror}") from None
+    return target
+
+
+def _compiler() -> list[str]:
+    try:
+        given = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise EmuError(f"CC is not a command: {error}") from None
+    for command in [given] if given else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    tried = f"CC is {given[0]!r}, which is no program" if given else "none of cc, gcc and clang is on the PATH"
+    raise EmuError(f"it needs a C compiler, and {tried}. Install one, such as the package gcc, or set CC")
+
+
+def _libpython() -> str:
+    version = sysconfig.get_config_var("LDVERSION")
+    name = f"libpython{version}.so.1.0"
+    libdir, multiarch = (sysconfig.get_config_var(key) or "" for key in ("LIBDIR", "MULTIARCH"))
+    folders = dict.fromkeys([os.path.join(sys.base_prefix, "lib"), libdir, os.path.join(libdir, multiarch).rstrip("/")])
+    for folder in folders:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            return path
+    raise EmuError(
+        f"the libraries embed Python, but there is no {name} in {' or '.join(folders)}. Install the package "
+        f"libpython{version}, or use a Python that was built with --enable-shared"
+    )
+
+
+def _files(target: Path) -> dict[str, str]:
+    def prepend(variable: str, path: Path) -> str:
+        quoted = shlex.quote(str(path))
+        export = f'export {variable}={quoted}"${{{variable}:+:${variable}}}"'
+        return f'case ":${{{variable}-}}:" in :{quoted}:*) ;; *) {export} ;; esac'
+
+    homes = ("ASCEND_HOME_PATH", "ASCEND_INSTALL_PATH", "ASCEND_TOOLKIT_HOME")
+    script = [
+        "# Source this to build and run against hccl-emu in place of CANN.",
+        *(f"export {variable}={shlex.quote(str(target))}" for variable in homes),
+        prepend("LD_LIBRARY_PATH", target / "lib64"),
+        prepend("PYTHONPATH", target / "python/site-packages"),
+    ]
+    return {
+        _MARK: "'emu sdk' made this folder, and may overwrite what it put here.\n",
+        **dict.fromkeys(("set_env.sh", "bin/setenv.bash"), "\n".join(script) + "\n"),
+        "python/site-packages/acl/__init__.py": _ACL,
+        "tikcpp/ascendc_kernel_cmake/ascendc.cmake": (sources.HERE / "ascendc.cmake").read_text(),
+        **{f"include/{name}": text for name, text in sources.headers().items()},
+    }
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(os.fsencode(text))
+
+
+def _compile(compiler: Sequence[str], libpython: str, scratch: Path) -> None:
+    constants = {"PYTHON": sys.executable, "LIBPYTHON": libpython, "BOOT": ascii(_BOOT)}
+    texts = {
+        "built_for.h": "".join(f"#define {name} {_c_string(text)}\n" for name, text in constants.items()),
+        "embed.c": (sources.HERE / "embed.c").read_text(),
+        "acl.c": sources.exports(call for call in CALLS.values() if not call.is_hccl),
+        "hccl.c": sources.exports(call for call in CALLS.values() if call.is_hccl),
+    }
+    _write(scratch, texts)
+    (scratch / "sdk/lib64").mkdir()
+
+    def run(*arguments: str) -> None:
+        done = subprocess.run([*compiler, *arguments], cwd=scratch, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise EmuError(f"{shlex.join([*compiler, *arguments])} failed:\n{done.stderr.strip()}")
+
+    def link(name: str, *inputs: str) -> None:
+        run(
+            "-shared",
+            "-o",
+            f"sdk/lib64/{name}",
+            f"-Wl,-soname,{name}",
+            "-Wl,-rpath,$ORIGIN",
+            "-Wl,-z,nodelete",
+            *inputs,
+        )
+
+    run("-c", "-fPIC", "-std=gnu11", "-Isdk/include", "embed.c", "acl.c", "hccl.c")
+    link(_CORE, "embed.o", "-ldl", "-pthread")
+    # As in CANN, either name of a pair will do.
+    for name, part in (("ascendcl", "acl"), ("acl_rt", "acl"), ("hccl", "hccl"), ("hcomm", "hccl")):
+        link(f"lib{name}.so", f"{part}.o", f"sdk/lib64/{_CORE}")
+
+
+def _c_string(text: str) -> str:
+    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
+
+
+def _install(built: Path, target: Path) -> None:
+    """File by file, each in one step, since a running program may have the old libraries mapped."""
+    for path in sorted(each for each in built.rglob("*") if each.is_file()):
+        place = target / path.relative_to(built)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        temporary = place.with_name(f"{place.name}.{os.getpid()}")
+        shutil.copy(path, temporary)
+        os.replace(temporary, place)

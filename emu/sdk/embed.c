@@ -1,0 +1,156 @@
+/* The one library that all the others call. At the first call it finds or starts Python, and hands over to it.
+ *
+ * It needs no Python headers: the few functions that it uses are of the stable ABI, and are looked up by name.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <link.h>
+#include <locale.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <wchar.h>
+
+#include "built_for.h" /* PYTHON, LIBPYTHON and BOOT */
+
+#define PY(result, name, ...) ((result(*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
+
+/* Python fills this in. */
+static struct {
+    uint64_t (*call)(const char *name, const uint64_t *arguments, void *caller);
+    int dump_fd; /* takes the stack of a crash */
+} bridge = {NULL, -1};
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static const char *volatile refusal;
+static int embeds;
+static __thread int depth; /* of calls that this thread is in */
+static char program[4096];
+
+static void on_crash(int number)
+{
+    void *frames[64];
+    int count = backtrace(frames, 64);
+    if (bridge.dump_fd >= 0) {
+        dprintf(bridge.dump_fd, "Fatal signal\n");
+        /* After this function and the kernel's trampoline comes the faulting instruction; then return addresses. */
+        for (int at = 2; at < count; at++) {
+            Dl_info info;
+            struct link_map *map;
+            if (dladdr1(frames[at], &info, (void **)&map, RTLD_DL_LINKMAP)) {
+                if (strstr(map->l_name, "/libffi") || strstr(map->l_name, "/_ctypes") || strstr(map->l_name, "/_cffi"))
+                    break; /* what called this host function is the emulator's */
+                if (!strstr(map->l_name, "/libc.so"))
+                    dprintf(bridge.dump_fd, "  at %s+%#lx\n", *map->l_name ? map->l_name : program,
+                            (unsigned long)((uintptr_t)frames[at] - map->l_addr - (at > 2)));
+            }
+        }
+    }
+    raise(number);
+}
+
+static void watch_for_crashes(void)
+{
+    const int numbers[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
+    struct sigaction ours = {.sa_handler = on_crash, .sa_flags = SA_RESETHAND}, theirs;
+    void *frame;
+    backtrace(&frame, 1); /* its first use loads a library, which a signal handler must not do */
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+        return;
+    for (size_t at = 0; at < sizeof numbers / sizeof *numbers; at++)
+        if (!sigaction(numbers[at], NULL, &theirs) && theirs.sa_handler == SIG_DFL)
+            sigaction(numbers[at], &ours, NULL);
+}
+
+static void in_forked_child(void)
+{
+    DIR *fds = opendir("/proc/self/fd");
+    refusal = "this process was forked from one that had already used the emulator; fork before the first call";
+    bridge.dump_fd = -1;
+    /* The lock on the job's file would keep the parent looking alive. */
+    for (struct dirent *entry; fds && (entry = readdir(fds));) {
+        char path[32] = "";
+        if (readlinkat(dirfd(fds), entry->d_name, path, sizeof path - 1) > 0 && strstr(path, "/shm/hccl-job-"))
+            close(atoi(entry->d_name));
+    }
+    if (fds)
+        closedir(fds);
+}
+
+static void boot(void)
+{
+    char *code;
+    if (asprintf(&code, "exec(%s, {'bridge': %#lx, 'embeds': %d})", BOOT, (unsigned long)&bridge, embeds) > 0) {
+        PY(int, PyRun_SimpleString, const char *)(code);
+        free(code);
+    }
+}
+
+static void start(void)
+{
+    if (PY(int, Py_IsInitialized, void) && PY(int, Py_IsInitialized, void)()) {
+        int state = PY(int, PyGILState_Ensure, void)();
+        boot();
+        PY(void, PyGILState_Release, int)(state);
+    } else if (!dlopen(LIBPYTHON, RTLD_NOW | RTLD_GLOBAL)) {
+        fprintf(stderr, "emu: %s\n", dlerror());
+    } else {
+        /* Python would change these two, and they are the program's. */
+        char *locale = strdup(setlocale(LC_CTYPE, NULL));
+        struct sigaction interrupt;
+        sigaction(SIGINT, NULL, &interrupt);
+        embeds = 1;
+        PY(void, Py_SetProgramName, wchar_t *)(PY(wchar_t *, Py_DecodeLocale, const char *, size_t *)(PYTHON, NULL));
+        PY(void, Py_InitializeEx, int)(0);
+        boot();
+        PY(void *, PyEval_SaveThread, void)();
+        sigaction(SIGINT, &interrupt, NULL);
+        setlocale(LC_CTYPE, locale);
+        free(locale);
+        watch_for_crashes();
+        pthread_atfork(NULL, NULL, in_forked_child);
+    }
+    if (!bridge.call)
+        refusal = "hccl-emu could not be loaded. If Python or the package has moved, run 'emu sdk' again";
+}
+
+uint64_t hccl_emu_call(const char *name, const uint64_t *arguments, void *caller, uint64_t failure)
+{
+    uint64_t result;
+    if (!refusal)
+        pthread_once(&once, start);
+    if (!refusal && !embeds && !PY(int, Py_IsInitialized, void)())
+        refusal = "Python has already ended";
+    if (refusal) {
+        fprintf(stderr, "emu: %s failed: %s\n", name, refusal);
+        return failure;
+    }
+    depth++;
+    result = bridge.call(name, arguments, caller);
+    depth--;
+    return result;
+}
+
+__attribute__((constructor)) static void on_load(void)
+{
+    /* emurun reads a pipe, and may have to kill the rank. As on a terminal, whole lines must be out by then. */
+    if (getenv("EMU_LAUNCHED_JOB") && !PY(int, Py_IsInitialized, void))
+        setvbuf(stdout, NULL, _IOLBF, 0);
+}
+
+/* Later than atexit, so that the destructors of the program's own globals can still make calls. */
+__attribute__((destructor)) static void on_unload(void)
+{
+    /* Not if exit() was called by a signal handler that interrupted a call. The next sweep then cleans up. */
+    if (embeds && !refusal && !depth) {
+        PY(int, PyGILState_Ensure, void)(); /* for good: no stream begins another task */
+        bridge.call(NULL, NULL, NULL);
+        refusal = "the process is exiting";
+    }
+}

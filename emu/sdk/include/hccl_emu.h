@@ -1,0 +1,13 @@
+/* What only hccl-emu has.
+ *
+ * emuLaunchKernel runs a host function in a kernel's place. It copies the argsSize bytes at args, and passes that copy
+ * to the function when the stream gets there. The function can dereference device pointers. --check takes it to read
+ * and write exactly the ranges that are given.
+ *
+ * emuHappensBefore and emuHappensAfter tell --check of order that is made outside the emulator, as by MPI_Barrier.
+ */
+#pragma once
+#include "acl/acl_rt.h"
+
+typedef void (*emuKernel)(void *args);
+typedef struct { const void *addr; size_t size; } emuRange;

@@ -1,0 +1,30 @@
+"""The table of calls in the documentation. ``python -m emu.sdk.listing`` prints it."""
+
+import itertools
+
+from emu.acl import calls  # noqa: F401 (it declares them)
+from emu.acl.declarations import CALLS, Call
+
+
+def table() -> str:
+    lines = []
+    for header, group in itertools.groupby(sorted(CALLS.values(), key=_order), lambda call: call.header):
+        lines += [f"## {header}", "", "| C | Python | State |", "|---|---|---|", *map(_row, group), ""]
+    return "\n".join(lines)
+
+
+def _order(call: Call) -> tuple[str, bool]:
+    return call.header, call.function is None
+
+
+def _row(call: Call) -> str:
+    if call.function is None:
+        return f"| `{call.name}` | | Refused: {call.note} |"
+    name = ".".join(filter(None, ["acl", call.module, call.function.__name__]))
+    outputs = ", ".join([*(each.name for each in call.outputs), "ret"]) + " = " if call.outputs else ""
+    python = f"{outputs}{name}({', '.join(each.name for each in call.inputs)})"
+    return f"| `{call.name}` | `{python}` | {f'Different. {call.note}' if call.note else 'Emulated'} |"
+
+
+if __name__ == "__main__":
+    print(table(), end="")

@@ -1,0 +1,136 @@
+"""Between a C call's arguments and those of the function that carries it out. No address is trusted."""
+
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from emu.acl.declarations import FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Call, Parameter, format_of
+from emu.acl.failures import NotEmulated, null, returned
+from emu.errors import EmuError
+from emu.memory import host
+from emu.sdk import structs
+
+MAX_ARRAY_BYTES = 64 << 20
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class _Returned(threading.local):
+    text = ctypes.create_string_buffer(0)
+
+
+_constants: dict[str, Any] = {}
+_returned = _Returned()
+
+
+class Entry:
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._names = [each.name for each in call.parameters]
+        self._inputs, self._outputs = call.inputs, call.outputs
+        self._plain = {each.name for each in self._inputs if _is_plain(each)}
+        letters = [format_of(each.ctype) if call.function else "Q" for each in call.parameters]
+        self._slots = struct.Struct("<" + "".join(f"{each}{8 - struct.calcsize(each)}x" for each in letters))
+
+    def __call__(self, slots: int) -> int:
+        """Returns the bits of the result."""
+        call = self.call
+        try:
+            if call.function is None:
+                raise NotEmulated(call.note)
+            given = dict(zip(self._names, self._slots.unpack(ctypes.string_at(slots, self._slots.size)), strict=True))
+            arguments = [given[each.name] if each.name in self._plain else _read(each, given) for each in self._inputs]
+            for each in self._outputs:
+                _probe(each, given)
+            result = call.function(*arguments)
+            for each, value in zip(self._outputs, result if len(self._outputs) > 1 else [result], strict=False):
+                if given[each.name]:
+                    host.write(given[each.name], _encoded(each, value, _count(each, given)))
+        except EmuError as error:
+            code = returned(call, error)
+            return code if call.has_status else 0
+        return 0 if call.has_status else self._bits(result)
+
+    def _bits(self, result: Any) -> int:
+        if isinstance(result, str):
+            text = ctypes.create_string_buffer(result.encode(errors="backslashreplace"))
+            if self.call.name == "aclGetRecentErrMsg":  # valid until the thread asks again; the others, for ever
+                _returned.text = text
+                return ctypes.addressof(text)
+            return ctypes.addressof(_constants.setdefault(result, text))
+        return int.from_bytes(struct.pack(format_of(self.call.result), result or 0), "little")
+
+
+def _is_plain(parameter: Parameter) -> bool:
+    if parameter.ctype.endswith("*"):
+        return parameter.target == "void" and not parameter.count_
+    return parameter.ctype not in (*FUNCTION_TYPES, *OPAQUE_BYTES)
+
+
+def _count(parameter: Parameter, given: dict[str, int]) -> int:
+    return given[parameter.count_] if parameter.count_ in given else int(parameter.count_ or 1)
+
+
+def _size(target: str) -> int:
+    if target in STRUCTS:
+        return structs.size_of(target)
+    return 1 if target in ("char", "void") else OPAQUE_BYTES.get(target) or struct.calcsize(format_of(target))
+
+
+def _read(parameter: Parameter, given: dict[str, int]) -> Any:
+    address, target, count = given[parameter.name], parameter.target, _count(parameter, given)
+    if not address:
+        if count and (parameter.count_ or not parameter.is_optional):
+            raise null(parameter.name)
+        return None if parameter.is_optional else []
+    if target in FUNCTION_TYPES:
+        return _function(address)
+    if target == "char":
+        return os.fsdecode(host.read_string(address))
+    if target == "HcclCommConfig":  # it grows with each release, and starts with its size
+        return structs.decode(
+            target, host.read(address, min(_size(target), max(32, *struct.unpack("Q", host.read(address, 8)))))
+        )
+    size = _size(target)
+    if count * size > MAX_ARRAY_BYTES:
+        raise EmuError(f"{parameter.name} cannot have {count} elements; the limit is {MAX_ARRAY_BYTES >> 20} MiB")
+    data = host.read(address, count * size)
+    if target == "void":
+        return ctypes.create_string_buffer(data, len(data))
+    if target in OPAQUE_BYTES:
+        return data
+    pieces = [data[at : at + size] for at in range(0, len(data), size)]
+    values = [
+        structs.decode(target, each) if target in STRUCTS else struct.unpack(format_of(target), each)[0]
+        for each in pieces
+    ]
+    return values if parameter.count_ else values[0]
+
+
+def _function(address: int) -> Callable[[Any], object]:
+    host.read(address, 1)
+    function = _Function(address)
+    vars(function)["__name__"] = "host function"
+    return function
+
+
+def _probe(parameter: Parameter, given: dict[str, int]) -> None:
+    """Before the call, so that nothing is made that the program could not be given."""
+    address = given[parameter.name]
+    if address:
+        host.move(address, address, 1 if parameter.count_ else _size(parameter.target))
+    elif not parameter.is_optional:
+        raise null(parameter.name)
+
+
+def _encoded(parameter: Parameter, value: Any, count: int) -> bytes:
+    target = parameter.target
+    if target == "char":
+        return bytes(value.encode()[: count - 1]) + b"\0"
+    if target in OPAQUE_BYTES:
+        return bytes(value)
+    if target in STRUCTS:
+        return structs.encode(target, value)
+    return b"".join(struct.pack(format_of(target), each) for each in (value if parameter.count_ else [value]))

@@ -1,0 +1,65 @@
+"""C structs as dicts. Their layouts are read from the SDK's own headers, when the first one is needed."""
+
+import functools
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from emu.sdk.sources import INCLUDE
+
+_INCLUDED = re.compile(r'^#include "(.*)"', re.MULTILINE)
+_NOT_TYPES = re.compile(r"^#[^\n]*|^static inline .*?^}", re.MULTILINE | re.DOTALL)
+_parsing = threading.Lock()
+
+
+@functools.cache
+def _parse() -> Any:
+    import cffi  # with its C parser, which takes as long to load as the rest of the emulator
+
+    ffi, seen = cffi.FFI(), set[str]()
+
+    def texts(name: str) -> Iterator[str]:
+        if name not in seen:
+            seen.add(name)
+            text = (INCLUDE / name).read_text()
+            for other in _INCLUDED.findall(text):
+                yield from texts(other)
+            yield _NOT_TYPES.sub("", text)
+
+    ffi.cdef("".join(text for path in INCLUDE.rglob("*.h") for text in texts(str(path.relative_to(INCLUDE)))))
+    return ffi
+
+
+def _ffi() -> Any:
+    with _parsing:
+        return _parse()
+
+
+def size_of(name: str) -> int:
+    return int(_ffi().sizeof(name))
+
+
+def decode(name: str, data: bytes) -> dict[str, Any]:
+    """Only the fields that ``data`` reaches. Pointers are numbers, and arrays of bytes are ``bytes``."""
+    ffi = _ffi()
+    whole = ffi.new(f"{name} *")
+    ffi.buffer(whole)[: len(data)] = data
+    fields = ffi.typeof(name).fields
+    return {key: _plain(ffi, getattr(whole, key)) for key, field in fields if field.offset < len(data)}
+
+
+def _plain(ffi: Any, value: Any) -> Any:
+    if not isinstance(value, ffi.CData):
+        return value
+    kind = ffi.typeof(value)
+    if kind.kind == "pointer":
+        return int(ffi.cast("uintptr_t", value))
+    if kind.kind == "array":
+        return bytes(ffi.buffer(value)) if ffi.sizeof(kind.item) == 1 else [_plain(ffi, each) for each in value]
+    return {key: _plain(ffi, getattr(value, key)) for key, _ in kind.fields}
+
+
+def encode(name: str, fields: dict[str, Any]) -> bytes:
+    ffi = _ffi()
+    return bytes(ffi.buffer(ffi.new(f"{name} *", fields)))

@@ -1,0 +1,41 @@
+"""Running a compiled program as the ranks of a job, from a test."""
+
+import collections
+import functools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from emu.testing.functions import Command, function_server
+from emu.testing.launcher import Launched, RankResult, run_as_test
+from emu.testing.protocol import Request
+
+
+class Ran(NamedTuple):
+    """What each rank printed, and the findings as a JSON report has them."""
+
+    stdout: list[str]
+    stderr: list[str]
+    findings: list[dict[str, Any]]
+
+
+def run_executable(item: pytest.Item, sdk: Path, ranks: int, *command: str | os.PathLike[str], **options: Any) -> Ran:
+    __tracebackhide__ = True
+    if not command:
+        pytest.fail("emu_exec takes a number of ranks, and then a program and its arguments", pytrace=False)
+    reply, output = run_as_test(item, [ranks], options, functools.partial(_launch, sdk, list(map(str, command))))
+    stdout, stderr = (["".join(output[rank, fd]) for rank in range(ranks)] for fd in (1, 2))
+    return Ran(stdout, stderr, [finding.to_json() for finding in reply.findings])
+
+
+def _launch(sdk: Path, command: list[str], request: Request) -> Launched:
+    for variable, folder in (("LD_LIBRARY_PATH", "lib64"), ("PYTHONPATH", "python/site-packages")):
+        request.environ[variable] = os.pathsep.join(filter(None, [str(sdk / folder), request.environ.get(variable)]))
+    request.work = Command(command)
+    output: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
+    with function_server() as server:
+        reply = server.run(request, lambda rank, fd, text: output[rank, fd].append(text))
+    reply.results = {rank: RankResult() for rank in range(request.size)}
+    return reply, output
