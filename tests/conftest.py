@@ -1,8 +1,9 @@
+import functools
 import textwrap
 
 import hypothesis
 import pytest
-from support import PRELUDE
+from support import PRELUDE, run
 
 pytest_plugins = ["pytester"]
 
@@ -20,3 +21,20 @@ def program(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def compiled(emu_sdk, tmp_path_factory):
+    """Build a C or C++ file against the SDK, once, and return the program's path."""
+
+    @functools.cache
+    def build(source, *flags):
+        program = tmp_path_factory.mktemp("compiled") / source.stem
+        done = run(
+            "gcc" if source.suffix == ".c" else "g++", "-Wall", "-Wextra", "-Werror", *(flags or ["-g"]), "-pthread", source,
+            f"-I{emu_sdk}/include", f"-L{emu_sdk}/lib64", f"-Wl,-rpath,{emu_sdk}/lib64", "-lhccl", "-lascendcl", "-o", program,
+        )  # fmt: skip
+        assert done.returncode == 0, done.stderr
+        return program
+
+    return build

@@ -8,10 +8,12 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import emu
+from emu import acl
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
@@ -76,6 +78,25 @@ def refused(code, match):
     with pytest.raises(emu.EmuError, match=match) as caught:
         yield caught
     assert caught.value.code == code, caught.value
+
+
+def ok(result):
+    """The outputs of a pyACL call that must have succeeded."""
+    *outputs, code = result if isinstance(result, tuple) else (result,)
+    assert code == 0, acl.get_recent_err_msg()
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def to_device(array):
+    pointer = ok(acl.rt.malloc(array.nbytes, 0))
+    ok(acl.rt.memcpy(pointer, array.nbytes, acl.util.numpy_to_ptr(array), array.nbytes, 1))
+    return pointer
+
+
+def from_device(pointer, count, dtype):
+    array = np.zeros(count, dtype)
+    ok(acl.rt.memcpy(acl.util.numpy_to_ptr(array), array.nbytes, pointer, array.nbytes, 2))
+    return array
 
 
 def hold(stream):

@@ -83,6 +83,7 @@ class Member:
         self.thread = _ThreadState()
         self.stream_ids = itertools.count()
         self.task_ids = itertools.count()
+        self.ends_with_process = False  # its threads cannot keep that alive, as Python's do
         self.refusal = ""  # why this process can no longer use its handles
         self._idents = itertools.count(int.from_bytes(os.urandom(7), "little") + 1)
         self._all.add(self)
@@ -172,7 +173,9 @@ class Member:
                 self.journal.end()
             self.row[Row.LEFT_AT] = time.monotonic_ns()
             self.row[Row.STATE] = State.FAILED if failed else State.LEFT
-            if not self.job.launcher_pid:  # nobody else would end them, and they keep the process alive
+            if not (
+                self.job.launcher_pid or self.ends_with_process
+            ):  # nobody else would end them, and they keep the process alive
                 self.board.interrupt_hosts(EmuError(self.refusal, Code.INVALID_HANDLE))
             self.job.space.leave()
 

@@ -170,6 +170,7 @@ def at_exit() -> None:
 def at_native_exit() -> None:
     """A compiled program does not finish its streams: what their tasks use may be gone with ``main``."""
     if _rank is not None and not _rank.member.refusal:
+        _rank.member.ends_with_process = True
         for text in _rank.unfinished():
             print(plain(f"emu: warning: rank {_rank.member.rank} exits, but {text}"), file=sys.stderr)
         _leave_in_order(_rank)

@@ -12,7 +12,7 @@ from emu.memory import host
 
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 _SHARED_FUTEX_WAITS = (0, 9, 9 | 256)  # FUTEX_WAIT; FUTEX_WAIT_BITSET, on either clock
-_MPI = re.compile(r"/lib(pmix|open-pal|open-rte|event)[^/]*$")
+_HELPERS = re.compile(r"/lib(pmix|open-pal|open-rte|event|(scipy_)?openblas)[^/]*$")
 _SYSTEM = re.compile(r"/(libc|libpthread|ld)[-.][^/]*$")
 _DEEPEST_HELPER_STACK = 1 << 20
 
@@ -51,7 +51,7 @@ def _tids() -> set[int]:
 
 
 def _is_passive(tid: int, tids: set[int]) -> bool:
-    """Whether it is in ``pthread_join``, or is one of MPI's own."""
+    """Whether it is in ``pthread_join``, or is a library's own, which runs none of the program's code."""
     try:
         with open(f"/proc/self/task/{tid}/syscall") as file:
             number, *words = file.read().split()
@@ -60,20 +60,20 @@ def _is_passive(tid: int, tids: set[int]) -> bool:
         _, operation, value, timeout, _, _, stack, _ = (int(word, 16) for word in words)
         if number == _FUTEX and operation in _SHARED_FUTEX_WAITS:  # a join waits while a word holds the other's id
             return value in tids and not timeout
-        return _is_mpi_helper(stack)
+        return _is_helper(stack)
     except (OSError, ValueError, host.BadAddress):
         return False
 
 
-def _is_mpi_helper(stack: int) -> bool:
-    """Whether its stack leads back into MPI's event loop and nowhere else. Stale words can only make that false."""
+def _is_helper(stack: int) -> bool:
+    """Whether its stack leads back into MPI or BLAS and nowhere else. Stale words can only make that false."""
     with open("/proc/self/maps", errors="replace") as file:
         rows = [line.split(None, 5) for line in file]
     starts, ends = zip(*([int(edge, 16) for edge in row[0].split("-")] for row in rows), strict=True)
     code = {index: row[-1].strip() for index, row in enumerate(rows) if "x" in row[1]}
     depth = ends[bisect.bisect(starts, stack) - 1] - stack
-    if not (any(map(_MPI.search, code.values())) and 0 < depth < _DEEPEST_HELPER_STACK):
+    if not (any(map(_HELPERS.search, code.values())) and 0 < depth < _DEEPEST_HELPER_STACK):
         return False
     words = set(memoryview(host.read(stack, depth // 8 * 8)).cast("Q"))
     owners = {code[at] for word in words if (at := bisect.bisect(starts, word) - 1) in code and word < ends[at]}
-    return any(map(_MPI.search, owners)) and all(_MPI.search(each) or _SYSTEM.search(each) for each in owners)
+    return any(map(_HELPERS.search, owners)) and all(_HELPERS.search(each) or _SYSTEM.search(each) for each in owners)

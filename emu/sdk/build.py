@@ -16,6 +16,7 @@ from emu.job.texts import PACKAGE_DIR
 from emu.sdk import sources
 
 _MARK = ".hccl-emu"
+_CMAKE = "tikcpp/ascendc_kernel_cmake"
 _CORE = "libhccl_emu.so"
 _ROOT = os.path.dirname(PACKAGE_DIR.rstrip(os.sep))
 # Run by whichever Python has loaded the libraries. One that cannot find the package gets this one's.
@@ -83,6 +84,8 @@ def _files(target: Path) -> dict[str, str]:
     script = [
         "# Source this to build and run against hccl-emu in place of CANN.",
         *(f"export {variable}={shlex.quote(str(target))}" for variable in homes),
+        f"export ASCENDC_CMAKE_DIR={shlex.quote(str(target / _CMAKE))}",
+        'export SOC_VERSION="${SOC_VERSION:-Ascend910B1}"',
         prepend("LD_LIBRARY_PATH", target / "lib64"),
         prepend("PYTHONPATH", target / "python/site-packages"),
     ]
@@ -90,7 +93,7 @@ def _files(target: Path) -> dict[str, str]:
         _MARK: "'emu sdk' made this folder, and may overwrite what it put here.\n",
         **dict.fromkeys(("set_env.sh", "bin/setenv.bash"), "\n".join(script) + "\n"),
         "python/site-packages/acl/__init__.py": _ACL,
-        "tikcpp/ascendc_kernel_cmake/ascendc.cmake": (sources.HERE / "ascendc.cmake").read_text(),
+        f"{_CMAKE}/ascendc.cmake": (sources.HERE / "ascendc.cmake").read_text(),
         **{f"include/{name}": text for name, text in sources.headers().items()},
     }
 

@@ -6,7 +6,7 @@ import sys
 
 def start(bridge: int, embeds: int) -> None:
     """``bridge`` is the address of the library's struct, and ``embeds`` says that it has started this Python."""
-    # NumPy's BLAS would start threads, which for all that the diagnosis can tell are the program's.
+    # NumPy's BLAS would start a thread for each core, in every rank.
     limited = "numpy" not in sys.modules and "OPENBLAS_NUM_THREADS" not in os.environ
     if embeds and limited:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import io
+import marshal
 import pickle
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,7 +51,7 @@ def run(
     request = make_request(ranks, getattr(function, "__name__", "emu.run"), **options)
     try:
         with _by_value_unless_importable(getattr(function, "__module__", None)):
-            request.work = cloudpickle.dumps((function, tuple(args)))
+            request.work = _dumps((function, tuple(args)))
     except (pickle.PicklingError, TypeError) as error:
         raise EmuError(
             f"cannot send the function, its arguments or what it refers to, to the ranks: {error}"
@@ -70,6 +73,21 @@ def run(
         except Exception as error:
             raise EmuError(f"the result of rank {rank} cannot be unpickled: {error!r}") from error
     return results
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Code keeps its file name, which reports need and some versions of cloudpickle leave out."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
 
 
 def _error(reply: Reply) -> EmuError:

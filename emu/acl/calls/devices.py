@@ -142,6 +142,12 @@ def get_res_in_current_thread(kind: int) -> int:
     return _CORES[state.soc][kind]
 
 
+@rt("aclError aclrtGetErrorVerbose(int32_t deviceId, OUT aclrtErrorInfo *errorInfo)", "The hardware never has a fault")
+def get_error_verbose(logical: int) -> dict[str, int]:
+    physical(runtime(), logical)
+    return {"tryRepair": 0, "hasDetail": 0, "errorType": 0}
+
+
 @rt("aclError aclrtDeviceGetBareTgid(OUT int32_t *pid)")
 def device_get_bare_tgid() -> int:
     return runtime().member.pid

@@ -35,7 +35,6 @@ rt.refuse(
 )
 rt.refuse(
     "there are no hardware faults",
-    "aclError aclrtGetErrorVerbose(int32_t deviceId, aclrtErrorInfo *errorInfo)",
     "aclError aclrtRepairError(int32_t deviceId, const aclrtErrorInfo *errorInfo)",
     "aclError aclrtDeviceTaskAbort(int32_t deviceId, uint32_t timeout)",
 )
