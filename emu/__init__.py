@@ -8,74 +8,64 @@ import sys as _sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from emu.errors import EmuError
-    from emu.hccl.communicator import Communicator, world
-    from emu.memory.buffer import Buffer
-    from emu.notify.event import Event
-    from emu.notify.notify import Notify
-    from emu.runtime.api import barrier, device, exchange, happens_after, happens_before, inject, rank, world_size
-    from emu.runtime.device import Device
-    from emu.stream.rdma import QueuePair, WorkRequest
-    from emu.stream.stream import Stream
-    from emu.testing.functions import run
+    from emu.errors import EmuError as EmuError
+    from emu.hccl.communicator import Communicator as Communicator, world as world
+    from emu.memory.buffer import Buffer as Buffer
+    from emu.notify.event import Event as Event
+    from emu.notify.notify import Notify as Notify
+    from emu.runtime.api import (
+        barrier as barrier,
+        device as device,
+        exchange as exchange,
+        happens_after as happens_after,
+        happens_before as happens_before,
+        inject as inject,
+        rank as rank,
+        world_size as world_size,
+    )
+    from emu.runtime.device import Device as Device
+    from emu.stream.options import (
+        QosConfig as QosConfig,
+        QosEngineType as QosEngineType,
+        QosStreamType as QosStreamType,
+    )
+    from emu.stream.rdma import QueuePair as QueuePair, WorkRequest as WorkRequest
+    from emu.stream.stream import Stream as Stream
+    from emu.testing.functions import run as run
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Buffer",
-    "Communicator",
-    "Device",
-    "EmuError",
-    "Event",
-    "Notify",
-    "QueuePair",
-    "Stream",
-    "WorkRequest",
-    "barrier",
-    "device",
-    "exchange",
-    "happens_after",
-    "happens_before",
-    "inject",
-    "rank",
-    "run",
-    "world",
-    "world_size",
-]
-
 _HOMES = {
-    "emu.errors": ("EmuError",),
-    "emu.hccl.communicator": ("Communicator", "world"),
-    "emu.memory.buffer": ("Buffer",),
-    "emu.notify.event": ("Event",),
-    "emu.notify.notify": ("Notify",),
-    "emu.runtime.api": (
-        "barrier",
-        "device",
-        "exchange",
-        "happens_after",
-        "happens_before",
-        "inject",
-        "rank",
-        "world_size",
-    ),
-    "emu.runtime.device": ("Device",),
-    "emu.stream.rdma": ("QueuePair", "WorkRequest"),
-    "emu.stream.stream": ("Stream",),
-    "emu.testing.functions": ("run",),
+    name: module
+    for module, names in {
+        "emu.errors": "EmuError",
+        "emu.hccl.communicator": "Communicator world",
+        "emu.memory.buffer": "Buffer",
+        "emu.notify.event": "Event",
+        "emu.notify.notify": "Notify",
+        "emu.runtime.api": "barrier device exchange happens_after happens_before inject rank world_size",
+        "emu.runtime.device": "Device",
+        "emu.stream.options": "QosConfig QosEngineType QosStreamType",
+        "emu.stream.rdma": "QueuePair WorkRequest",
+        "emu.stream.stream": "Stream",
+        "emu.testing.functions": "run",
+    }.items()
+    for name in names.split()
 }
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    for module, names in _HOMES.items():
-        if name in names:
-            value = globals()[name] = getattr(__import__(module, fromlist=names), name)
-            return value
-    raise AttributeError(f"module 'emu' has no attribute {name!r}")
+    if name in ("acl", "aiv", "hcomm"):
+        return __import__(f"emu.{name}", fromlist=["*"])
+    if name not in _HOMES:
+        raise AttributeError(f"module 'emu' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+    return value
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, "__version__"]
 
 
 @_atexit.register  # at import, so that it runs after the exit functions of the program, which may use its device

@@ -7,6 +7,8 @@ import ml_dtypes  # noqa: F401
 import numpy as np
 from hypothesis import strategies as st
 
+import emu
+
 OPERATIONS = (
     "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "scatter", "all_to_all",
     "all_gather_v", "reduce_scatter_v", "all_to_all_v", "all_to_all_vc",
@@ -101,3 +103,35 @@ def cases(draw, size, operations=OPERATIONS, counts=()):
     count = draw(st.sampled_from([7 * size + 3, 0, 1, max(1, size - 1), 4 * size, *counts]))
     in_place = operation in OPERATIONS[:6] and draw(st.booleans())
     return Case(operation, size, dtype, op, draw(st.integers(0, size - 1)), count, in_place, draw(st.integers(0, 999)))
+
+
+def perform(comm, case):
+    """One rank's part: call the operation, and compare with the oracle."""
+    dev, rank, operation = emu.device(), comm.rank, case.operation
+    values, expected = case.input(rank), case.expected(rank)
+    padded = dev.array(np.full(len(expected) + 1, UNTOUCHED).astype(case.dtype))
+    send, recv = dev.array(values), padded[:-1]
+    if operation == "broadcast" or (case.in_place and (operation != "reduce" or rank == case.root)):
+        at = rank * case.count * (len(values) != len(expected)) * (case.seed % 2)  # at the rank's block, or at 0
+        if len(values) <= len(expected):
+            send = recv[at : at + len(values)]
+            send.write(values)
+        else:
+            recv = send[at : at + len(expected)]
+    arguments = {
+        "all_reduce": (send, recv, case.op),
+        "reduce": (send, recv, case.op, case.root),
+        "broadcast": (send, case.root),
+        "reduce_scatter": (send, recv, case.op),
+        "scatter": (send if rank == case.root else None, recv, case.root),
+        "all_gather_v": (send, recv, case.counts, case.displs),
+        "reduce_scatter_v": (send, recv, case.counts, case.displs, case.op),
+        "all_to_all_v": (send, recv, case.matrix[rank], case.matrix[:, rank]),
+        "all_to_all_vc": (send, recv, case.matrix),
+    }.get(operation, (send, recv))
+    getattr(comm, operation)(*arguments)
+    dev.synchronize()
+    assert recv.numpy().tobytes() == expected.tobytes(), case
+    assert padded.numpy()[-1] == UNTOUCHED and (
+        case.in_place or operation == "broadcast" or send.numpy().tobytes() == values.tobytes()
+    )

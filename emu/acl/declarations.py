@@ -34,7 +34,8 @@ FUNCTION_TYPES = ("aclrtCallback", "aclrtHostFunc", "emuKernel")
 OPAQUE_BYTES = {"HcclRootInfo": 4108, "aclrtIpcEventHandle": 64}  # structs that are ``bytes`` in Python
 STRUCTS = (
     "HcclCommConfig", "HcclSendRecvItem", "aclrtCntNotifyRecordInfo", "aclrtCntNotifyWaitInfo", "aclrtPtrAttributes",
-    "aclrtErrorInfo", "emuRange",
+    "aclrtErrorInfo", "emuRange", "aclrtLaunchKernelAttr", "CommMem", "HcclChannelDesc",
+    "HcommBatchTransferDesc",
 )  # fmt: skip
 _STATUS_TYPES = ("aclError", "HcclResult", "int32_t")
 

@@ -1,22 +1,24 @@
 """From an error to a return code, and what is kept or shown of it."""
 
 import collections
-import os
 import sys
 import threading
+import traceback
 
 from emu.acl.declarations import Call
 from emu.diagnose.text import plain
 from emu.errors import Code, EmuError, HcclCode
+from emu.ipc.libc import getenv
 from emu.job.notes import add_note
 from emu.job.texts import parse_line
 from emu.runtime import api
 
 _TEXTS_KEPT, _NOTES_KEPT = 8, 1000
-_ROUTINE = (Code.REPORT_TIMEOUT, Code.REPEAT_INITIALIZE)  # correct programs get these
+_ROUTINE = (Code.REPORT_TIMEOUT, Code.REPEAT_INITIALIZE)
 _UNSUPPORTED = (Code.FEATURE_NOT_SUPPORT, Code.FEATURE_UNSUPPORTED)
 _AS_HCCL: dict[int, int] = {
     Code.INVALID_PARAM: HcclCode.PTR,
+    Code.STREAM_CONTEXT: HcclCode.PARA,
     Code.MEMORY_ALLOCATION: HcclCode.MEMORY,
     Code.NO_NOTIFY_RESOURCE: HcclCode.UNAVAIL,
     Code.NO_STREAM_RESOURCE: HcclCode.UNAVAIL,
@@ -43,6 +45,7 @@ class _Told:
 
     def __init__(self) -> None:
         self.printed: set[str] = set()
+        self.traced = 0
         self.noted: list[tuple[str, int]] = []
 
 
@@ -51,6 +54,10 @@ class NotEmulated(EmuError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"it is not emulated: {reason}", Code.FEATURE_NOT_SUPPORT)
+
+
+class Routine(EmuError):
+    """Correct programs get it, so it is never shown as the cause of a failure."""
 
 
 def null(argument: str) -> EmuError:
@@ -68,7 +75,7 @@ def returned(call: Call, error: EmuError) -> int:
     last.texts.appendleft(text)
     if code >= Code.PARAM_INVALID and code != Code.FEATURE_UNSUPPORTED:
         last.code = code
-    if code not in _ROUTINE:
+    if not (code in _ROUTINE or isinstance(error, Routine)):
         _tell(text, code, error)
     return code
 
@@ -82,9 +89,12 @@ def _tell(text: str, code: int, error: EmuError) -> None:
     member, told = rank.member, rank.part(_Told)
     site = member.texts.text(member.texts.caller())
     once = text if isinstance(error, NotEmulated) else "" if member.job.launcher_pid else error._verdict
-    if (once and once not in told.printed) or os.environ.get("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":
+    if (once and once not in told.printed) or getenv("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":
         told.printed.add(once)
         _print(f"emu: rank {member.rank}, {parse_line(site)}: {text}")
+    if error.__cause__ and error._task and not isinstance(error.__cause__, EmuError) and id(error) != told.traced:
+        told.traced = id(error)  # a Python host function or kernel has raised
+        _print(f"emu: {text}\n{''.join(traceback.format_exception(error.__cause__))}")
     if error._verdict or (told.noted[-1:] != [(site, code)] and len(told.noted) < _NOTES_KEPT):
         told.noted.append((site, code))
         what = text.partition("\n")[0][:400]

@@ -1,10 +1,8 @@
 """What the vendor's runtime remembers in a process: handles, contexts and their streams."""
 
-import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterator
 from typing import TypeVar
 
 from emu.acl.failures import null
@@ -133,15 +131,6 @@ class Context:
         if errors:
             raise errors[0]
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        thread = self.owner.member.thread
-        before, thread.device = thread.device, self.device.id
-        try:
-            yield
-        finally:
-            thread.device = before
-
 
 class Queue:
     """A stream, with what ACL adds to it."""
@@ -151,7 +140,7 @@ class Queue:
         self.stops = False
         self.aborts = 0
         self.subscriber: object = None  # what stands for the thread that runs its callbacks
-        with context.selected():
+        with context.device._place.selected():
             self.stream = context.device.stream(name)
         self.stream._engine.on_failure = context.on_failure
         self.handle = context.owner.add(self)
@@ -160,7 +149,7 @@ class Queue:
     def destroy(self, *, force: bool) -> None:
         context = self.context
         try:
-            with context.selected():
+            with context.device._place.selected():
                 self.stream.destroy(force or bool(context.error))
         except EmuError:
             if not force:  # else a host function is still running, and the thread will end when that returns

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from emu.errors import EmuError, HcclCode
+from emu.ipc.libc import getenv
 from emu.job.roster import ident_of
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ _ALGORITHMS = {
 }  # fmt: skip
 _NOT_BUILT = ("nhr_v1", "ahc", "ahc_broke", "pipeline")
 _LEVELS = ("level0", "level1", "level2")
+_DETERMINISM = ("false", "true", "strict", "0", "1", "2")
 MAX_BUFFER_MB = 16384
 
 Levels = tuple[str, ...]
@@ -36,6 +37,8 @@ class Config:
     algorithms: dict[str, Levels]  # by operation; one that is not there uses the emulator's own
     exec_timeout: float
     connect_timeout: float
+    deterministic: bool
+    expansion: str  # "AIV", "AIV_ONLY", or "" for every other mode
 
     @classmethod
     def resolve(
@@ -44,23 +47,36 @@ class Config:
         deterministic: bool | str | None = None,
         algorithm: str | None = None,
         exec_timeout: float | None = None,
+        expansion_mode: str | None = None,
     ) -> Config:
+        level = _setting("HCCL_DETERMINISTIC", "deterministic", deterministic, "false", _determinism)
+        mode = _setting("HCCL_OP_EXPANSION_MODE", "expansion_mode", expansion_mode, "", str.upper)
         return cls(
             _setting("HCCL_BUFFSIZE", "buffer_size", buffer_size, "200", _megabytes),
-            _setting("HCCL_DETERMINISTIC", "deterministic", deterministic, "false", _is_strict),
+            level == 2,
             _setting("HCCL_ALGO", "algorithm", algorithm, "", parse_algorithms),
             _setting("HCCL_EXEC_TIMEOUT", "exec_timeout", exec_timeout, "1836", _seconds),
             _setting("HCCL_CONNECT_TIMEOUT", "", None, "120", _seconds),
+            bool(level),
+            mode if mode in ("AIV", "AIV_ONLY") else "",
         )
 
     @property
     def fingerprint(self) -> int:
         """Of what all members must have alike."""
-        return ident_of(self.buffer_bytes, self.strict, sorted(self.algorithms.items())) & 0xFFFFFFFF
+        return (
+            ident_of(
+                self.buffer_bytes,
+                self.strict,
+                sorted(self.algorithms.items()),
+                self.expansion and (self.expansion, self.deterministic),
+            )
+            & 0xFFFFFFFF
+        )
 
 
 def _setting(variable: str, argument: str, given: object, default: str, parse: Callable[[str], T]) -> T:
-    source, text = (variable, os.environ.get(variable) or default) if given is None else (f"{argument}=", str(given))
+    source, text = (variable, getenv(variable) or default) if given is None else (f"{argument}=", str(given))
     try:
         return parse(text.strip())
     except ValueError as error:
@@ -74,10 +90,10 @@ def _megabytes(text: str) -> int:
     return int(text) << 20
 
 
-def _is_strict(text: str) -> bool:
-    if text.lower() not in ("false", "true", "strict", "0", "1", "2"):
+def _determinism(text: str) -> int:
+    if text.lower() not in _DETERMINISM:
         raise ValueError("expected false, true or strict")
-    return text.lower() in ("strict", "2")
+    return _DETERMINISM.index(text.lower()) % 3
 
 
 def _seconds(text: str) -> float:

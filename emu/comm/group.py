@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from emu.comm.config import Config
 from emu.diagnose.findings import Finding, Site
@@ -25,9 +27,12 @@ from emu.job.texts import TextReader
 from emu.job.topology import Seat, Topology
 from emu.job.waits import ParkedWait
 from emu.memory.arena import Arena
+from emu.memory.buffer import Buffer, allocate, open_memory
 from emu.runtime.device import Device
 from emu.runtime.judge import publish_finding
+from emu.stream.stream import Stream
 
+T = TypeVar("T")
 # A lot's tags: a member's index in a collective; that plus TRANSFER_TAGS in a send or recv; and one for connecting.
 TRANSFER_TAGS, _CONNECT_TAG = 1 << 12, 1 << 13
 _HEARTBEAT_NS = 1_000_000_000
@@ -42,6 +47,12 @@ class Group:
         self.roster = Roster(lot, size)
         self.lot, self.header, self.row = lot, self.roster.header, self.roster.row(index)
         self.timeout = math.inf if member.job.settings.timeouts_suspended else config.exec_timeout
+        self.connect_timeout = math.inf if member.job.settings.timeouts_suspended else config.connect_timeout
+        self.owner = (member.job.id, member.rank, device.id)  # as its memory has it
+        self._parts: dict[object, Any] = {}
+        self._at_end: tuple[list[Callable[[], object]], list[Callable[[], object]]] = ([], [])
+        self._making = threading.RLock()
+        self._has_left = False
         self.soc, self.has_pods = member.job.topology.soc, member.job.topology.has_pods
         self.explain_mismatch: Callable[[], Finding | None] = lambda: None
         self.arena = functools.lru_cache(maxsize=4096)(_open_arena)
@@ -103,7 +114,8 @@ class Group:
             other = next(index for index, config in enumerate(configs) if config != configs[self.index])
             raise EmuError(
                 f"ranks {self.job_rank(self.index)} and {self.job_rank(other)} configure communicator {self.name!r} "
-                "differently (EI0005): HCCL_BUFFSIZE, HCCL_ALGO and HCCL_DETERMINISTIC must be the same for all",
+                "differently (EI0005): HCCL_BUFFSIZE, HCCL_ALGO, HCCL_DETERMINISTIC and HCCL_OP_EXPANSION_MODE "
+                "must be the same for all",
                 HcclCode.PARA,
             )
         self._connected = True
@@ -155,6 +167,8 @@ class Group:
         row = self.roster.row(index)
         job, rank = roster.unpack_who(row[roster.WHO])
         file, line = TextReader(self.member.job.file(f"texts-{rank}", job)).line(site) or (None, None)
+        if self.roster.column(roster.WHO).count(row[roster.WHO]) > 1:
+            what += f" on device {row[roster.DEVICE]}"
         return Site(self.job_rank(index), row[roster.PID], row[roster.DEVICE], stream, self.name, file, line, what)
 
     # Once a call has failed on one member, the members are out of step for good. All later calls then fail at once.
@@ -207,12 +221,77 @@ class Group:
                 message = f"rank {index} of communicator {self.name!r}, pid {row[roster.PID]}, has exited or died"
                 raise EmuError(message, HcclCode.REMOTE)
 
+    # What the layers above build on it.
+
+    def check(self) -> None:
+        self.member.check()
+        if self._has_left:
+            raise EmuError(f"communicator {self.name!r} was destroyed", Code.INVALID_HANDLE)
+
+    def part(self, make: Callable[[Group], T]) -> T:
+        """One ``make(self)``, made at first use."""
+        with self._making:
+            if make not in self._parts:
+                self._parts[make] = make(self)
+            part: T = self._parts[make]
+        return part
+
+    def at_end(self, release: Callable[[], object] | None = None, *, first: Callable[[], object] | None = None) -> None:
+        """When the communicator is destroyed, every ``first`` is called before any ``release``."""
+        self._at_end[0].extend(filter(None, [first]))
+        self._at_end[1].extend(filter(None, [release]))
+
+    def stream(self, stream: Stream | None) -> Stream:
+        if stream is None:
+            return self.device._default_stream or self.device.default_stream
+        if not isinstance(stream, Stream):
+            raise EmuError(f"stream= takes a Stream, not {type(stream).__name__} (EI0003)", HcclCode.PARA)
+        if stream._place is not self.place:
+            places = (
+                f"the communicator is on device {self.device.id}, but the stream is on device {stream._place.device}"
+            )
+            raise EmuError(f"{places} (EI0003)", HcclCode.PARA)
+        return stream
+
+    def shared_buffer(self, name: str, nbytes: int) -> Buffer:
+        """Zeroed bytes that take memory only where they are used, and are freed with the communicator."""
+        with self._making:
+            buffer = allocate(self.device._sparse_heap, nbytes, "u1", name)
+        self.at_end(lambda: buffer.free() if buffer._region.is_valid else None)
+        return buffer
+
+    def open(self, key: str) -> Buffer:
+        return open_memory(self.place, key)
+
+    def release(self) -> None:
+        """Wait for the work of what was built on it, and give that back. All is released even if some step fails."""
+        for finish in self._at_end[0]:
+            finish()
+        self._has_left = True
+        with contextlib.ExitStack() as stack:
+            for release in self._at_end[1]:
+                stack.callback(release)
+            self._at_end = ([], [])
+            self._parts.clear()
+
     def leave(self) -> None:
         if self.member.journal:
             self.member.journal.add(ENDED, "communicator", self.ident)
         with contextlib.suppress(EmuError), self.member.holding(self.lot):
             if not self._withdrawn:
                 self.row[roster.STATE] = roster.DESTROYED
+
+
+class HasGroup(Protocol):
+    """A communicator, as the layers below that class know it."""
+
+    def _use(self) -> tuple[Group, Any, Any]: ...
+
+
+def group_of(comm: HasGroup) -> Group:
+    if not hasattr(comm, "all_reduce"):
+        raise EmuError(f"expected a communicator, such as emu.world(), not {comm!r:.60}", HcclCode.PARA)
+    return comm._use()[0]
 
 
 def _open_arena(job: int, rank: int, serial: int) -> Arena:
@@ -267,7 +346,7 @@ class _Connect(GroupWait):
         texts = group.member.texts
         super().__init__(group, texts.caller())
         self.name = texts.intern(code)
-        self.timeout = math.inf if group.member.job.settings.timeouts_suspended else group.config.connect_timeout
+        self.timeout = group.connect_timeout
 
     def advance(self) -> list[Sleeper] | None:
         self.target = self.group.size

@@ -140,6 +140,7 @@ def _exited(graph: WaitGraph, ranks: list[RankState]) -> Finding:
         f"{agree((actor.rank for actor in waiters), 'still waits', 'still wait')} for {them}"
     )
     finding.fix = f"Look for an early exit, or a loop that runs fewer times, in {name_ranks(finding.culprits)}."
+    finding.fix = " ".join(dict.fromkeys(wait.value_advice for _, wait in _waits(waiters))).strip() or finding.fix
     if others := {rank for _, wait in _waits(waiters) for rank in wait.expected} - {*finding.culprits}:
         finding.fix += f" Failing that, look at {name_ranks(others)}, which could also have ended the wait."
     return finding
@@ -182,7 +183,7 @@ def _deadlock(graph: WaitGraph, parts: list[list[Node]]) -> Finding:
             "What each wait needs is queued behind another wait. Enqueue it earlier, or on another stream; "
             "or see whether an earlier one is missing."
         )
-    if advice := " ".join(dict.fromkeys(wait.advice for _, wait in _waits(nodes) if wait.advice)):
+    if advice := " ".join(filter(None, dict.fromkeys(wait.advice or wait.value_advice for _, wait in _waits(nodes)))):
         finding.fix = f"{finding.fix} {advice}" if unserved else advice
     finding.victims = sorted(everyone - {*finding.culprits})
     for rank in (graph.snapshot.ranks[culprit] for culprit in reversed(finding.culprits)):
@@ -219,8 +220,11 @@ def _finding(graph: WaitGraph, kind: str, ends: Sequence[Node], cycle: Sequence[
     known = [node for node in ends if node in graph.edges]
     near = dict.fromkeys([*(actor for actor, _ in _waits(cycle)), *graph.waiters_of(known)])
     involved = graph.leading_to(dict.fromkeys([*known, *cycle]))
-    behind = sorted((actor for actor, _ in _waits(involved) if actor not in near), key=lambda actor: actor.rank)
-    sites = [wait_site(graph, actor, "cause") for actor in near if actor.wait]
+    behind = sorted(
+        (actor for actor, wait in _waits(involved) if actor not in near and not wait.is_relay),
+        key=lambda actor: actor.rank,
+    )
+    sites = [wait_site(graph, actor, "cause") for actor in near if actor.wait and not actor.wait.is_relay]
     sites += [*extra, *(wait_site(graph, actor, "behind") for actor in behind)]
     culprits = {node.rank for node in ends}
     inside = set(involved)

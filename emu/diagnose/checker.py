@@ -56,6 +56,7 @@ class Checker:
         self.hazards: dict[object, Hazard] = {}  # one for each kind and pair of lines and actors
         self.live: dict[tuple[int, str, int], Made] = {}
         self.streams: dict[tuple[int, int], int] = {}  # the device of each
+        self.pipes: dict[tuple[int, int], str] = {}  # the label of each actor that is part of a core or a channel
         self.ended: set[int] = set()
         self.gave_up = ""
         self._inner = inner
@@ -209,6 +210,9 @@ class Checker:
 
     def _made(self, actor: int, *facts: Any) -> None:
         made = Made(self.actors[actor][0], *facts)
+        if made.kind == "pipe":
+            self.pipes[made.rank, made.number], self.streams[made.rank, made.number] = made.name, made.device
+            return
         self.live[made.rank, made.kind, made.number] = made
         if made.kind == "stream":
             self.streams[made.rank, made.number] = made.device

@@ -67,15 +67,16 @@ class Explainer:
             what = f"calls {access.what} on {_label(subject)}"
         else:
             what = f"{_VERBS[access.mode]} {_bytes(subject, access.start, access.end)}, in {access.what}"
+        pipe, device = self._checker.pipes.get((rank, actor)), self._checker.streams.get((rank, actor))
         site = self._site(
-            rank, access.site, what, actor if actor >= 0 else None, self._checker.streams.get((rank, actor))
+            rank, access.site, f"{pipe} {what}" if pipe else what, None if pipe or actor < 0 else actor, device
         )
         site.comm = subject.name if isinstance(subject, Made) and subject.kind == "communicator" else None
         return site
 
     def _who(self, access: Access) -> str:
         rank, actor = self._checker.actors[access.actor]
-        return f"rank {rank}'s " + (f"stream {actor}" if actor >= 0 else "host")
+        return f"rank {rank}'s " + self._checker.pipes.get((rank, actor), f"stream {actor}" if actor >= 0 else "host")
 
     def _finding(self, group: list[Hazard]) -> Finding:
         group.sort(
@@ -135,7 +136,13 @@ class Explainer:
 
     def _missing(self, earlier: Access, later: Access) -> str:
         (rank, actor), (other_rank, other) = self._checker.actors[earlier.actor], self._checker.actors[later.actor]
-        if rank != other_rank:
+        first, second = (self._checker.pipes.get(each, "") for each in ((rank, actor), (other_rank, other)))
+        if first.startswith("non-blocking"):
+            how = "a fence of the channel, before any signal that is to follow the transfer"
+        elif first and second:
+            same_core = rank == other_rank and first.split()[:2] == second.split()[:2]
+            how = "a sync() or a barrier() between the pipes" if same_core else "a flag that is set after a barrier()"
+        elif rank != other_rank:
             how = (
                 "a notify that it records afterwards"
                 if actor >= 0

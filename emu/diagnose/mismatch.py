@@ -23,11 +23,12 @@ def explain_mismatch(comm: str, number: int, parties: Sequence[Party], agreed: s
     parameter = next((key for key in keys if len({party.parameters.get(key) for party in parties}) > 1), None)
     if parameter is None:
         return None
-    sides: dict[str, list[int]] = {}
+    sides: dict[str, list[Site]] = {}
     for party in parties:
-        sides.setdefault(party.parameters.get(parameter, "none"), []).append(party.site.rank)
+        sides.setdefault(party.parameters.get(parameter, "none"), []).append(party.site)
     ranked = sorted(sides.items(), key=lambda side: len(side[1]))
-    values = ", but ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in ranked[-3:])
+    by_device = len({party.site.rank for party in parties}) < len(parties)  # a process drives several
+    values = ", but ".join(f"{value} on {_name(sites, by_device=by_device)}" for value, sites in ranked[-3:])
     votes = collections.Counter(tuple(party.parameters.items()) for party in parties).most_common(2)
     majority = dict(votes[0][0]) if votes[0][1] > votes[1][1] else None
     culprits = [party.site for party in parties if party.parameters != majority]
@@ -35,6 +36,11 @@ def explain_mismatch(comm: str, number: int, parties: Sequence[Party], agreed: s
     return mismatch_finding(
         message, culprits, [party.site for party in parties if party.parameters == majority], agreed
     )
+
+
+def _name(sites: Sequence[Site], *, by_device: bool) -> str:
+    devices = name_ranks(site.device or 0 for site in sites).replace("rank", "device")
+    return f"{devices} of " * by_device + name_ranks(site.rank for site in sites)
 
 
 def mismatch_finding(message: str, culprits: list[Site], others: list[Site], agreed: str = "") -> Finding:

@@ -18,7 +18,10 @@ _TASKS_SHOWN = 3
 def site_of(rank: RankState, line: Line | None, what: str, actor: Actor | None = None) -> Site:
     device = actor.device if actor and actor.device is not None else next(iter(rank.usage), None)
     file, number = line or (None, None)
-    return Site(rank.rank, rank.pid, device, actor.stream if actor else None, None, file, number, what)
+    stream = actor.stream if actor else None
+    if actor and actor.block:
+        stream, what = actor.block[0], f"block {actor.block[1]} {what}"
+    return Site(rank.rank, rank.pid, device, stream, None, file, number, what)
 
 
 def users_line(stack: Sequence[Frame]) -> Line | None:
@@ -37,7 +40,7 @@ def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
     site = site_of(graph.snapshot.ranks[actor.rank], wait.line, wait.what, actor)
     site.role, site.comm = role, wait.comm
     site.details = [*wait.facts]
-    if actor.name:
+    if actor.name and not actor.block:
         site.details.insert(0, f"the stream is named {actor.name!r}")
     for other, task in graph.queued_for(wait)[:2]:
         where = "behind it" if other is actor else f"on rank {other.rank}, {other.label}"

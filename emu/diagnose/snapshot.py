@@ -38,7 +38,9 @@ class Wait:
     comm: str | None = None
     code: str | None = None  # the vendor's, if not that of a notify timeout
     advice: str = ""  # for a deadlock that it is part of
+    value_advice: str = ""  # what the value that it sees says, whoever is blamed
     signalled: bool = False  # it has what it needs, and is about to go on
+    is_relay: bool = False  # a launch's, for a block whose own wait says more
     is_held: bool = False  # on purpose, by a seeded schedule
     may_expire: bool = False  # a host wait with the caller's timeout, after which the thread goes on
     fails_with_stream: bool = False  # it ends, with the error, when the stream that it waits for fails
@@ -66,6 +68,7 @@ class Actor:
     turn: int = 0
     stream: int | None = None
     name: str = ""
+    block: tuple[int, int] | None = None  # if it runs a block of kernels: the stream that launches them, and which
     device: int | None = None
     thread: int = 0
     wait: Wait | None = None
@@ -80,6 +83,8 @@ class Actor:
     def label(self) -> str:
         if self.stream is None:
             return "host"
+        if self.block:
+            return "stream {} block {}".format(*self.block)
         return f"stream {self.stream}" + (f" {self.name!r}" if self.name else "")
 
     @property

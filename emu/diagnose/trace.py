@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,8 @@ def _about(track: Track, entry: Entry) -> Event:
     arguments: Event = {"task": entry.task_id, "stream": track.stream, "device": track.device}
     if line:
         arguments["file"], arguments["line"] = line
+    for note in filter(None, map(track.texts.text, (entry.note, entry.qos))):
+        arguments |= json.loads(note)
     if entry.nbytes:
         arguments["bytes"] = entry.nbytes
     if entry.code:

@@ -18,7 +18,7 @@ def buffer(operation: str, argument: str, value: Buffer | None) -> Buffer:
     if not isinstance(value, Buffer):
         code = HcclCode.PTR if value is None else HcclCode.PARA
         raise EmuError(f"{operation}: {argument} must be a device buffer, not {type(value).__name__} (EI0003)", code)
-    value._region.check()
+    value._use()
     return value
 
 

@@ -19,6 +19,7 @@ from emu.hccl.calls import NO_ROOT, NOWHERE, OPERATIONS, RECORD, Call, Location,
 from emu.hccl.order import Order
 from emu.hccl.rules import DTYPES, NO_OP, UFUNCS
 from emu.hccl.staged import Staged
+from emu.hccl.vectored import Vectored
 from emu.job import roster
 from emu.job.journal import ACCESS, ACQUIRE, READ, RECENT, RELEASE, WRITE, Journal
 from emu.job.roster import CALL_BYTES
@@ -50,10 +51,16 @@ class Collectives:
         self.lock = threading.RLock()  # numbering and enqueueing are one step
         self.slot = group.roster.calls[group.index * CALL_BYTES :][:CALL_BYTES]
         self.agreed: tuple[int, str, int] | None = None  # the last call's number, operation and site
+        self._vectored: Vectored | None = None
         self._issued = 0
         self._config = group.config.fingerprint
         self._ident = roster.ident_of(group.roster.uid)
         self._known: dict[bytes, _Agreed] = {}
+
+    def build_links(self) -> None:
+        self.staged.build_links()
+        if self.group.config.expansion:
+            self._vectored = Vectored(self.group)
 
     def enqueue(
         self, engine: Engine, site: int, operation: str, types: tuple[int, int], count: int,
@@ -62,16 +69,24 @@ class Collectives:
         group = self.group
         fields = (*types, root, self._config, count, site, engine.id)
         record = RECORD.pack(_KINDS[operation], *fields, *location_of(send), *location_of(recv))
-        steps = None
+        steps, launch, note = None, None, 0
         with self.lock:
-            if self.staged.takes(operation):
+            if self._vectored:
+                launch, note = self._vectored.prepare(Call(operation, *fields, vectors=vectors), send, recv)
+            if launch:
+                steps = [(engine, launch)]
+            elif self.staged.takes(operation):
                 call = Call(operation, *fields, vectors=vectors)
                 steps = self.staged.prepare(call, as_dtype(DTYPES[types[0]]), send, recv, engine)
             self.order.follow(engine, site)
             number = self._issued + 1
             gate = Gate(group, number, site, group.member.texts.intern(operation), self._ident + number)
-            engine.push(_Collective(self, gate, operation, record, vectors, send, recv, moves=steps is None), site)
+            meeting = _Collective(self, gate, operation, record, vectors, send, recv, moves=steps is None)
+            meeting.note = note
+            engine.push(meeting, site)
             self._issued = number
+            if launch and self._vectored and self._vectored.buffers:
+                self._vectored.buffers.advance()
             try:
                 for lane, task in steps or ():
                     lane.push(task, site)

@@ -33,7 +33,7 @@ from emu.runtime.device import Device
 
 ROOT_INFO_BYTES = 4108
 _ROOT_INFO = re.compile(rb"hccl-emu root info 1 ([0-9a-f-]{26})\0*")
-_OPTIONS = ("name", "buffer_size", "deterministic", "algorithm", "exec_timeout")
+_OPTIONS = ("name", "buffer_size", "deterministic", "algorithm", "exec_timeout", "expansion_mode")
 
 
 @dataclass
@@ -53,7 +53,8 @@ def _registry() -> _Registry:
 class Communicator(Operations):
     """One rank's end of a group of devices. It belongs to the device that was current when it was made.
 
-    Each constructor takes ``name``, ``buffer_size``, ``deterministic``, ``algorithm`` and ``exec_timeout``.
+    Each constructor takes ``name``, ``buffer_size``, ``deterministic``, ``algorithm``, ``exec_timeout`` and
+    ``expansion_mode``.
     """
 
     _options: dict[str, Any]
@@ -195,12 +196,16 @@ class Communicator(Operations):
         site = group.member.texts.caller()
         for order in (collectives.order, *transfers.orders.values()):
             order.finish(site)
-        self._parts = None
-        group.leave()
-        collectives.staged.destroy()
-        group.explain_mismatch = lambda: None  # the only cycle
-        if self._foreign:
-            self._foreign.leave()
+        try:
+            group.release()  # it raises the errors of HCOMM's own threads
+        finally:
+            if group._has_left:
+                self._parts = None
+                group.leave()
+                collectives.staged.destroy()
+                group.explain_mismatch = lambda: None  # the only cycle
+                if self._foreign:
+                    self._foreign.leave()
 
     @classmethod
     def _create(
@@ -227,7 +232,7 @@ class Communicator(Operations):
         try:
             if code:
                 group.connect(code)
-            collectives.staged.build_links()
+            collectives.build_links()
         except BaseException:
             with contextlib.suppress(EmuError):
                 group.withdraw()

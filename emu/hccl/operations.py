@@ -216,15 +216,7 @@ class Operations(Handle):
         collectives.enqueue(stream._engine, site, operation, types, count, send, recv, root, vectors)
 
     def _enter(self, stream: Stream | None) -> tuple[Stream, int]:
-        group = self._use()[0]
-        if stream is None:
-            stream = group.device._default_stream or group.device.default_stream
-        elif not isinstance(stream, Stream):
-            raise bad(f"stream= takes a Stream, not {type(stream).__name__}")
-        elif stream._place is not group.place:
-            raise bad(
-                f"the communicator is on device {group.device.id}, but the stream is on device {stream._place.device}"
-            )
+        stream = self._use()[0].stream(stream)
         return stream, stream._enter()
 
     def _use(self) -> tuple[Group, Collectives, Transfers]:

@@ -110,12 +110,12 @@ class Staged:
             target, source = (memory(place)[at : at + each.count_] for place, at in (each[:2], each[2:4]))
             if each.reduce:
                 assert call.op != NO_OP
-                return _Guarded(
+                return Guarded(
                     group, tasks.Reduce(target, source, lambda dst, src: UFUNCS[call.op](dst, src, out=dst)), each.lane
                 )
             copy = tasks.Copy(target, source)
             copy.type = TaskType.RDMA_SEND if each.rdma else TaskType.MEMCPY
-            return _Guarded(group, copy, each.lane)
+            return Guarded(group, copy, each.lane)
 
         try:
             return [(engines[each.lane], task_for(each)) for each in instructions]
@@ -123,7 +123,7 @@ class Staged:
             if not group.has_lost_a_member():
                 raise
             # That member's links went with it. The call will hang at its gate, where the diagnosis names the member.
-            return [(engine, _Guarded(group, tasks.Callback(functools.partial(_raise, error)), 0))]
+            return [(engine, Guarded(group, tasks.Callback(functools.partial(_raise, error)), 0))]
 
     def _signal(self, signal: Signal, engine: Engine, site: int) -> tasks.Task:
         group, links = self._group, self._links
@@ -143,7 +143,7 @@ class Staged:
             record = NotifyRecord(notify, site, group.timeout, Limit.EXEC)
             record.recorder = engine.recorder
             task = tasks.Blocking(TaskType.NOTIFY_RECORD, record)
-        return _Inner(task) if is_local else _Guarded(group, task, signal.lane)
+        return _Inner(task) if is_local else Guarded(group, task, signal.lane)
 
     def destroy(self) -> None:
         if self._links:
@@ -165,7 +165,7 @@ class _Inner(tasks.Wrapper):
             self.task.after(journal)
 
 
-class _Guarded(_Inner):
+class Guarded(_Inner):
     """Its failure breaks the communicator, and once that is broken it moves nothing."""
 
     def __init__(self, group: Group, task: tasks.Task, lane: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import time
 from ctypes import c_int, c_long, c_size_t, c_void_p
@@ -16,10 +17,19 @@ blocking.munmap.argtypes = [c_void_p, c_size_t]
 blocking.madvise.argtypes = [c_void_p, c_size_t, c_int]
 blocking.sem_open.restype = c_void_p
 
+quick.getenv.restype = ctypes.c_char_p
+# LeakSanitizer cannot see what Python holds. In a program that has it, this exempts the calling thread.
+ignore_leaks = getattr(quick, "__lsan_disable", lambda: None)
 sched_yield = blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
 
 MAP_FAILED = c_void_p(-1).value
 _TIMESPEC = struct.Struct("ll")
+
+
+def getenv(name: str) -> str | None:
+    """Unlike ``os.environ``, it sees what compiled code has set."""
+    value = quick.getenv(name.encode())
+    return None if value is None else os.fsdecode(value)
 
 
 def timespec_in(seconds: float, clock: int) -> bytes:

@@ -33,7 +33,7 @@ _SLOT = _SLOT_WORDS.size
 _TURN, ENQUEUED, DONE = 0, 1, 2  # the turn is odd while the actor waits, and never repeats
 ERROR_SITE, ERROR_TEXT = 22, 23  # of a stream's error that is yet to be raised; for people only, so not sealed
 _OWNER_AT, _WAIT_AT = 24, 64
-_OWNER = Sealed("iiIIQQ")
+_OWNER = Sealed("ihIIQQhi")
 _WAIT = Sealed("QQdHBBIIQQQQIIIIIII")
 
 
@@ -52,6 +52,9 @@ class WaitKind(IntEnum):
     TRANSFER = 12  # for the other side of a send or recv
     ORDER = 13  # a communicator's call, for its previous one on another stream
     FLAG = 14  # for a word of device memory to hold some value
+    OFFER = 15  # for members of a communicator to hand over keys
+    FENCE = 16  # for a channel's non-blocking transfers
+    BLOCK = 17  # for a block of a kernel to return
 
 
 class Limit(IntEnum):
@@ -61,6 +64,8 @@ class Limit(IntEnum):
     NOTIFY = 1
     EXEC = 2
     CONNECT = 3
+    HCOMM = 4
+    LAUNCH = 5
 
 
 class Owner(NamedTuple):
@@ -72,6 +77,8 @@ class Owner(NamedTuple):
     log: int  # serial of the stream's task log
     thread: int  # as threading.get_ident() gives it
     tid: int  # as the kernel does
+    block: int  # -1 unless it is a block of the kernels of stream ``parent``
+    parent: int
 
 
 class Posted(NamedTuple):
@@ -127,10 +134,21 @@ class Actor:
     def turn(self) -> int:
         return self.words[_TURN]
 
-    def introduce(self, stream: int = -1, device: int = -1, name: int = 0, log: int = 0) -> None:
+    def introduce(
+        self, stream: int = -1, device: int = -1, name: int = 0, log: int = 0, block: int = -1, parent: int = -1
+    ) -> None:
         """Say that the calling thread is this actor."""
         _OWNER.write(
-            self._bytes, _OWNER_AT, stream, device, name, log, threading.get_ident(), threading.get_native_id()
+            self._bytes,
+            _OWNER_AT,
+            stream,
+            device,
+            name,
+            log,
+            threading.get_ident(),
+            threading.get_native_id(),
+            block,
+            parent,
         )
 
     def post(self, *wait: object) -> None:

@@ -96,6 +96,12 @@ class Journal:
                 self.hosts[threading.current_thread()] = _ALL_HOSTS
                 self.add(JOIN, before)
 
+    def tell_all_hosts(self) -> None:
+        """Put the threads of compiled code after what this one has done so far."""
+        own, self.thread.actor = self.actor, _ALL_HOSTS
+        self.add(JOIN, own)
+        self.thread.actor = own
+
     def hand_over(self) -> tuple[int, int]:
         """Release a new key, for one other actor to acquire."""
         key = (self._rank, next(self._tokens))

@@ -24,8 +24,6 @@ from emu.job.notes import add_note
 from emu.job.texts import TextWriter
 from emu.job.waits import LockWait, Wait
 
-# Sleepers are woken by whoever ends their wait. This only covers one that died, or got Ctrl-C, before its post.
-BACKSTOP = 2.0
 _YIELD_NS = 100_000
 _VERDICTS = int(Shared.VERDICTS)
 
@@ -134,7 +132,7 @@ class Member:
                     )  # fmt: skip
                 if actor.interruption:
                     raise actor.interruption
-                bell.sleep(min(left, BACKSTOP if posted else wait.retry))
+                bell.sleep(min(left, wait.backstop if posted else wait.retry))
                 if words[_VERDICTS] != verdicts:
                     # Before the attempt: a peer that fails on the same verdict goes on, and may release us.
                     verdicts = words[_VERDICTS]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from emu.errors import Code, EmuError
@@ -21,6 +23,16 @@ class Place:
     def physical(self) -> int:
         """Equal for all processes that open the same device."""
         return self.member.server << 8 | self.device
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make it this thread's device for the length of the block."""
+        thread = self.member.thread
+        before, thread.device = thread.device, self.device
+        try:
+            yield
+        finally:
+            thread.device = before
 
     def require_current(self, what: str) -> None:
         """Refuse a thread whose device is not this one."""

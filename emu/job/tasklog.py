@@ -17,7 +17,7 @@ QUEUE_DEPTH = 2048
 _CHUNK = 128  # entries are backed with memory this many at a time
 _RING = QUEUE_DEPTH + 2 * _CHUNK  # every queued task, and at least a chunk of finished ones
 
-_ENQUEUED = Sealed("QQQQIIII")
+_ENQUEUED = Sealed("QQQQIIIIII")
 _FINISHED = Sealed("QQQQI")
 _ENTRY = _ENQUEUED.size + _FINISHED.size
 _IDENT_AND_TYPE = struct.Struct("<16xQ12xI")
@@ -45,6 +45,9 @@ class TaskType(IntEnum):
     MEMSET = 21
     FLAG_WRITE = 22
     FLAG_WAIT = 23
+    FENCE = 24
+    AIV_KERNEL = 25
+    AIV_BLOCK = 26
 
 
 class Entry(NamedTuple):
@@ -56,6 +59,8 @@ class Entry(NamedTuple):
     type: int
     site: int
     name: int
+    note: int = 0  # these two are texts with JSON objects, for a trace
+    qos: int = 0
     started_at: int = 0  # the rest is 0 until the task has finished
     finished_at: int = 0
     ordinal: int = 0  # a record and the waits that it released share ident and ordinal
@@ -82,7 +87,7 @@ class TaskLog:
         self._bytes = self._segment.bytes
 
     def enqueued(self, position: int, *fields: int) -> None:
-        """``fields`` are those of ``Entry``, from ``enqueued_at`` to ``name``."""
+        """``fields`` are those of ``Entry``, from ``enqueued_at`` to ``qos``."""
         at = position % _RING * _ENTRY
         if position % _CHUNK == 0:
             if position < _RING:

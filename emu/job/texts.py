@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import threading
@@ -58,14 +59,18 @@ class TextWriter:
         self._texts[text] = at
         return at
 
+    def note(self, **facts: object) -> int:
+        """Facts about a task, for its event in a trace."""
+        return self.intern(json.dumps(facts)) if facts else UNKNOWN
+
     def text(self, at: int) -> str:
         return next(text for text, known in self._texts.copy().items() if known == at)
 
     def line(self, site: int) -> Line | None:
         return parse_line(self.text(site))
 
-    def caller(self) -> int:
-        """The innermost line of this thread's stack that is the user's."""
+    def caller(self, otherwise: int = UNKNOWN) -> int:
+        """The innermost line of this thread's stack that is the user's. A stream's own thread may have none."""
         if origin.site:
             return self.intern(origin.site)
         frame: FrameType | None = sys._getframe(2)
@@ -75,10 +80,12 @@ class TextWriter:
                 key = (file, frame.f_lineno)
                 site = self._sites.get(key)
                 if site is None:
+                    if file == threading.__file__:
+                        break
                     site = self._sites[key] = self.intern(f"{absolute(file)}:{key[1]}")
                 return site
             frame = frame.f_back
-        return UNKNOWN
+        return otherwise
 
 
 class TextReader:

@@ -14,6 +14,7 @@ from emu.job.board import Limit, WaitKind
 # A lock is held for microseconds. One that is held longer belongs to a rank that is stopped or starved, and
 # the wait for it must honour timeouts like any other.
 LOCK_PATIENCE = 0.05
+BACKSTOP = 2.0
 
 
 class Wait:
@@ -31,6 +32,8 @@ class Wait:
     target = 0
     value = 0
     offset = 0
+    # Sleepers are woken by whoever ends their wait. This only covers one that died, or got Ctrl-C, before its post.
+    backstop = BACKSTOP
     retry = 0.005  # seconds between attempts while target is 0
     semaphore: Semaphore | None = None  # to sleep on instead of the actor's own
 

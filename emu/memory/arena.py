@@ -45,12 +45,12 @@ class Arena:
             self.segment.reserve(0, HEADER)
             self._header_is_backed = True
 
-    def rouse(self) -> None:
-        """After a write that may have hit a flag: have those who wait on any look again."""
+    def rouse(self, offset: int, nbytes: int) -> None:
+        """After a write: have those who wait on a flag in that range look again."""
         lot = self.mutex
         if not lot.is_empty:
             try:
-                sleepers = lot.unpark_range(0, self.segment.size) if lot.take(LOCK_PATIENCE) else []
+                sleepers = lot.unpark_range(offset - 7, offset + nbytes) if lot.take(LOCK_PATIENCE) else []
             finally:
                 lot.give_if_held()
             wake(sleepers)
@@ -68,11 +68,12 @@ class OwnArena(Arena):
     def is_empty(self) -> bool:
         return self._holes == [(HEADER, self.segment.size)]
 
-    def take(self, size: int) -> int | None:
-        """The offset of ``size`` bytes of backed memory, or None if no hole is that large."""
+    def take(self, size: int, *, backed: bool = True) -> int | None:
+        """The offset of ``size`` bytes, or None if no hole is that large."""
         for index, (start, end) in enumerate(self._holes):
             if end - start >= size:
-                self.segment.reserve(start, size)
+                if backed:
+                    self.segment.reserve(start, size)
                 self._holes[index : index + 1] = [(start + size, end)] if start + size < end else []
                 return start
         return None

@@ -84,7 +84,7 @@ class Buffer(Handle):
             raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
         values = _converted(values, self.dtype)
         self._touch(WRITE, "a write from the host")[...] = values
-        self._region.arena.rouse()
+        self._region.arena.rouse(self._offset, self.nbytes)
 
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open this range. With ``allow``, only those pids may."""
@@ -97,7 +97,10 @@ class Buffer(Handle):
         self._region.free()
 
     def _use(self) -> Array:
-        self._region.check()
+        region = self._region
+        region.check()
+        if region.unbacked:
+            region.back(self._offset, self._array.nbytes)
         return self._array
 
     def _touch(self, mode: int, what: str) -> Array:
@@ -196,10 +199,16 @@ def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
     finish([dst], [src])
 
 
+def read_only(buffer: Buffer) -> Array:
+    array = buffer._use().view()
+    array.flags.writeable = False
+    return array
+
+
 def finish(writes: Sequence[Buffer], reads: Sequence[Buffer] = ()) -> None:
     """After a task. Memory that was freed while it ran may already have been another allocation's."""
     for buffer in writes:
-        buffer._region.arena.rouse()
+        buffer._region.arena.rouse(buffer._offset, buffer._array.nbytes)
         buffer._region.check()
     for buffer in reads:
         buffer._region.check()

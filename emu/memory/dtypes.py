@@ -13,6 +13,8 @@ _ALIASES = {"bf16": "bfloat16", "fp16": "f2", "fp32": "f4", "fp64": "f8"}
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
     """A NumPy or ml_dtypes number type, in this machine's byte order."""
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufc" and dtype.isnative:
+        return dtype
     try:
         if dtype is None:
             raise TypeError

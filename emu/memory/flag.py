@@ -1,7 +1,7 @@
 """Flags: words of device memory that a stream or a core can block on until they hold some value.
 
-Waiters sleep in the arena's parking lot. A write through ``Flag`` wakes those of that word, and any other write to the
-arena wakes them all. The arena also keeps who last wrote each flag, for reports.
+Waiters sleep in the arena's parking lot. A write wakes those of the words that it covers; a collective's does not, so
+they look again every two seconds. The arena also keeps who last wrote each flag, for reports.
 """
 
 import operator
@@ -19,7 +19,7 @@ from emu.job.waits import ParkedWait
 from emu.memory.arena import WRITERS, WRITERS_AT
 from emu.memory.buffer import Buffer
 
-_WRITER = struct.Struct("<IIHhI")  # the word's number in its arena, job, rank + 1, block, site
+_WRITER = struct.Struct("<IIHhI")  # a stamp, job, rank + 1, block, site
 NO_BLOCK = -1
 
 
@@ -59,12 +59,14 @@ class Flag:
 
     __slots__ = ("arena", "format", "ident", "label", "member", "offset", "region")
 
-    def __init__(self, buffer: Buffer, label: str = "", *, at: int = 0, format: str = "Q") -> None:
+    def __init__(self, buffer: Buffer, label: str = "", *, format: str = "Q") -> None:
         self.region = region = buffer._region
         self.arena, self.member = region.arena, region.place.member
-        self.offset, self.format, self.label = buffer._offset + at, format, label
+        self.offset, self.format, self.label = buffer._offset, format, label
         self.ident = (self.arena.ident + self.offset) & 2**56 - 1
         self.arena.back_header()
+        if region.unbacked:
+            region.back(self.offset, 1)
 
     def read(self) -> int:
         """With the lot locked."""
@@ -92,7 +94,9 @@ class Flag:
         memory, member, offset = self.arena.segment.bytes, self.member, self.offset
         size = struct.calcsize(self.format)
         memory[offset : offset + size] = (value % 256**size).to_bytes(size, "little")
-        _WRITER.pack_into(memory, _writer_at(offset), _number(offset), member.job.id, member.rank + 1, block, site)
+        _WRITER.pack_into(
+            memory, _writer_at(offset), _stamp(offset, self.read()), member.job.id, member.rank + 1, block, site
+        )
         return self.arena.mutex.unpark(offset)
 
     def note_write(self, journal: Journal, site: int) -> None:
@@ -117,13 +121,13 @@ class FlagWait(ParkedWait):
 
     def __init__(
         self, flag: Flag, until: Until, wanted: int, site: int, timeout: float, *, clears: bool = False,
-        writer: int | None = None,
+        writer: int | None = None, is_tag: bool = False,
     ) -> None:  # fmt: skip
         self._flag, self._test, self._wanted, self._clears = flag, _TESTS[until], wanted, clears
         self.lot, self.home, self.ident = flag.arena.mutex, flag.arena.uid, flag.ident
         self.tag = self.offset = flag.offset
         self.value = wanted % 2**64
-        self.index = until | _FORMATS.index(flag.format) << 4 | (0 if writer is None else writer + 1) << 8
+        self.index = until | _FORMATS.index(flag.format) << 4 | is_tag << 7 | (0 if writer is None else writer + 1) << 8
         self.site, self.timeout = site, timeout
 
     def advance(self) -> list[Sleeper] | None:
@@ -152,6 +156,7 @@ class Seen(NamedTuple):
     value: int
     is_over: bool
     meant: int | None  # the rank that is to write it, if the waiter knows
+    is_tag: bool  # what is wanted is a launch's tag, perhaps shifted to make room for a count
     writer: Writer | None
 
     @property
@@ -164,7 +169,7 @@ def observe(posted: Posted) -> Seen | None:
     name, until, format = (
         f"{DEVICE_MEMORY}{counter_home(posted)}",
         posted.index_ & 15,
-        _FORMATS[posted.index_ >> 4 & 15],
+        _FORMATS[posted.index_ >> 4 & 7],
     )
     word = files.read(name, posted.offset, struct.calcsize(format))
     entry, lot = files.read(name, _writer_at(posted.offset), _WRITER.size), files.read(name, 0, ParkingLot.size)
@@ -172,16 +177,17 @@ def observe(posted: Posted) -> Seen | None:
         return None
     value, wanted = struct.unpack(format, word)[0], struct.unpack_from(format, posted.value.to_bytes(8, "little"))[0]
     bell = Uid(posted.bell_job, posted.bell_rank, posted.bell_serial)
-    number, job, rank, block, site = _WRITER.unpack(entry)
+    stamp, job, rank, block, site = _WRITER.unpack(entry)
     return Seen(
         Until(until), wanted, value, bool(_TESTS[until][1](value, wanted)) or not is_parked(lot, bell),
-        (posted.index_ >> 8) - 1 if posted.index_ >> 8 else None,
-        Writer(job, rank - 1, block, site) if rank and number == _number(posted.offset) else None,
+        (posted.index_ >> 8) - 1 if posted.index_ >> 8 else None, bool(posted.index_ & 128),
+        Writer(job, rank - 1, block, site) if rank and stamp == _stamp(posted.offset, value) else None,
     )  # fmt: skip
 
 
-def _number(offset: int) -> int:
-    return offset // 4 & 0xFFFFFFFF
+def _stamp(offset: int, value: int) -> int:
+    """So that an entry does not count for another word, or once a copy has changed this one."""
+    return (offset // 4 + value * 0x9E3779B1) & 0xFFFFFFFF
 
 
 def _writer_at(offset: int) -> int:

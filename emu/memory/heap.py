@@ -7,7 +7,7 @@ import gc
 import threading
 
 from emu.errors import Code, EmuError
-from emu.ipc.segment import round_up
+from emu.ipc.segment import PAGE, round_up
 from emu.job.place import Place
 from emu.memory.arena import ALIGNMENT, OwnArena
 
@@ -21,10 +21,14 @@ def format_bytes(count: float) -> str:
 
 
 class Heap:
-    """What an ``internal`` one holds is the emulator's own: it is not counted, and no fault hits it."""
+    """What an ``internal`` one holds is the emulator's own: it is not counted, and no fault hits it.
 
-    def __init__(self, place: Place, *, internal: bool = False) -> None:
-        self.place, self.internal = place, internal
+    A ``sparse`` one is internal too, and leaves it to its regions to back what is used.
+    """
+
+    def __init__(self, place: Place, *, internal: bool = False, sparse: bool = False) -> None:
+        internal |= sparse
+        self.place, self.internal, self.sparse = place, internal, sparse
         self.capacity = 2**63 if internal else place.member.job.settings.device_memory
         self.exported: set[object] = set()  # kept from the garbage collector
         self._used = 0
@@ -42,10 +46,10 @@ class Heap:
 
     def take(self, nbytes: int) -> tuple[OwnArena, int]:
         try:
-            return self._take(_footprint(nbytes))
+            return self._take(self._footprint(nbytes))
         except EmuError:
             gc.collect()  # dropped buffers may be waiting in reference cycles
-            return self._take(_footprint(nbytes))
+            return self._take(self._footprint(nbytes))
 
     def _take(self, size: int) -> tuple[OwnArena, int]:
         with self._lock:
@@ -58,11 +62,11 @@ class Heap:
                     Code.MEMORY_ALLOCATION,
                 )
             for arena in self._arenas:
-                if (offset := arena.take(size)) is not None:
+                if (offset := arena.take(size, backed=not self.sparse)) is not None:
                     break
             else:
                 arena = OwnArena(self.place.member.new_uid(), size)
-                offset = arena.take(size)
+                offset = arena.take(size, backed=not self.sparse)
                 assert offset is not None
                 self._arenas.append(arena)
             self._used += size
@@ -71,7 +75,7 @@ class Heap:
 
     def give_back(self, arena: OwnArena, offset: int, nbytes: int) -> None:
         """Never blocks: the garbage collector calls this, perhaps from inside ``take``."""
-        self._returned.append((arena, offset, _footprint(nbytes)))
+        self._returned.append((arena, offset, self._footprint(nbytes)))
         while self._returned and self._lock.acquire(blocking=False):
             try:
                 self._collect()
@@ -87,6 +91,5 @@ class Heap:
             self._used -= size
             self._usage[0] = 1 + self._used
 
-
-def _footprint(nbytes: int) -> int:
-    return round_up(max(nbytes, 1), ALIGNMENT)
+    def _footprint(self, nbytes: int) -> int:
+        return round_up(max(nbytes, 1), PAGE if self.sparse else ALIGNMENT)  # whole pages start as zeros

@@ -3,7 +3,7 @@
 import ctypes
 import errno
 import mmap
-import os
+import threading
 from ctypes import c_size_t, c_ssize_t, c_ulong, c_void_p
 
 import numpy as np
@@ -34,7 +34,7 @@ def _move(dst: int, src: int, nbytes: int) -> None:
     done = 0
     while done < nbytes:
         left = nbytes - done
-        moved = _transfer(os.getpid(), _Span(dst + done, left), 1, _Span(src + done, left), 1, 0)
+        moved = _transfer(threading.get_native_id(), _Span(dst + done, left), 1, _Span(src + done, left), 1, 0)
         if moved < 0 and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS):  # a sandbox forbids the call
             ctypes.memmove(dst, src, nbytes)
             return
@@ -74,7 +74,7 @@ def read_string(address: int) -> bytes:
     return text.partition(b"\0")[0]
 
 
-class _Private(Arena):
+class _PrivateArena(Arena):
     """Memory that only this process has, so it needs no room in ``/dev/shm``."""
 
     def __init__(self, nbytes: int) -> None:
@@ -85,20 +85,26 @@ class _Private(Arena):
         self.address = self.data.ctypes.data
         self.name = f"host {self.address:x}"
 
-    def rouse(self) -> None:
+    def rouse(self, offset: int, nbytes: int) -> None:
         """Nobody can wait on host memory."""
 
 
-class Pinned(Region):
+class Private(Region):
+    def __init__(self, place: Place, nbytes: int, name: str, site: int = 0) -> None:
+        super().__init__(place, _PrivateArena(nbytes), 0, nbytes, name)
+        if journal := place.member.journal:
+            self.ident = place.member.new_ident()
+            journal.add(MADE, site, "buffer", self.ident, name, place.device, 0, nbytes)
+
+
+class Pinned(Private):
     """The program writes it through plain pointers, unseen. So --check takes it to be initialized."""
 
     def __init__(self, place: Place, nbytes: int) -> None:
-        super().__init__(place, _Private(nbytes), 0, nbytes, "pinned host memory")
-        member = place.member
-        if member.journal:
-            self.ident, site = member.new_ident(), member.texts.caller()
-            member.journal.add(MADE, site, "buffer", self.ident, self.name, place.device, 0, nbytes)
-            member.journal.add(ACCESS, site, "its allocation", ((self.ident, 0, 0, nbytes, WRITE),))
+        site = place.member.texts.caller()
+        super().__init__(place, nbytes, "pinned host memory", site)
+        if journal := place.member.journal:
+            journal.add(ACCESS, site, "its allocation", ((self.ident, 0, 0, nbytes, WRITE),))
 
     def free(self) -> None:
         """The addresses stay taken for as long as a task refers to them."""

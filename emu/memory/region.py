@@ -18,14 +18,17 @@ POISON = 0xFF  # fresh memory under --check: NaN as a float, -1 as an integer
 MAX_EXPORTS = 1000  # of one allocation, as in the stub
 
 # rt_name_map_stub_t (real name, mapped name, size, valid flag, offset) with size and offset widened to 64 bits;
-# then the owner's device, the allocation's ident, the dtype and the buffer's name.
-_NAME_MAP = struct.Struct(f"<106s106s4xQi4xQIQ32s{MAX_NAME_BYTES}s")
+# then the owner's device, the allocation's ident, the dtype, the buffer's name, and whether it is sparse.
+_NAME_MAP = struct.Struct(f"<106s106s4xQi4xQIQ32s{MAX_NAME_BYTES}s?")
+_CHUNK = 128 << 10
 _MAPPED_NAME_AT = 106
 _VALID_FLAG_AT = 224
 
 
 class Region:
     """The memory behind a buffer and all its views: an allocation, or a range of another process's."""
+
+    unbacked: frozenset[int] | set[int] = frozenset()  # the chunks that this process has not seen to
 
     def __init__(self, place: Place, arena: Arena, offset: int, nbytes: int, name: str) -> None:
         self.place = place
@@ -36,6 +39,17 @@ class Region:
         self.owner = (place.member.job.id, place.member.rank, place.device)
         self.freed_at: int | None = None  # the site of free()
         self.ident = self.handle = 0  # for the journal: of the allocation, and of this import of it
+
+    def _make_sparse(self) -> None:
+        self.unbacked = set(range(-(-self.nbytes // _CHUNK)))
+
+    def back(self, offset: int, nbytes: int) -> None:
+        """Before the first use of part of a sparse region, since on a full ``/dev/shm`` that would be a SIGBUS."""
+        start = offset - self.offset
+        for chunk in range(start // _CHUNK, -(-(start + nbytes) // _CHUNK)):
+            if chunk in self.unbacked:
+                self.arena.segment.reserve(self.offset + chunk * _CHUNK, min(_CHUNK, self.nbytes - chunk * _CHUNK))
+                self.unbacked -= {chunk}
 
     @property
     def is_valid(self) -> bool:
@@ -90,8 +104,10 @@ class Allocation(Region):
         member = heap.place.member
         if member.journal:
             self.ident = member.new_ident()
-        if member.journal and not heap.internal:
-            self.arena.data[offset : offset + nbytes] = POISON
+        if heap.sparse:
+            self._make_sparse()
+        if member.journal and (heap.sparse or not heap.internal):
+            self.arena.data[offset : offset + nbytes * (not heap.sparse)] = POISON
             member.journal.add(
                 MADE, member.texts.caller(), "buffer", self.ident, name, heap.place.device, offset, nbytes
             )
@@ -104,7 +120,16 @@ class Allocation(Region):
             raise EmuError(f"at most {MAX_EXPORTS} ranges of one allocation can be exported", Code.MEMORY_ALLOCATION)
         real_name = self.arena.segment.name.encode()
         record = _NAME_MAP.pack(
-            real_name, b"", nbytes, 1, offset, self.place.device, self.ident, dtype.encode(), self.name.encode()
+            real_name,
+            b"",
+            nbytes,
+            1,
+            offset,
+            self.place.device,
+            self.ident,
+            dtype.encode(),
+            self.name.encode(),
+            self._heap.sparse,
         )
         grant = self._grants[offset, nbytes, dtype] = Grant(self.place.member, "memory", record, allow)
         struct.pack_into("106s", grant.segment.bytes, _MAPPED_NAME_AT, grant.segment.name.encode())
@@ -132,7 +157,7 @@ class Allocation(Region):
         self._grants.clear()
         self._closed = []
         self._heap.exported.discard(self)
-        self.arena.rouse()
+        self.arena.rouse(self.offset, self.nbytes)
         self._give_back()
 
     def _give_back(self) -> None:
@@ -157,7 +182,7 @@ class Imported(Region):
 
     def __init__(self, place: Place, key: str) -> None:
         self._name_map = open_key(place.member, "memory", key).bytes
-        real_name, _, nbytes, valid, offset, device, ident, dtype, name = _NAME_MAP.unpack_from(self._name_map)
+        real_name, _, nbytes, valid, offset, device, ident, dtype, name, sparse = _NAME_MAP.unpack_from(self._name_map)
         uid = Uid.find(c_string(real_name))
         try:
             if not valid:
@@ -168,6 +193,8 @@ class Imported(Region):
         self.owner = (uid.job, uid.rank, device)
         self.ident, self.handle = ident, place.member.new_ident()
         self.dtype = c_string(dtype)
+        if sparse:
+            self._make_sparse()
 
     @property
     def is_valid(self) -> bool:

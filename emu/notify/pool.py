@@ -95,17 +95,20 @@ class Pool:
         self.words[REF_CNT] -= 1
 
 
+HOST = 0x3FFFFF  # in place of a stream
+
+
 class Recorder(NamedTuple):
     job: int
     rank: int
     stream: int
 
     def pack(self) -> int:
-        return self.job << 32 | self.rank << 22 | self.stream & 0x3FFFFF
+        return self.job << 32 | self.rank << 22 | self.stream & HOST
 
     @classmethod
     def unpack(cls, word: int) -> Recorder:
-        return cls(word >> 32, word >> 22 & 0x3FF, word & 0x3FFFFF)
+        return cls(word >> 32, word >> 22 & 0x3FF, word & HOST)
 
 
 def read_facts(pool: Uid, slot: int) -> tuple[int, ...] | None:

@@ -39,12 +39,17 @@ _TASKS = {
     TaskType.MEMSET: "memset",
     TaskType.FLAG_WRITE: "write",
     TaskType.FLAG_WAIT: "wait on",
+    TaskType.FENCE: "fence",
+    TaskType.AIV_KERNEL: "AIV kernel",
+    TaskType.AIV_BLOCK: "AIV kernel",
 }
 _UNQUOTED = (TaskType.SEND, TaskType.RECV, TaskType.FLAG_WRITE, TaskType.FLAG_WAIT)
 _LIMITS: dict[int, str] = {
     Limit.NOTIFY: "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT",
     Limit.EXEC: "the execution timeout, with HCCL_EXEC_TIMEOUT",
     Limit.CONNECT: "the connect timeout, with HCCL_CONNECT_TIMEOUT",
+    Limit.HCOMM: "HCOMM's default timeout, with its setter",
+    Limit.LAUNCH: "the launch's timeout, or HCCL_EXEC_TIMEOUT",
 }
 _RELEASES: dict[int, WaitKind] = {
     TaskType.NOTIFY_RECORD: WaitKind.NOTIFY,
@@ -162,6 +167,10 @@ class Describer:
         if posted.kind == WaitKind.QUEUE:
             wait.what = f"waits for room in the queue of stream {slot.owner.stream}"
             wait.advice = f"A stream holds {QUEUE_DEPTH} tasks, so one thread cannot get further ahead than that."
+        elif posted.kind == WaitKind.FENCE:
+            wait.what = f"waits for a channel's non-blocking transfers, on stream {slot.owner.stream}"
+        elif posted.kind == WaitKind.BLOCK:
+            wait.what, wait.is_relay = f"waits for its kernel's block {slot.owner.block}", slot.wait is not None
         elif posted.kind == WaitKind.ORDER:
             wait.what = f"waits for the communicator's previous call, on stream {slot.owner.stream}"
         else:
@@ -219,6 +228,9 @@ _WAITS: dict[int, Callable[[Describer, Wait, int, Posted, list[Slot]], None]] = 
     WaitKind.FLAG: Describer._flag,
     WaitKind.LOCK: Describer._lock,
     WaitKind.HELD: Describer._held,
+    WaitKind.FENCE: Describer._stream,
+    WaitKind.BLOCK: Describer._stream,
+    WaitKind.OFFER: Describer._comm,
     WaitKind.ORDER: Describer._stream,
     WaitKind.CONNECT: Describer._comm,
     WaitKind.COLLECTIVE: Describer._comm,

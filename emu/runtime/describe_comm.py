@@ -33,6 +33,8 @@ class CommDescriber:
         wait.comm = seen.image.name
         if posted.kind == WaitKind.CONNECT:
             seen.connect(wait, name)
+        elif posted.kind == WaitKind.OFFER:
+            seen.offer(wait, posted, name)
         elif posted.kind == WaitKind.COLLECTIVE:
             seen.collective(wait, posted, name)
         else:
@@ -101,6 +103,18 @@ class _Seen:
         wait.signalled |= not late
         wait.outsiders = not ranks
         wait.advice = "All members must make their calls, on all communicators that they share, in the same order."
+
+    def offer(self, wait: Wait, posted: Posted, name: str) -> None:
+        """``name`` is the JSON of what the members are to do, and of those that have not."""
+        what, late = json.loads(name or '["meet", []]')
+        wait.what, wait.lacks, wait.code = (
+            f"waits for {self._names(late)} to {what} on {self._label}",
+            "do so",
+            "EI0006",
+        )
+        wait.signalled = self.image.rows[posted.index_][roster.PROGRESS] >= posted.target
+        wait.all_of = wait.expected = self._in_job(late)
+        wait.outsiders, wait.facts = not wait.all_of, self._destroyed(late)
 
     def transfer(self, wait: Wait, posted: Posted, name: str) -> None:
         """``name`` is the JSON of the members that it has yet to send to, and to receive from."""

@@ -3,6 +3,7 @@
 import functools
 import os
 
+from emu.diagnose.findings import name_ranks
 from emu.diagnose.sites import at
 from emu.diagnose.snapshot import Wait
 from emu.ipc import files
@@ -13,6 +14,8 @@ from emu.job.job import Job
 from emu.job.texts import TextReader
 from emu.memory import flag
 from emu.memory.region import exported_range
+
+_TAGS, _ROUND_BITS = 1000, 15
 
 
 class FlagDescriber:
@@ -45,10 +48,15 @@ class FlagDescriber:
             wait.last_act = (writer.rank, line)
         if seen.meant is not None:
             wait.expected = frozenset({seen.meant})
-        elif wait.last_act and wait.last_act[0] != rank:
+        elif wait.last_act and (wait.last_act[0] != rank or (writer and writer.block != flag.NO_BLOCK)):
             wait.expected = frozenset({wait.last_act[0]})
+        elif home.rank != rank:
+            wait.expected = frozenset({home.rank})
         else:
             wait.expected = importers - {rank} or frozenset(() if wait.outsiders else {rank})
+            if len(wait.expected) > 1:
+                wait.facts.append(f"any of {name_ranks(wait.expected)} may be meant to write it")
+        _explain_value(wait, seen)
 
     @functools.cached_property
     def _key_names(self) -> dict[int, list[str]]:
@@ -61,3 +69,23 @@ class FlagDescriber:
     def _read_exports(self, arena: Uid) -> list[tuple[int, int, keys.Reach]]:
         copies = filter(None, map(files.read, self._key_names.get(arena.rank, ())))
         return [(*span, keys.reach_of(self._job, data)) for data in copies if (span := exported_range(data, arena))]
+
+
+def _explain_value(wait: Wait, seen: flag.Seen) -> None:
+    is_ahead = seen.value > seen.wanted
+    if seen.is_tag and seen.value > 0:
+        wanted, held = (value >> _ROUND_BITS if value > _TAGS else value for value in (seen.wanted, seen.value))
+        if 0 < held <= _TAGS and held != wanted:
+            is_ahead = (held - wanted) % _TAGS < _TAGS // 2
+            if not is_ahead:
+                wait.facts.append(f"that is a stale tag: it was last written in the launch of tag {held}, not {wanted}")
+                wait.value_advice = (
+                    "Every rank must make the same launches, and set each flag in each launch that waits on it."
+                )
+    if is_ahead and seen.until == flag.Until.EQUAL:
+        wait.facts.append(f"that is an overshoot: it has gone past {seen.wanted}, and the wait is for equality")
+        wait.value_advice = (
+            "Wait for at least the value, or have the writer wait for an acknowledgement before it goes on."
+        )
+        if wait.last_act:
+            wait.expected = frozenset({wait.last_act[0]})

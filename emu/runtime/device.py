@@ -138,6 +138,10 @@ class Device(Handle):
     def _internal_heap(self) -> Heap:
         return Heap(self._place, internal=True)
 
+    @functools.cached_property
+    def _sparse_heap(self) -> Heap:
+        return Heap(self._place, sparse=True)
+
     def _flag(self, label: str, format: str = "Q") -> Flag:
         """A flag in the emulator's own memory. It starts at 0, and lasts while anything refers to it."""
         with self._lock:

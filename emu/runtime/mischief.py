@@ -29,6 +29,7 @@ _NEVER_HELD = {
     TaskType.WAIT,
     TaskType.USLEEP,
     TaskType.FLAG_WAIT,
+    TaskType.FENCE,
 }
 _HOLD_FOR_HOST, _HOLD_AT_MOST = 0.1, 1.0
 _FREE_SECONDS, _SHARE = 2.0, 0.2  # a stream is held this long in all, and after that this share of the time

@@ -12,8 +12,8 @@ from emu.memory import host
 
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 _SHARED_FUTEX_WAITS = (0, 9, 9 | 256)  # FUTEX_WAIT; FUTEX_WAIT_BITSET, on either clock
-_HELPERS = re.compile(r"/lib(pmix|open-pal|open-rte|event|(scipy_)?openblas)[^/]*$")
-_SYSTEM = re.compile(r"/(libc|libpthread|ld)[-.][^/]*$")
+_HELPERS = re.compile(r"/lib(pmix|open-pal|open-rte|(scipy_)?openblas(64_|p)?)[-.][^/]*$")
+_SYSTEM = re.compile(r"/(libc|libpthread|ld|libevent(_core|_pthreads)?)[-.][^/]*$")
 _DEEPEST_HELPER_STACK = 1 << 20
 
 

@@ -78,10 +78,11 @@ class Observer:
             state.ended_ago = (time.monotonic_ns() - ended) / 1e9 if ended else 0
             state.status_pending = bool(row[Row.CHILD_PID]) and not row[Row.ENDED_AT]
         for slot in board.slots:
-            if owner := slot.owner:
+            if (owner := slot.owner) and (owner.block < 0 or slot.done < slot.enqueued):
                 actor = Actor(rank, slot.index_, slot.turn, thread=owner.thread)
                 if owner.stream >= 0:
                     actor.stream, actor.device = owner.stream, owner.device
+                    actor.block = (owner.parent, owner.block) if owner.block >= 0 else None
                     actor.name = describer.texts[rank].text(owner.name)
                     actor.pending, actor.finished = slot.enqueued - slot.done, slot.done
                     if slot.error_text:

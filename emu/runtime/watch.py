@@ -17,6 +17,7 @@ from emu.job.faults import Fault
 from emu.job.job import Job, Row
 from emu.job.notes import Note
 from emu.job.texts import TextReader
+from emu.notify.pool import HOST
 from emu.runtime.describe import resource_of
 from emu.runtime.observer import Glance, Observer
 from emu.runtime.stacks import Nap, add_stacks, ask_for_stacks, ring_monitor
@@ -149,7 +150,18 @@ class Watcher:
                 reader = texts.setdefault(rank, TextReader(self.job.file(f"texts-{rank}")))
                 file, line = reader.line(site) or (None, None)
                 device = note["device"] if rank == note["records"][1][1] else None
-                sites.append(Site(rank, self.job.row(rank)[Row.PID], device, stream, None, file, line, what))
+                sites.append(
+                    Site(
+                        rank,
+                        self.job.row(rank)[Row.PID],
+                        device,
+                        None if stream == HOST else stream,
+                        None,
+                        file,
+                        line,
+                        what,
+                    )
+                )
         owner = note["owner"][1] if note["owner"][0] == self.job.id else None
         return Collision(
             note["at"], note["notify"], resource_of(note["ident"], WaitKind.NOTIFY), owner, note["merged"], sites

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import threading
-import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, ClassVar
 
@@ -20,9 +19,9 @@ from emu.runtime import api
 from emu.runtime.native import Caller, Program
 from emu.runtime.stacks import open_dump
 from emu.sdk.marshalling import Entry
-from emu.sdk.sources import failure_of
 
 _RTLD_DL_LINKMAP = 2
+_FAILED = 2**64 - 1  # the library returns the call's code for an internal error
 _FOREIGN_CALLERS = re.compile(r"/(libffi|_ctypes|_cffi_backend)[^/]*$")  # the site is then the Python line
 # Unlike ctypes, cffi keeps a C thread's Python state from one call to the next, and with it the current context.
 _ffi = _cffi_backend.FFI()
@@ -42,26 +41,23 @@ class _Bridge:
     def __init__(self, address: int) -> None:
         self._shared = _Shared.from_address(address)
         self._has_dump = not Program.embeds_python
-        self._callback = _ffi.callback("uint64_t(uintptr_t, uintptr_t, uintptr_t)", self._call)
+        self._callback = _ffi.callback("uint64_t(uintptr_t, uintptr_t, uintptr_t)", self._call, error=_FAILED)
         self._shared.call = int(_ffi.cast("uintptr_t", self._callback))
 
     def _call(self, name: int, slots: int, caller: int) -> int:
-        if not name:
-            api.at_native_exit()
-            return 0
-        entry, place, outer = _entry(name), _place(caller), origin.site
-        origin.site = place and f"{place}:0"
-        Program.callers[threading.get_ident()] = Caller(threading.get_native_id(), place)
+        outer = origin.site
         try:
+            if not name:
+                api.at_native_exit()
+                return 0
+            place = _place(caller)
+            origin.site = place and f"{place}:0"
+            Program.callers[threading.get_ident()] = Caller(threading.get_native_id(), place)
             self._before()
-            return entry(slots)
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):  # it cannot pass through C, so it is raised again afterwards
-                ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_SetInterrupt, None)
-            else:
-                print(f"emu: {entry.call.name} failed inside the emulator:", file=sys.stderr)
-                traceback.print_exc()
-            return failure_of(entry.call)
+            return _entry(name)(slots)
+        except KeyboardInterrupt:  # it cannot pass through C, so it is raised again afterwards
+            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_SetInterrupt, None)
+            return _FAILED
         finally:
             origin.site = outer
 
@@ -77,7 +73,7 @@ class _Bridge:
 def connect(address: int, *, embeds_python: bool) -> None:
     Program.is_compiled, Program.embeds_python = True, embeds_python
     if embeds_python:
-        with open("/proc/self/cmdline", "rb") as file:
+        with open("/proc/thread-self/cmdline", "rb") as file:
             sys.argv = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
     _Bridge.instance = _Bridge(address)
 
@@ -94,5 +90,5 @@ def _place(caller: int) -> str:
     found: Any = POINTER(_LinkMap)()
     if not libc.blocking.dladdr1(c_void_p(caller), (c_void_p * 4)(), ctypes.byref(found), _RTLD_DL_LINKMAP):
         return ""
-    binary = os.path.realpath(os.fsdecode(found.contents.name) or "/proc/self/exe")
+    binary = os.path.realpath(os.fsdecode(found.contents.name) or "/proc/thread-self/exe")
     return "" if _FOREIGN_CALLERS.search(binary) else symbols.place_in(binary, caller - found.contents.base - 1)

@@ -21,7 +21,13 @@ _CORE = "libhccl_emu.so"
 _ROOT = os.path.dirname(PACKAGE_DIR.rstrip(os.sep))
 # Run by whichever Python has loaded the libraries. One that cannot find the package gets this one's.
 _FIND_PACKAGE = f"import importlib.util, sys\nif not importlib.util.find_spec('emu'):\n    sys.path.append({_ROOT!a})\n"
-_BOOT = f"{_FIND_PACKAGE}import emu.sdk.start\nemu.sdk.start.start(bridge, embeds)"
+_BOOT = f"""import sys
+if embeds:
+    sys.path += [each for each in {list(filter(os.path.isabs, sys.path[1:]))!a} if each not in sys.path]
+    sys.dont_write_bytecode = {sys.dont_write_bytecode}
+{_FIND_PACKAGE}import emu.sdk.start
+emu.sdk.start.start(bridge, embeds)
+"""
 _ACL = f'''"""pyACL, as hccl-emu has it."""
 {_FIND_PACKAGE}import emu.acl
 for name in list(sys.modules):

@@ -33,6 +33,14 @@ static int embeds;
 static __thread int depth; /* of calls that this thread is in */
 static char program[4096];
 
+/* LeakSanitizer cannot see what Python holds, and would take it all for leaks. */
+static void track_leaks(int on)
+{
+    extern void __lsan_enable(void) __attribute__((weak)), __lsan_disable(void) __attribute__((weak));
+    if (__lsan_enable)
+        (on ? __lsan_enable : __lsan_disable)();
+}
+
 static void on_crash(int number)
 {
     void *frames[64];
@@ -61,7 +69,7 @@ static void watch_for_crashes(void)
     struct sigaction ours = {.sa_handler = on_crash, .sa_flags = SA_RESETHAND}, theirs;
     void *frame;
     backtrace(&frame, 1); /* its first use loads a library, which a signal handler must not do */
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+    if (readlink("/proc/thread-self/exe", program, sizeof program - 1) < 0)
         return;
     for (size_t at = 0; at < sizeof numbers / sizeof *numbers; at++)
         if (!sigaction(numbers[at], NULL, &theirs) && theirs.sa_handler == SIG_DFL)
@@ -94,6 +102,7 @@ static void boot(void)
 
 static void start(void)
 {
+    track_leaks(0);
     if (PY(int, Py_IsInitialized, void) && PY(int, Py_IsInitialized, void)()) {
         int state = PY(int, PyGILState_Ensure, void)();
         boot();
@@ -105,6 +114,9 @@ static void start(void)
         char *locale = strdup(setlocale(LC_CTYPE, NULL));
         struct sigaction interrupt;
         sigaction(SIGINT, NULL, &interrupt);
+        int *ignores_environment = dlsym(RTLD_DEFAULT, "Py_IgnoreEnvironmentFlag");
+        if (ignores_environment) /* PYTHONHOME and PYTHONPATH may be another Python's */
+            *ignores_environment = 1;
         embeds = 1;
         PY(void, Py_SetProgramName, wchar_t *)(PY(wchar_t *, Py_DecodeLocale, const char *, size_t *)(PYTHON, NULL));
         PY(void, Py_InitializeEx, int)(0);
@@ -116,8 +128,20 @@ static void start(void)
         watch_for_crashes();
         pthread_atfork(NULL, NULL, in_forked_child);
     }
+    track_leaks(1);
     if (!bridge.call)
         refusal = "hccl-emu could not be loaded. If Python or the package has moved, run 'emu sdk' again";
+}
+
+static uint64_t call(const char *name, const uint64_t *arguments, void *caller)
+{
+    uint64_t result;
+    depth++;
+    track_leaks(0);
+    result = bridge.call(name, arguments, caller);
+    track_leaks(1);
+    depth--;
+    return result;
 }
 
 uint64_t hccl_emu_call(const char *name, const uint64_t *arguments, void *caller, uint64_t failure)
@@ -131,10 +155,8 @@ uint64_t hccl_emu_call(const char *name, const uint64_t *arguments, void *caller
         fprintf(stderr, "emu: %s failed: %s\n", name, refusal);
         return failure;
     }
-    depth++;
-    result = bridge.call(name, arguments, caller);
-    depth--;
-    return result;
+    result = call(name, arguments, caller);
+    return result == UINT64_MAX ? failure : result;
 }
 
 __attribute__((constructor)) static void on_load(void)
@@ -148,9 +170,9 @@ __attribute__((constructor)) static void on_load(void)
 __attribute__((destructor)) static void on_unload(void)
 {
     /* Not if exit() was called by a signal handler that interrupted a call. The next sweep then cleans up. */
-    if (embeds && !refusal && !depth) {
+    if (embeds && bridge.call && !refusal && !depth) {
         PY(int, PyGILState_Ensure, void)(); /* for good: no stream begins another task */
-        bridge.call(NULL, NULL, NULL);
+        call(NULL, NULL, NULL);
         refusal = "the process is exiting";
     }
 }

@@ -11,6 +11,7 @@ from emu.acl.declarations import FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Call, Pa
 from emu.acl.failures import NotEmulated, null, returned
 from emu.errors import EmuError
 from emu.memory import host
+from emu.runtime import api
 from emu.sdk import structs
 
 MAX_ARRAY_BYTES = 64 << 20
@@ -86,7 +87,7 @@ def _read(parameter: Parameter, given: dict[str, int]) -> Any:
             raise null(parameter.name)
         return None if parameter.is_optional else []
     if target in FUNCTION_TYPES:
-        return _function(address)
+        return _function(address, may_signal_hosts=target != "emuKernel")
     if target == "char":
         return os.fsdecode(host.read_string(address))
     if target == "HcclCommConfig":  # it grows with each release, and starts with its size
@@ -109,11 +110,17 @@ def _read(parameter: Parameter, given: dict[str, int]) -> Any:
     return values if parameter.count_ else values[0]
 
 
-def _function(address: int) -> Callable[[Any], object]:
+def _function(address: int, *, may_signal_hosts: bool) -> Callable[[Any], object]:
     host.read(address, 1)
-    function = _Function(address)
-    vars(function)["__name__"] = "host function"
-    return function
+    function, journal = _Function(address), api.current().member.journal
+
+    def call(data: Any) -> None:
+        if journal and may_signal_hosts:  # by a semaphore or a flag of the program's, which --check cannot see
+            journal.tell_all_hosts()
+        function(data)
+
+    call.__name__ = "host function"
+    return call
 
 
 def _probe(parameter: Parameter, given: dict[str, int]) -> None:

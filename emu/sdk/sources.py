@@ -20,6 +20,8 @@ def headers() -> dict[str, str]:
         if prototypes := [_prototype(call) for call in CALLS.values() if call.header == name]:
             guarded = ('#ifdef __cplusplus\nextern "C" {\n#endif', *prototypes, "#ifdef __cplusplus\n}\n#endif")
             texts[name] += "\n" + "\n".join(guarded) + "\n"
+    for name in ("hcomm_primitives.h", "hcomm_res_defs.h"):  # programs look for them in these places too
+        texts[f"hcomm/{name}"] = texts[f"hccl/{name}"] = f'#include "../{name}"\n'
     return texts
 
 

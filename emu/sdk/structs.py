@@ -10,6 +10,7 @@ from emu.sdk.sources import INCLUDE
 
 _INCLUDED = re.compile(r'^#include "(.*)"', re.MULTILINE)
 _NOT_TYPES = re.compile(r"^#[^\n]*|^static inline .*?^}", re.MULTILINE | re.DOTALL)
+_ADDRESSES = "struct in_addr { uint32_t words[1]; }; struct in6_addr { uint32_t words[4]; };"  # <netinet/in.h>
 _parsing = threading.Lock()
 
 
@@ -27,7 +28,9 @@ def _parse() -> Any:
                 yield from texts(other)
             yield _NOT_TYPES.sub("", text)
 
-    ffi.cdef("".join(text for path in INCLUDE.rglob("*.h") for text in texts(str(path.relative_to(INCLUDE)))))
+    ffi.cdef(
+        _ADDRESSES + "".join(text for path in INCLUDE.rglob("*.h") for text in texts(str(path.relative_to(INCLUDE))))
+    )
     return ffi
 
 

@@ -7,6 +7,7 @@ so that none can take another's wake-up.
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import threading
 from collections.abc import Callable
@@ -14,13 +15,12 @@ from time import monotonic_ns
 
 from emu.errors import Code, EmuError
 from emu.ipc.semaphore import Semaphore
-from emu.job.board import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, WaitKind
+from emu.job.board import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, Limit, WaitKind
 from emu.job.journal import ENDED, JOIN, MADE
-from emu.job.member import BACKSTOP
 from emu.job.notes import add_note
 from emu.job.place import Place
 from emu.job.tasklog import QUEUE_DEPTH, LogImage, StreamLabel, TaskLog
-from emu.job.waits import Wait
+from emu.job.waits import BACKSTOP, Wait
 from emu.notify.pool import Recorder
 from emu.stream.tasks import Task
 from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
@@ -35,14 +35,27 @@ _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to s
 
 
 class Engine(Worker):
-    def __init__(self, place: Place, name: str, *, stop_on_failure: bool, is_helper: bool = False) -> None:
+    def __init__(
+        self,
+        place: Place,
+        name: str,
+        *,
+        stop_on_failure: bool,
+        is_helper: bool = False,
+        block: tuple[int, int] = (-1, -1),
+    ) -> None:
+        """``block`` is which block it runs, of the kernels of which stream."""
         super().__init__()
         self.place = place
         self.member = member = place.member
         self.id = next(member.stream_ids)
         self.name = name
         self.recorder = Recorder(member.job.id, member.rank, self.id).pack()
-        self.is_helper = is_helper  # it runs another stream's non-blocking callbacks
+        self.is_helper = is_helper  # it runs another stream's non-blocking callbacks, or its blocks
+        self.block, self._parent = block
+        self.hardware: object = None  # a block's
+        self.qos = 0  # a note for each task
+        self._blocks: list[Engine] = []
         self.has_heard: object = None  # under --check: the last enqueuer, and how much it had done
         self.enabled = True
         self.stop_on_failure = stop_on_failure
@@ -69,7 +82,7 @@ class Engine(Worker):
         except EmuError:
             self._release()
             raise
-        if member.journal:
+        if member.journal and self.block < 0:
             member.journal.add(MADE, member.texts.caller(), "stream", self.id, name, place.device)
 
     def __str__(self) -> str:
@@ -77,19 +90,19 @@ class Engine(Worker):
 
     # Called by host threads.
 
-    def push(self, task: Task, site: int) -> None:
+    def push(self, task: Task, site: int, timeout: float = math.inf) -> None:
         task.site = site
         if self.member.interpose:
             task = self.member.interpose(task, self)
         try:
-            self._append(task, site)
+            self._append(task, site, timeout)
         finally:
             self._last_can_hurry = task.can_hurry
             if self._idle and not (self._dozing and task.can_hurry):
                 self._idle = False
                 self.actor.bell.give()
 
-    def _append(self, task: Task, site: int) -> None:
+    def _append(self, task: Task, site: int, timeout: float) -> None:
         counts = self.counts
         while True:
             with self._enqueueing:
@@ -101,7 +114,7 @@ class Engine(Worker):
                 if position - counts[DONE] < QUEUE_DEPTH:
                     self._log.enqueued(
                         position, monotonic_ns(), task.ident, task.nbytes, next(self.member.task_ids) & 0xFFFFFFFF,
-                        task.type, site, task.name,
+                        task.type, site, task.name, task.note, self.qos,
                     )  # fmt: skip
                     task.accept(self)
                     # No call comes between these two, so no KeyboardInterrupt can either.
@@ -110,7 +123,12 @@ class Engine(Worker):
                     return
             if self.member.thread.actor is self.actor:
                 raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
-            self.member.block(Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, math.inf))
+            room = Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, timeout)
+            room.limit = Limit.CALLER if timeout == math.inf else Limit.HCOMM
+            dropped = self._drop_until
+            self.member.block(room)
+            if self._drop_until != dropped:
+                raise EmuError(f"{self} dropped its tasks while this call waited for room", Code.STREAM_ABORT)
 
     @property
     def is_drained(self) -> bool:
@@ -211,7 +229,7 @@ class Engine(Worker):
         thread.actor, thread.device = actor, self.place.device
         if self.member.journal:
             self.member.journal.thread.actor = self.id
-        actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial)
+        actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial, self.block, self._parent)
         while self.interval or tasks:
             if tasks and self._running.acquire(blocking=False):
                 while tasks:
@@ -226,7 +244,17 @@ class Engine(Worker):
                 actor.bell.sleep(_NAP if self._dozing else BACKSTOP)
             self._idle = False
         thread.actor = None
+        for block in self._blocks:
+            with contextlib.suppress(EmuError):  # it is in a kernel, and ends when that returns
+                block.close()
         self._release()
+
+    def blocks(self, count: int) -> list[Engine]:
+        """The helpers that run this stream's kernels."""
+        for index in range(len(self._blocks), count):
+            name = f"block {index} of stream {self.id}"
+            self._blocks.append(Engine(self.place, name, stop_on_failure=False, is_helper=True, block=(index, self.id)))
+        return self._blocks[:count]
 
     def current_task_id(self) -> int:
         entry = LogImage.read(self.uid).entry(self.counts[DONE])
@@ -304,7 +332,7 @@ class Progress(Wait):
         self._engine, self._count = engine, count
         self.kind, self.site, self.timeout, self.index = kind, site, timeout, engine.actor.index
         self.home = engine.uid
-        if kind == WaitKind.ORDER:
+        if kind in (WaitKind.ORDER, WaitKind.FENCE, WaitKind.BLOCK):
             self.code = Code.TASK_TIMEOUT
         self._stalled = (-1, 0)  # the worker's turn, and when we first saw it
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 
 from emu.errors import Code, EmuError
@@ -20,6 +20,7 @@ from emu.notify.event import Event, EventWait
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait
 from emu.stream import tasks
 from emu.stream.engine import Engine
+from emu.stream.options import QosConfig, QosEngineType, QosStreamType, checked_attributes, describe_qos, timeout_of
 from emu.stream.rdma import RdmaSend, WorkRequest
 
 
@@ -98,12 +99,20 @@ class Stream(Handle):
         self._engine.push(task, site)
 
     def launch(
-        self, kernel: Callable[..., object], reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()
+        self,
+        kernel: Callable[..., object],
+        reads: Iterable[Buffer] = (),
+        writes: Iterable[Buffer] = (),
+        *,
+        attributes: Mapping[str, float] | None = None,
     ) -> None:
         """Run ``kernel(*reads, *writes)`` on NumPy views of the buffers. Those of ``reads`` are read-only."""
         site = self._enter()
         task = tasks.Kernel(kernel, _buffers("reads", reads), _buffers("writes", writes))
         task.name = self._name_of(kernel)
+        if attributes is not None:
+            checked = checked_attributes(attributes)
+            task.timeout, task.note = timeout_of(checked), self._member.texts.note(**checked)
         self._engine.push(task, site)
 
     def sleep(self, seconds: float) -> None:
@@ -132,6 +141,13 @@ class Stream(Handle):
         """Ring the doorbell for a posted request."""
         site = self._enter()
         self._engine.push(RdmaSend(request, self._place), site)
+
+    def set_qos(
+        self, config: QosConfig, stream_type: int = QosStreamType.STREAM_OTHERS, engine_type: int = QosEngineType.AI
+    ) -> None:
+        """Mark the tasks that are enqueued from now on, in traces. It shapes no bandwidth."""
+        self._check()
+        self._engine.qos = self._member.texts.note(qos=describe_qos(config, stream_type, engine_type))
 
     def query(self) -> bool:
         """Whether every task has finished."""

@@ -27,6 +27,7 @@ class Task:
     type: TaskType
     site = 0
     name = 0
+    note = 0
     ident = 0
     nbytes = 0
     moves_data = False  # or signals a notify; a disabled stream skips these
@@ -59,7 +60,7 @@ class Wrapper(Task):
     def __init__(self, task: Task) -> None:
         self.task = task
         self.type, self.site, self.name, self.ident = task.type, task.site, task.name, task.ident
-        self.nbytes, self.moves_data = task.nbytes, task.moves_data
+        self.nbytes, self.moves_data, self.note = task.nbytes, task.moves_data, task.note
 
     def accept(self, engine: Engine) -> None:
         self.task.site = self.site
@@ -186,11 +187,9 @@ class Kernel(Task):
         self._function, self._reads, self._writes = function, reads, writes
 
     def run(self, engine: Engine) -> None:
-        reads = [each._use().view() for each in self._reads]
-        for array in reads:
-            array.flags.writeable = False
+        reads = list(map(buffer.read_only, self._reads))
         started = time.monotonic()
-        _call(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
+        call_user_code(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
         buffer.finish(self._writes, self._reads)
         if (seconds := time.monotonic() - started) > self.timeout:
             raise EmuError(f"it ran for {seconds:.3g} s, past its timeout of {self.timeout:g} s", Code.AICORE_TIMEOUT)
@@ -207,22 +206,24 @@ class Callback(Task):
         self._function = function
 
     def run(self, engine: Engine) -> None:
-        _call(self._function, [], Code.INTERNAL_ERROR)
+        call_user_code(self._function, [], Code.INTERNAL_ERROR)
 
 
 class HandOver(Task):
-    """A non-blocking callback: when the stream reaches it, it moves to the queue of another thread."""
+    """A non-blocking task: when the stream reaches it, it moves to the queue of another thread."""
 
     type = TaskType.CALLBACK_FUNC
 
-    def __init__(self, callback: Callback, to: Engine) -> None:
-        self._callback, self._to, self.name = callback, to, callback.name
+    def __init__(self, task: Task, to: Engine) -> None:
+        self._task, self._to, self.name = task, to, task.name
+        if task.type != self.type:
+            self.name = to.member.texts.intern(f"start {task.type.name.lower()}")
 
     def run(self, engine: Engine) -> None:
-        self._to.push(self._callback, self.site)
+        self._to.push(self._task, self.site)
 
 
-def _call(function: Callable[..., object], arguments: Sequence[object], code: Code) -> None:
+def call_user_code(function: Callable[..., object], arguments: Sequence[object], code: Code) -> None:
     try:
         function(*arguments)
     except EmuError:

@@ -7,6 +7,7 @@ import threading
 from enum import IntEnum
 
 from emu.errors import Code, EmuError
+from emu.ipc import libc
 
 STOP_COUNTER = 20
 DEFAULT_INTERVAL = 0.1
@@ -21,6 +22,10 @@ class ThreadState(IntEnum):
 
 class EmulatorThread(threading.Thread):
     """Marks a thread as not the user's."""
+
+    def _bootstrap(self) -> None:
+        libc.ignore_leaks()  # before threading allocates anything
+        super()._bootstrap()  # type: ignore[misc]
 
 
 class Worker:

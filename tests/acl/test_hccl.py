@@ -123,3 +123,15 @@ def test_a_mismatch_is_diagnosed():
     memory = to_device(np.zeros(4, "f4"))
     ok(hccl.all_reduce(memory, memory, 4 - (rank == 1), FP32, SUM, comm, stream))
     rt.synchronize_stream(stream)
+
+
+def _mismatch_between_devices():
+    for rank, comm in enumerate(ok(hccl.comm_init_all([0, 1, 2]))):
+        ok(rt.set_device(rank))
+        memory = to_device(np.zeros(4, "f4"))
+        ok(hccl.all_reduce(memory, memory, 4 - (rank == 2), FP32, SUM, comm, ok(rt.create_stream())))
+
+
+def test_a_mismatch_within_a_process_names_the_device():
+    with pytest.raises(emu.EmuError, match="count is 3 on device 2 of rank 0, but 4 on devices 0, 1 of rank 0"):
+        emu.run(_mismatch_between_devices)

@@ -371,3 +371,15 @@ def test_a_stuck_value_wait_names_the_value_and_its_last_writer():
         emu.EmuError, match=r"(?s)rank 1 exited.*to be at least 3.*it holds 2; rank 1 last wrote it at test_runtime"
     ):
         emu.run(_value_wait_on_a_peer, 2, args=[0])
+
+
+def test_an_enqueue_that_an_abort_catches_fails(stream):
+    notify, context, codes = ok(rt.create_notify(0)), ok(rt.get_context()), []
+    for _ in range(2048):
+        ok(rt.wait_and_reset_notify(notify, stream, 0))
+    waiter = threading.Thread(target=lambda: codes.extend([rt.set_context(context), rt.record_notify(notify, stream)]))
+    waiter.start()
+    until(lambda: acl.state.runtime().queue(stream).stream._engine._sleepers)
+    ok(rt.stream_abort(stream))
+    waiter.join()
+    assert codes == [0, 107023]

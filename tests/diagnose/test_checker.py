@@ -2,8 +2,7 @@
 
 import itertools
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from emu.diagnose.checker import Checker
 from emu.job.journal import ACCESS, ACQUIRE, JOIN, KEPT, MADE, READ, RECORD, REDUCE, RELEASE, WAIT, WRITE

@@ -2,8 +2,7 @@
 
 from html.parser import HTMLParser
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from emu.diagnose.blame import explain_running, explain_stuck, explain_timeout
 from emu.diagnose.findings import Finding, name_ranks

@@ -4,42 +4,10 @@ import os
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
-from oracle import OPERATIONS, UNTOUCHED, Case, cases
+from oracle import OPERATIONS, Case, cases, perform
 from support import EMURUN, hold, refused, run
 
 import emu
-
-
-def perform(comm, case):
-    """One rank's part: call the operation, and compare with the oracle."""
-    dev, rank, operation = emu.device(), comm.rank, case.operation
-    values, expected = case.input(rank), case.expected(rank)
-    padded = dev.array(np.full(len(expected) + 1, UNTOUCHED).astype(case.dtype))
-    send, recv = dev.array(values), padded[:-1]
-    if operation == "broadcast" or (case.in_place and (operation != "reduce" or rank == case.root)):
-        at = rank * case.count * (len(values) != len(expected)) * (case.seed % 2)  # at the rank's block, or at 0
-        if len(values) <= len(expected):
-            send = recv[at : at + len(values)]
-            send.write(values)
-        else:
-            recv = send[at : at + len(expected)]
-    arguments = {
-        "all_reduce": (send, recv, case.op),
-        "reduce": (send, recv, case.op, case.root),
-        "broadcast": (send, case.root),
-        "reduce_scatter": (send, recv, case.op),
-        "scatter": (send if rank == case.root else None, recv, case.root),
-        "all_gather_v": (send, recv, case.counts, case.displs),
-        "reduce_scatter_v": (send, recv, case.counts, case.displs, case.op),
-        "all_to_all_v": (send, recv, case.matrix[rank], case.matrix[:, rank]),
-        "all_to_all_vc": (send, recv, case.matrix),
-    }.get(operation, (send, recv))
-    getattr(comm, operation)(*arguments)
-    dev.synchronize()
-    assert recv.numpy().tobytes() == expected.tobytes(), case
-    assert padded.numpy()[-1] == UNTOUCHED and (
-        case.in_place or operation == "broadcast" or send.numpy().tobytes() == values.tobytes()
-    )
 
 
 def drawn(size, number):

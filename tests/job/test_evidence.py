@@ -3,8 +3,7 @@
 import signal
 import sys
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import started, until
 
 from emu.ipc.names import Uid

@@ -63,6 +63,8 @@ def test_without_debug_information_a_report_has_offsets(compiled, tmp_path):
         ("value", "deadlock", False),
         ("race", "race", True),
         ("undeclared", "uninitialized-read", True),
+        ("signalled", "race", True),
+        ("late", "rank-failed", False),
         ("assert", "rank-failed", False),
         ("kernel-crash", "rank-failed", False),
         ("error", "rank-failed", False),
@@ -97,11 +99,39 @@ def test_exit_from_a_callback_and_calls_from_a_global(compiled):
     assert run(program, "global").stdout == "at the end: 0\n"
 
 
-def test_a_rank_table_under_emurun_and_by_hand(compiled, tmp_path):
-    table, program = tmp_path / "table.json", compiled(PROGRAMS / "table.c")
+def test_the_programs_environment_counts_but_another_pythons_does_not(compiled, tmp_path):
+    (tmp_path / "numpy.py").write_text("raise ImportError")
+    done = run(compiled(PROGRAMS / "cases.cpp"), "setenv", env={"PYTHONHOME": "/nowhere", "PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_address_sanitizer_finds_nothing(compiled):
+    done = run(compiled(ROOT / "examples/host/all_reduce.cpp", "-fsanitize=address"))
+    if "LeakSanitizer has encountered a fatal error" in done.stderr or "DEADLYSIGNAL" in done.stderr:
+        pytest.skip("the sanitizer does not work here")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_hcomm_from_c(compiled, emu_exec, tmp_path):
+    table = two_ranks(tmp_path)
+    assert emu_exec(2, compiled(PROGRAMS / "hcomm.c"), table, check=True).stdout == ["done\n"] * 2
+    source = ROOT / "examples/host/custom_all_gather.c"
+    ran = emu_exec(8, compiled(source), check=True, rank_table=ROOT / "examples/two_servers.json")
+    assert {*ran.stdout} == {" ".join(map(str, range(32))) + "\n"}
+    finding = emu_exec(2, compiled(source), "no-wait", check=True, rank_table=table, expect="race").findings[0]
+    assert lines_in(finding, source) >= {*marked(source, "buffer, own, BYTES));"), *marked(source, "remote, BYTES));")}
+
+
+def two_ranks(folder):
     devices = [{"device_id": str(rank), "rank_id": str(rank)} for rank in range(2)]
     servers = [{"server_id": "a", "device": devices}]
-    table.write_text(json.dumps({"status": "completed", "version": "1.0", "server_count": "1", "server_list": servers}))
+    table = {"status": "completed", "version": "1.0", "server_count": "1", "server_list": servers}
+    (folder / "table.json").write_text(json.dumps(table))
+    return folder / "table.json"
+
+
+def test_a_rank_table_under_emurun_and_by_hand(compiled, tmp_path):
+    table, program = two_ranks(tmp_path), compiled(PROGRAMS / "table.c")
     assert run(EMURUN, "--rank-table", table, program, table).stdout == "3\n3\n"
     with started(program, table, 0) as first:
         assert run(program, table, 1).stdout == first.stdout.read() == "3\n"

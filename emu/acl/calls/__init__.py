@@ -10,7 +10,9 @@ from emu.acl.calls import (  # noqa: F401
     kernels,
     memory,
     notifies,
+    primitives,
     refused,
+    resources,
     streams,
     system,
 )

@@ -1,7 +1,6 @@
 """Making, asking and destroying communicators."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from emu.acl.declarations import hccl_comm
 from emu.acl.state import Runtime, runtime
 from emu.errors import EmuError, HcclCode
 from emu.hccl.communicator import Communicator
+from emu.ipc.libc import getenv
 from emu.job.roster import BROKEN_BY
 
 Config = dict[str, Any]
@@ -25,7 +25,7 @@ _RESULTS = (
     "a driver call failed", "a profiling call failed", "a CCE call failed", "a network call failed", "try again",
     "a remote error", "the communicator is suspended", "a retry failed", "out of device memory",
 )  # fmt: skip
-_IGNORED = "Of the config, the buffer size, determinism, name, timeout and algorithm take effect"
+_IGNORED = "Of the config, the buffer size, determinism, name, timeout, algorithm and AIV mode take effect"
 
 
 class Comm:
@@ -33,7 +33,7 @@ class Comm:
 
     def __init__(self) -> None:
         self.made: Communicator | None = None
-        self.users = 0
+        self.users = self.holds = 0  # calls in progress; and HcommAcquireComm's
 
 
 class _Settings:
@@ -69,6 +69,8 @@ def _options(config: Config | None) -> dict[str, Any]:
         value = value.partition(b"\0")[0].decode(errors="replace") if isinstance(value, bytes) else value
         if value not in (None, "", _UNSET, -1):
             options[option] = value
+    mode = config.get("hcclOpExpansionMode", 0)
+    options["expansion_mode"] = {0: None, _UNSET: None, 3: "AIV", 4: "AIV_ONLY"}.get(mode, "HOST")
     return {option: value for option, value in options.items() if value is not None}
 
 
@@ -158,7 +160,7 @@ def comm_destroy(handle: int) -> None:
     state = runtime()
     with state.lock:
         comm = state.get(handle, Comm, "communicator")
-        if comm.users:
+        if comm.users or comm.holds:
             raise EmuError("another thread is using the communicator", HcclCode.AGAIN)
         state.remove(handle)
     if comm.made:
@@ -216,7 +218,7 @@ def get_comm_config_capability() -> int:
 def set_config(kind: int, value: int) -> None:
     if kind or value not in (0, 1, 2):
         raise EmuError("it sets HCCL_DETERMINISTIC to 0, 1 or 2", HcclCode.PARA)
-    if not os.environ.get("HCCL_DETERMINISTIC"):
+    if not getenv("HCCL_DETERMINISTIC"):
         runtime().rank.part(_Settings).deterministic = value
 
 
@@ -224,5 +226,5 @@ def set_config(kind: int, value: int) -> None:
 def get_config(kind: int) -> int:
     if kind:
         raise EmuError("it gets HCCL_DETERMINISTIC", HcclCode.PARA)
-    from_environment = {"true": 1, "strict": 2}.get(os.environ.get("HCCL_DETERMINISTIC", "").lower(), 0)
+    from_environment = {"true": 1, "strict": 2}.get((getenv("HCCL_DETERMINISTIC") or "").lower(), 0)
     return runtime().rank.part(_Settings).deterministic or from_environment

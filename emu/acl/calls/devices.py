@@ -1,11 +1,11 @@
 """Devices, contexts and access between devices."""
 
 import itertools
-import os
 
 from emu.acl.declarations import rt
 from emu.acl.state import Context, Runtime, host_timeout, runtime
 from emu.errors import Code, EmuError
+from emu.ipc.libc import getenv
 from emu.stream.stream import drain_all, raise_first
 
 _VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
@@ -14,7 +14,7 @@ _CORES = {"910": (32, 0), "310P3": (8, 7), "910B": (24, 48), "910_93": (24, 48),
 
 def _visible(state: Runtime) -> list[int]:
     """The physical id of each logical one."""
-    count, text = state.rank.device_count, os.environ.get(_VISIBLE)
+    count, text = state.rank.device_count, getenv(_VISIBLE)
     if text is None:
         return list(range(count))
     items = itertools.takewhile(lambda item: item.isdecimal() and len(item) < 10 and int(item) < count, text.split(","))
@@ -23,7 +23,12 @@ def _visible(state: Runtime) -> list[int]:
 
 
 def _hint() -> str:
-    return f", with {_VISIBLE}={os.environ[_VISIBLE]!r}, which must list rising ids" if _VISIBLE in os.environ else ""
+    return "" if (text := getenv(_VISIBLE)) is None else f", with {_VISIBLE}={text!r}, which must list rising ids"
+
+
+def logical_of(state: Runtime, device: int) -> int:
+    ids = _visible(state)
+    return ids.index(device) if device in ids else device
 
 
 def physical(state: Runtime, logical: int) -> int:

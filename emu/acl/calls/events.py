@@ -5,7 +5,7 @@ from enum import Enum
 
 from emu.acl.declarations import OPAQUE_BYTES, rt
 from emu.acl.failures import NotEmulated
-from emu.acl.state import FROM_A2, device_timeout, host_timeout, runtime
+from emu.acl.state import FROM_A2, Context, device_timeout, host_timeout, runtime
 from emu.errors import Code, EmuError
 from emu.job.board import DONE, ENQUEUED
 from emu.memory.flag import Flag, Until
@@ -25,6 +25,7 @@ class _Kind(Enum):
 class _Event:
     def __init__(self, event: Event, kind: _Kind, flags: int, latch: Flag | None = None) -> None:
         self.event, self.kind, self.flags, self.latch = event, kind, flags, latch
+        self.context: Context | None = None  # of its last record
         self.waits: dict[Engine, int] = {}  # how many tasks each stream must have done to be past its last wait
 
     @property
@@ -91,6 +92,7 @@ def record_event(handle: int, stream_handle: int) -> None:
     if event.latch:
         stream._push(FlagWrite(event.latch, lambda _: 1))
     stream.record(event.event)
+    event.context = runtime().context()
 
 
 @rt("aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream)", "It does nothing to one from `aclrtCreateEvent`")
@@ -123,7 +125,7 @@ def _wait(stream_handle: int, handle: int, timeout: float) -> None:
         raise EmuError("an event from aclrtCreateEvent must be recorded before a stream can wait for it")
     else:
         stream.wait(event.event, math.inf if event.flags & _IPC else timeout)
-    pending = {engine: count for engine, count in event.waits.items() if not engine.is_drained}
+    pending = {engine: count for engine, count in event.waits.items() if not engine.closed}
     event.waits = {**pending, stream._engine: stream._engine.counts[ENQUEUED]}
 
 
@@ -139,7 +141,7 @@ def synchronize_event(handle: int) -> None:
 
 @rt("aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout)")
 def synchronize_event_with_timeout(handle: int, milliseconds: int) -> None:
-    event, context = _get(handle).event, runtime().current.context
+    event, context = _get(handle).event, _get(handle).context
     try:
         event.synchronize(host_timeout(milliseconds))
     finally:
@@ -163,7 +165,11 @@ def query_event(handle: int) -> int:
 def query_event_wait_status(handle: int) -> int:
     event = _get(handle)
     event.refuse_ex()
-    return int(any(engine.counts[DONE] < count and not engine.closed for engine, count in event.waits.items()))
+    if any(engine.counts[DONE] < count and not engine.closed for engine, count in event.waits.items()):
+        return 1
+    for engine in event.waits:
+        engine.note_done()
+    return 0
 
 
 @rt(

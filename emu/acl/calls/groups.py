@@ -10,6 +10,7 @@ from emu.acl.declarations import hccl_comm
 from emu.acl.state import runtime
 from emu.errors import EmuError, HcclCode
 from emu.hccl.communicator import Communicator
+from emu.ipc import libc
 from emu.job.texts import origin
 from emu.memory.buffer import Buffer
 from emu.stream.stream import Stream
@@ -92,6 +93,7 @@ def _concurrently(calls: list[_Deferred]) -> None:
 
     def run(call: _Deferred) -> None:
         assert callable(call.work)
+        libc.ignore_leaks()
         try:
             with _as_when_made(call):
                 call.work()

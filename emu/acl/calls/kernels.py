@@ -11,11 +11,22 @@ from emu.errors import EmuError
 from emu.job.place import checked_name
 from emu.memory.buffer import Buffer
 from emu.runtime import api
+from emu.stream.options import ATTRIBUTES, checked_attributes, timeout_of
 from emu.stream.tasks import Kernel
 
 _INTERVALS = 254
 _DEFAULT_SECONDS = {"910": 68, "310P3": 547}
 _INTERVAL_US = 2**32 // 1000  # 254 of them make A2's limit of 1091 s
+_TIMEOUT_US = 8
+_MEMBERS = (
+    "schemMode",
+    "localMemorySize",
+    "engineType",
+    "blockDimOffset",
+    "isBlockTaskPrefetch",
+    "isDataDump",
+    "timeout",
+)
 _LATE = "A kernel that overruns fails with 507014, but only once it has returned"
 
 
@@ -28,11 +39,35 @@ def launch_kernel(
     handle: int, name: str, kernel: Callable[[Any], object], arguments: Any, reads: list[dict[str, int]] | None,
     writes: list[dict[str, int]] | None,
 ) -> None:  # fmt: skip
+    launch_kernel_with_attrs(handle, name, kernel, arguments, reads, writes, [])
+
+
+@own(
+    """aclError emuLaunchKernelWithAttrs(aclrtStream stream, const char *name, emuKernel kernel,
+    const void args[argsSize]?, size_t argsSize, const emuRange reads[readCount]?, size_t readCount,
+    const emuRange writes[writeCount]?, size_t writeCount, const aclrtLaunchKernelAttr attrs[attrCount],
+    size_t attrCount)"""
+)
+def launch_kernel_with_attrs(
+    handle: int, name: str, kernel: Callable[[Any], object], arguments: Any, reads: list[dict[str, int]] | None,
+    writes: list[dict[str, int]] | None, attributes: list[dict[str, Any]],
+) -> None:  # fmt: skip
     state = runtime()
-    stream = state.stream(handle)
+    stream, given = state.stream(handle), checked_attributes(dict(map(_attribute, attributes)))
     task = Kernel(lambda *_: kernel(arguments), _buffers(state, reads), _buffers(state, writes))
-    task.name, task.timeout = state.member.texts.intern(checked_name(name)), state.kernel_timeout or math.inf
+    task.name, task.note = state.member.texts.intern(checked_name(name)), state.member.texts.note(**given)
+    task.timeout = timeout_of(given, state.kernel_timeout or math.inf)
     stream._push(task)
+
+
+def _attribute(attribute: dict[str, Any]) -> tuple[str, float]:
+    number, value = attribute.get("id", 0), attribute.get("value", {})
+    if number == _TIMEOUT_US:
+        parts = value.get("timeoutUs", {})
+        return "timeout", (parts.get("timeoutHigh", 0) << 32 | parts.get("timeoutLow", 0)) / 1e6
+    if not 1 <= number <= len(ATTRIBUTES):
+        raise EmuError(f"the launch attributes have the ids 1 to {_TIMEOUT_US}, not {number}")
+    return list(ATTRIBUTES)[number - 1], value.get(_MEMBERS[number - 1], 0)
 
 
 def _buffers(state: Runtime, ranges: list[dict[str, int]] | None) -> list[Buffer]:

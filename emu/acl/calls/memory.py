@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from emu.acl.calls.devices import synchronize_device
+from emu.acl.calls.devices import logical_of, synchronize_device
 from emu.acl.calls.notifies import check_key_room
 from emu.acl.declarations import rt
 from emu.acl.failures import null
@@ -105,7 +105,7 @@ def pointer_get_attributes(address: int) -> dict[str, Any]:
         raise null("ptr")
     buffer = runtime().pointers.find(address, 0)
     kind = _UNREGISTERED if buffer is None else _ON_HOST if is_pinned(buffer) else _ON_DEVICE
-    device = buffer._region.owner[2] if buffer is not None and kind == _ON_DEVICE else 0
+    device = logical_of(runtime(), buffer._region.owner[2]) if buffer is not None and kind == _ON_DEVICE else 0
     return {"location": {"id": device, "type": kind}, "pageSize": PAGE}
 
 

@@ -2,7 +2,8 @@
  *
  * emuLaunchKernel runs a host function in a kernel's place. It copies the argsSize bytes at args, and passes that copy
  * to the function when the stream gets there. The function can dereference device pointers. --check takes it to read
- * and write exactly the ranges that are given.
+ * and write exactly the ranges that are given. emuLaunchKernelWithAttrs also takes launch attributes, of which the
+ * timeouts have an effect.
  *
  * emuHappensBefore and emuHappensAfter tell --check of order that is made outside the emulator, as by MPI_Barrier.
  */

@@ -100,6 +100,31 @@ int main(int argc, char **argv)
         OK(aclrtValueWrite(memory, twin ? 2 : 3, 0, other));
         OK(aclrtSynchronizeDevice());
     }
+    if (IS("signalled")) {  // by a host function, through a variable of the program's
+        static std::atomic<bool> done;
+        char copy[64];
+        OK(aclrtMemsetAsync(memory, 64, 1, 64, stream));  // signalled
+        if (twin) {
+            OK(aclrtLaunchHostFunc(stream, [](void *) { done = true; }, nullptr));
+            while (!done)
+                usleep(100);
+        }
+        OK(aclrtMemcpy(copy, 64, memory, 64, ACL_MEMCPY_DEFAULT));  // signalled
+        OK(aclrtSynchronizeStream(stream));
+    }
+    if (IS("late")) {
+        aclrtLaunchKernelAttr limit = {};
+        limit.id = ACL_RT_LAUNCH_KERNEL_ATTR_TIMEOUT_US;
+        limit.value.timeoutUs.timeoutLow = twin ? 600000000 : 1;
+        OK(emuLaunchKernelWithAttrs(stream, "nap", [](void *) { usleep(100); }, nullptr, 0, nullptr, 0, nullptr, 0, &limit, 1));
+        OK(aclrtSynchronizeStream(stream));  // late
+    }
+    if (IS("setenv")) {
+        uint32_t count;
+        setenv("ASCEND_RT_VISIBLE_DEVICES", "0,1,2", 1);
+        OK(aclrtGetDeviceCount(&count));
+        EXPECT(3, count);
+    }
     if (IS("assert"))
         assert(twin);  // assert
     if (IS("kernel-crash") && !twin) {

@@ -3,7 +3,8 @@
 #include <string.h>
 
 #include "acl/acl.h"
-#include "hccl/hccl_types.h"
+#include "hccl/hccl_res.h"
+#include "hccl/hccl_sym_win.h"
 
 static inline void HcclCommConfigInit(HcclCommConfig *config)
 {

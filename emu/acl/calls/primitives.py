@@ -1,0 +1,300 @@
+"""HCOMM's data plane. Where a call can also act on the host, the thread's handle is then 0."""
+
+import math
+from typing import Any
+
+from emu import hcomm
+from emu.acl.calls.collectives import dtype_of, op_of
+from emu.acl.calls.communicators import Comm
+from emu.acl.declarations import Header
+from emu.acl.state import device_timeout, runtime
+from emu.errors import EmuError, HcclCode
+from emu.hcomm import host as host_state
+from emu.hcomm.constants import HcommTransferType, member_of
+from emu.hcomm.mailbox import REQUEST_AT, RESPONSE_AT
+from emu.memory import host
+from emu.memory.buffer import Buffer
+
+call = Header("hcomm_primitives.h", "hcomm")
+_THREAD, _BOTH = "ThreadHandle thread", "ThreadHandle thread, ChannelHandle channel"
+_BYTES = "void *dst, const void *src, uint64_t len"
+_ELEMENTS = "void *dst, const void *src, uint64_t count, HcommDataType dataType, HcommReduceOp reduceOp"
+_ANY_CHIP = "It works on every chip"
+_NBI = "It works on every chip and protocol. Given a thread, it starts when that gets there"
+_UINT8 = 7
+
+
+def _thread(handle: int) -> hcomm.Thread:
+    return runtime().get(handle, hcomm.Thread, "HCOMM thread")
+
+
+def _channel(handle: int) -> hcomm.Channel:
+    return runtime().get(handle, hcomm.Channel, "channel")
+
+
+def _pair(dst: int, src: int, count: int, dtype: int = _UINT8) -> tuple[Buffer, Buffer]:
+    pointers, kind = runtime().pointers, dtype_of(dtype)
+    return pointers.on_device("dst", dst, count, kind), pointers.on_device("src", src, count, kind)
+
+
+@call(f"int32_t HcommLocalCopyOnThread({_THREAD}, {_BYTES})")
+def local_copy_on_thread(thread: int, dst: int, src: int, nbytes: int) -> None:
+    _thread(thread).copy(*_pair(dst, src, nbytes))
+
+
+@call(f"int32_t HcommLocalReduceOnThread({_THREAD}, {_ELEMENTS})")
+def local_reduce_on_thread(thread: int, dst: int, src: int, count: int, dtype: int, op: int) -> None:
+    _thread(thread).reduce(*_pair(dst, src, count, dtype), op_of(op))
+
+
+@call(f"int32_t HcommWriteOnThread({_BOTH}, {_BYTES})")
+def write_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
+    _thread(thread).write(_channel(channel), *_pair(dst, src, nbytes))
+
+
+@call(f"int32_t HcommWriteReduceOnThread({_BOTH}, {_ELEMENTS})")
+def write_reduce_on_thread(thread: int, channel: int, dst: int, src: int, count: int, dtype: int, op: int) -> None:
+    _thread(thread).write(_channel(channel), *_pair(dst, src, count, dtype), op_of(op))
+
+
+@call(f"int32_t HcommWriteWithNotifyOnThread({_BOTH}, {_BYTES}, uint32_t remoteNotifyIdx)", _ANY_CHIP)
+def write_with_notify_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int, index: int) -> None:
+    _thread(thread).write(_channel(channel), *_pair(dst, src, nbytes), notify=index)
+
+
+@call(f"int32_t HcommWriteReduceWithNotifyOnThread({_BOTH}, {_ELEMENTS}, uint32_t remoteNotifyIdx)", _ANY_CHIP)
+def write_reduce_with_notify_on_thread(
+    thread: int, channel: int, dst: int, src: int, count: int, dtype: int, op: int, index: int
+) -> None:
+    _thread(thread).write(_channel(channel), *_pair(dst, src, count, dtype), op_of(op), notify=index)
+
+
+@call(f"int32_t HcommReadOnThread({_BOTH}, {_BYTES})")
+def read_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
+    _thread(thread).read(_channel(channel), *_pair(dst, src, nbytes))
+
+
+@call(f"int32_t HcommReadReduceOnThread({_BOTH}, {_ELEMENTS})")
+def read_reduce_on_thread(thread: int, channel: int, dst: int, src: int, count: int, dtype: int, op: int) -> None:
+    _thread(thread).read(_channel(channel), *_pair(dst, src, count, dtype), op_of(op))
+
+
+@call(f"int32_t HcommWriteWithNotifyNbiOnThread({_BOTH}, {_BYTES}, uint32_t remoteNotifyIdx)", _NBI)
+def write_with_notify_nbi_on_thread(
+    thread: int, channel: int, dst: int, src: int, nbytes: int, index: int | None
+) -> None:
+    if thread:
+        _thread(thread).write_nbi(_channel(channel), *_pair(dst, src, nbytes), notify=index)
+    else:
+        _channel(channel).write_nbi(*_pair(dst, src, nbytes), notify=index)
+
+
+@call(f"int32_t HcommWriteNbiOnThread({_BOTH}, {_BYTES})", _NBI)
+def write_nbi_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
+    write_with_notify_nbi_on_thread(thread, channel, dst, src, nbytes, None)
+
+
+@call(f"int32_t HcommReadNbiOnThread({_BOTH}, {_BYTES})", _NBI)
+def read_nbi_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
+    if thread:
+        _thread(thread).read_nbi(_channel(channel), *_pair(dst, src, nbytes))
+    else:
+        _channel(channel).read_nbi(*_pair(dst, src, nbytes))
+
+
+@call(f"int32_t HcommWriteNbi(ChannelHandle channel, {_BYTES})", _ANY_CHIP)
+def write_nbi(channel: int, dst: int, src: int, nbytes: int) -> None:
+    write_nbi_on_thread(0, channel, dst, src, nbytes)
+
+
+@call(f"int32_t HcommWriteWithNotifyNbi(ChannelHandle channel, {_BYTES}, uint32_t remoteNotifyIdx)", _ANY_CHIP)
+def write_with_notify_nbi(channel: int, dst: int, src: int, nbytes: int, index: int) -> None:
+    write_with_notify_nbi_on_thread(0, channel, dst, src, nbytes, index)
+
+
+@call(f"int32_t HcommReadNbi(ChannelHandle channel, {_BYTES})", _ANY_CHIP)
+def read_nbi(channel: int, dst: int, src: int, nbytes: int) -> None:
+    read_nbi_on_thread(0, channel, dst, src, nbytes)
+
+
+@call(f"int32_t HcommChannelFenceOnThread({_BOTH})")
+def channel_fence_on_thread(thread: int, channel: int) -> None:
+    if thread:
+        _thread(thread).fence(_channel(channel))
+    else:
+        _channel(channel).fence()
+
+
+@call("int32_t HcommChannelFence(ChannelHandle channel)")
+def channel_fence(channel: int) -> None:
+    channel_fence_on_thread(0, channel)
+
+
+@call(f"int32_t HcommChannelDrainOnThread({_BOTH})")
+def channel_drain_on_thread(thread: int, channel: int) -> None:
+    channel_fence_on_thread(thread, channel)
+
+
+@call(
+    f"int32_t HcommFenceOnThread({_THREAD})", "There is nothing to flush: a task's writes are visible once it is done"
+)
+def fence_on_thread(thread: int) -> None:
+    if thread:
+        _thread(thread)
+
+
+@call(f"int32_t HcommThreadNotifyRecordOnThread({_THREAD}, ThreadHandle dstThread, uint32_t dstNotifyIdx)")
+def thread_notify_record_on_thread(thread: int, target: int, index: int) -> None:
+    _thread(thread).record(_thread(target), index)
+
+
+@call(f"int32_t HcommThreadNotifyWaitOnThread({_THREAD}, uint32_t notifyIdx, uint32_t timeOut)")
+def thread_notify_wait_on_thread(thread: int, index: int, seconds: int | None) -> None:
+    _thread(thread).wait(_thread(thread), index, None if seconds is None else device_timeout(seconds))
+
+
+@call(f"int32_t HcommThreadNotifyWaitOnThreadWithDefaultTimeout({_THREAD}, uint32_t notifyIdx)")
+def thread_notify_wait_on_thread_with_default_timeout(thread: int, index: int) -> None:
+    thread_notify_wait_on_thread(thread, index, None)
+
+
+@call(f"int32_t HcommChannelNotifyRecordOnThread({_BOTH}, uint32_t remoteNotifyIdx)")
+def channel_notify_record_on_thread(thread: int, channel: int, index: int) -> None:
+    if thread:
+        _thread(thread).record(_channel(channel), index)
+    else:
+        _channel(channel).record(index)
+
+
+@call("int32_t HcommChannelNotifyRecord(ChannelHandle channel, uint32_t remoteNotifyIdx)")
+def channel_notify_record(channel: int, index: int) -> None:
+    channel_notify_record_on_thread(0, channel, index)
+
+
+@call(f"int32_t HcommChannelNotifyWaitOnThread({_BOTH}, uint32_t localNotifyIdx, uint32_t timeOut)")
+def channel_notify_wait_on_thread(thread: int, channel: int, index: int, seconds: int | None) -> None:
+    timeout = None if seconds is None else device_timeout(seconds)
+    if thread:
+        _thread(thread).wait(_channel(channel), index, timeout)
+    else:
+        _channel(channel).wait(index, timeout)
+
+
+@call("int32_t HcommChannelNotifyWait(ChannelHandle channel, uint32_t localNotifyIdx, uint32_t timeOut)")
+def channel_notify_wait(channel: int, index: int, seconds: int) -> None:
+    channel_notify_wait_on_thread(0, channel, index, seconds)
+
+
+@call(f"int32_t HcommChannelNotifyWaitOnThreadWithDefaultTimeout({_BOTH}, uint32_t localNotifyIdx)")
+def channel_notify_wait_on_thread_with_default_timeout(thread: int, channel: int, index: int) -> None:
+    channel_notify_wait_on_thread(thread, channel, index, None)
+
+
+@call("int32_t HcommChannelNotifyWaitWithDefaultTimeout(ChannelHandle channel, uint32_t localNotifyIdx)")
+def channel_notify_wait_with_default_timeout(channel: int, index: int) -> None:
+    channel_notify_wait_on_thread(0, channel, index, None)
+
+
+def _whole(seconds: float) -> float:
+    return math.floor(seconds) if math.isfinite(seconds) else seconds
+
+
+@call("int32_t HcommSetNotifyWaitTimeOut(float timeOut)")
+def set_notify_wait_time_out(seconds: float) -> None:
+    hcomm.set_notify_timeout(_whole(seconds))
+
+
+@call("int32_t HcommThreadResAcquireTimeOut(float timeOut)")
+def thread_res_acquire_time_out(seconds: float) -> None:
+    hcomm.set_queue_timeout(_whole(seconds))
+
+
+@call("int32_t HcommBatchModeStart(const char *batchTag?)", "It is optional on every chip, and a tag caches nothing")
+def batch_mode_start(tag: str | None) -> None:
+    host_state.start_batch(tag or "")
+
+
+@call("int32_t HcommBatchModeEnd(const char *batchTag?)")
+def batch_mode_end(tag: str | None) -> None:
+    host_state.end_batch(tag or "")
+
+
+@call(
+    f"""int32_t HcommBatchTransferOnThread({_BOTH}, const HcommBatchTransferDesc transferDescs[transferDescNum],
+    uint32_t transferDescNum)""",
+    "All nine types work, on every chip. The layout of the two waits is the emulator's: the index, then the timeout",
+)
+def batch_transfer_on_thread(thread: int, channel: int, descriptions: list[dict[str, Any]]) -> None:
+    _thread(thread).transfer(_channel(channel), map(_transfer, descriptions))
+
+
+_MEMBERS = (
+    "write", "reduce", "writeWithNotify", "writeReduceWithNotify", "read", "reduce", "notifyRecord", "notifyWait",
+    "notifyWait",
+)  # fmt: skip
+
+
+def _transfer(description: dict[str, Any]) -> hcomm.Transfer:
+    kind = member_of(HcommTransferType, description.get("transType", -1))
+    info = description.get("transferInfo", {}).get(_MEMBERS[kind], {})
+    item = hcomm.Transfer(kind, notify=info.get("notifyIdx", 0), timeout=device_timeout(info.get("timeOut", 0)))
+    if _MEMBERS[kind].startswith("notify"):
+        return item
+    reduces = "REDUCE" in kind.name
+    shape = (info.get("count", 0), info.get("dataType", -1)) if reduces else (info.get("len", 0), _UINT8)
+    dst, src = _pair(info.get("dst", 0), info.get("src", 0), *shape)
+    return item._replace(dst=dst, src=src, op=op_of(info.get("reduceOp", 0)))
+
+
+@call(f"int32_t HcommThreadSynchronize({_THREAD})", _ANY_CHIP)
+def thread_synchronize(thread: int) -> None:
+    _thread(thread).synchronize()
+
+
+@call(f"int32_t HcommThreadJoin({_THREAD}, uint32_t timeout)", _ANY_CHIP)
+def thread_join(thread: int, seconds: int) -> None:
+    _thread(thread).synchronize(seconds)
+
+
+def _named(name: str) -> Comm:
+    state = runtime()
+    known = [each for each in list(state.objects.values()) if isinstance(each, Comm) and each.made]
+    named = {each.made._use()[0].device.id: each for each in known if each.made and each.made.name == name}
+    if not named:
+        raise EmuError(f"there is no communicator named {name!r}", HcclCode.NOT_FOUND)
+    return named.get(state.member.thread.device or 0) or next(iter(named.values()))
+
+
+@call("int32_t HcommAcquireComm(const char *commId)", "It only keeps the communicator from being destroyed")
+def acquire_comm(name: str) -> None:
+    with runtime().lock:
+        _named(name).holds += 1
+
+
+@call("int32_t HcommReleaseComm(const char *commId)")
+def release_comm(name: str) -> None:
+    with runtime().lock:
+        comm = _named(name)
+        comm.holds = max(0, comm.holds - 1)
+
+
+@call(
+    """int32_t HcommSendRequest(uint64_t handle, const char *msgTag, const void *src, size_t sizeByte,
+    OUT uint32_t *msgId)""",
+    "The mailbox must be in device memory",
+)
+def send_request(address: int, tag: str, source: int, size: int) -> int:
+    mailbox = hcomm.Mailbox(runtime().pointers.on_device("handle", address, REQUEST_AT + size))
+    return mailbox.send_request(tag, host.read(source, size))
+
+
+@call(
+    "int32_t HcommWaitResponse(uint64_t handle, void *dst, size_t sizeByte, OUT uint32_t *msgId)",
+    "The mailbox must be in device memory",
+)
+def wait_response(address: int, target: int, size: int) -> int:
+    mailbox = hcomm.Mailbox(runtime().pointers.on_device("handle", address, RESPONSE_AT + size))
+    host.move(target, target, size)
+    data, ident = mailbox.wait_response(size)
+    host.write(target, data)
+    return ident

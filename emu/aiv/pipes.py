@@ -1,0 +1,73 @@
+"""A core's pipes, as ``--check`` sees them. Instructions really run one by one, in the order of their issue.
+
+Each pipe is an actor of the journal. The scalar unit issues every instruction, so all come after what it has done or
+waited for. A flag goes out through MTE3, but may overtake the copies that are still in that pipe; so flags have an
+actor of their own, which comes after only what MTE3 has been made to wait for.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from emu.errors import EmuError
+from emu.job.journal import JOIN, MADE, Journal
+from emu.stream.engine import Engine
+
+PIPES = ("S", "V", "MTE2", "MTE3")
+FLAGS = "MTE3, flags"
+_ACTOR_STRIDE = 1 << 32
+
+
+def checked_pipe(name: str, *others: str) -> str:
+    pipe = str(name).upper().removeprefix("PIPE_")
+    if pipe not in (*PIPES, *others):
+        raise EmuError(f"a pipe is one of {', '.join((*PIPES, *others))}, not {name!r:.60}")
+    return pipe
+
+
+class Pipes:
+    def __init__(self, journal: Journal, engine: Engine) -> None:
+        self._journal = journal
+        self._actors = {pipe: engine.id + at * _ACTOR_STRIDE for at, pipe in enumerate((*PIPES, FLAGS))}
+        self._busy: set[str] = set()  # with work that the scalar unit has not waited for
+        self._issued_at: dict[str, int] = {}
+        self._progress = 0  # of the scalar unit, in journal versions
+        self._version = -1
+        for pipe, actor in self._actors.items():
+            label = f"block {engine.block}" + f" ({pipe.partition(',')[0]})" * (pipe != "S")
+            journal.add(MADE, 0, "pipe", actor, label, engine.place.device)
+
+    @contextlib.contextmanager
+    def on(self, pipe: str) -> Iterator[Journal]:
+        """Events in the block are that pipe's."""
+        journal, thread = self._journal, self._journal.thread
+        if pipe == "S":
+            yield journal
+            return
+        self._progress += thread.version != self._version
+        self._busy.add(pipe)
+        thread.actor = self._actors[pipe]
+        try:
+            if self._issued_at.get(pipe) != self._progress:
+                self._issued_at[pipe] = self._progress
+                journal.add(JOIN, self._actors["S"])
+            yield journal
+        finally:
+            thread.actor, self._version = self._actors["S"], thread.version
+
+    def order(self, first: str, then: str) -> None:
+        """What is issued on ``then`` from now on waits for what ``first`` has been given so far."""
+        for earlier in _with_flags(first):
+            for later in _with_flags(then) if earlier in self._busy else ():
+                if later != earlier:
+                    with self.on(later) as journal:
+                        journal.add(JOIN, self._actors[earlier])
+            if then == "S":
+                self._busy.discard(earlier)
+
+    def drain(self) -> None:
+        for pipe in PIPES[1:]:
+            self.order(pipe, "S")
+
+
+def _with_flags(pipe: str) -> tuple[str, ...]:
+    return (pipe, FLAGS) if pipe == "MTE3" else (pipe,)

@@ -1,0 +1,164 @@
+"""Every rank's data and flag buffers, the tag counter, and launching."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+from emu.aiv.arguments import MAX_BLOCKS, MAX_TIMEOUT, TAGS, AlgArgs, ExtraArgs, OpArgs, ResourceArgs, TopoArgs
+from emu.aiv.core import Core
+from emu.aiv.launch import Kernel, Launch
+from emu.comm.group import Group, HasGroup, group_of
+from emu.comm.offers import Offer, confirm
+from emu.errors import EmuError, HcclCode
+from emu.job import roster
+from emu.job.journal import ACCESS, WRITE
+from emu.job.place import Handle
+from emu.job.settings import check_timeout
+from emu.job.topology import DEV_TYPES
+from emu.memory.buffer import Buffer, check_buffer
+from emu.memory.flag import Until
+from emu.stream.options import checked_attributes
+from emu.stream.stream import Stream
+
+MAX_RANKS = 64
+DATA_BYTES, FLAG_BYTES = 36 << 20, 4 << 20
+_CLEARED_FLAGS, _BARRIER_FLAGS_AT = (1 << 20) // 32, (2 << 20) // 32
+_WHAT = "make an AIV workspace"
+
+
+class Buffers:
+    """Making them does not block. The peers' are opened by the first ``connect``."""
+
+    def __init__(self, group: Group) -> None:
+        if group.size > MAX_RANKS:
+            raise EmuError(f"AIV kernels run on at most {MAX_RANKS} ranks, not {group.size}", HcclCode.NOT_SUPPORT)
+        self._group, self._tag = group, 1
+        self.lock = threading.RLock()  # taking a tag and enqueueing are one step
+        self._connecting = threading.Lock()
+        rank = group.job_rank(group.index)
+        flags = group.shared_buffer(f"rank {rank}'s AIV flags", FLAG_BYTES).view("i4")
+        self._own = group.shared_buffer(f"rank {rank}'s AIV data", DATA_BYTES), flags
+        if journal := group.member.journal:  # they start as zeros
+            journal.add(ACCESS, group.member.texts.caller(), "its allocation", [flags._range(WRITE)])
+        keys = [each.export() for each in self._own]
+        self.peers = [peer for peer in range(group.size) if peer != group.index]
+        self._offer = Offer(group, _WHAT, dict.fromkeys(self.peers, keys))
+        self._data: list[Buffer] = []
+        self._flags: list[Buffer] = []
+        self._job_ranks: list[int | None] = []
+        group.at_end(self._offer.discard)
+
+    def connect(self) -> Sequence[int | None]:
+        """Returns each member's rank in this job."""
+        group = self._group
+        with self._connecting:
+            if not self._data:
+                answers = self._offer.answers()
+                pairs = [map(group.open, answers[peer]) if peer in answers else self._own for peer in range(group.size)]
+                self._data[:], self._flags[:] = zip(*pairs, strict=True)
+                places = map(roster.unpack_who, group.roster.column(roster.WHO))
+                self._job_ranks = [rank if job == group.member.job.id else None for job, rank in places]
+        return self._job_ranks
+
+    def task(
+        self, kernel: Kernel, name: str, blocks: int, op: OpArgs, alg: AlgArgs, extra: ExtraArgs, *,
+        tag: int | None = None, is_built_in: bool = False,
+    ) -> Launch:  # fmt: skip
+        """Without a ``tag``, it has the next; ``advance`` takes that once the task is enqueued."""
+        group = self._group
+        seat, seats = group.topology.seats[group.index], group.topology.seats
+        servers = sorted({each.server for each in seats})
+        topo = TopoArgs(
+            group.index,
+            group.size,
+            seat.device,
+            servers.index(seat.server),
+            len(servers),
+            DEV_TYPES[group.soc],
+            group.name,
+        )
+        resource = ResourceArgs(group.name, self._data, self._flags, DATA_BYTES, blocks, tag or self._tag)
+        timeout = min(check_timeout(alg.exec_timeout, group.config.exec_timeout) or MAX_TIMEOUT, MAX_TIMEOUT)
+        if group.member.job.settings.timeouts_suspended:
+            timeout = math.inf
+        clear = _clear if tag is None and self._tag == 1 else None
+        launch = Launch(kernel, clear, self.connect, op, topo, resource, alg, extra, timeout, is_built_in)
+        launch.name = group.member.texts.intern(name)
+        return launch
+
+    def advance(self) -> None:
+        self._tag = self._tag % TAGS + 1
+
+
+def _clear(core: Core) -> None:
+    """As the tags start over, no flag may still hold one from the last time round."""
+    _meet(core, 0)
+    flags = core.resource.buffers_out[core.rank][: 8 * _CLEARED_FLAGS]
+    core._note("MTE3", core._enter(), "the clearing of the flags", [flags._range(WRITE)])
+    flags._use().fill(0)
+    core.barrier()
+    _meet(core, 1)
+
+
+def _meet(core: Core, step: int) -> None:
+    first = _BARRIER_FLAGS_AT + core.size * step
+    for peer in range(core.size):
+        core.set_signal(core.flag(peer, first + core.rank), 1)
+    for peer in range(core.size):
+        core._wait(
+            core.flag(core.rank, first + peer), Until.EQUAL, 1, peer, "the barrier that starts a launch of tag 1"
+        )
+        core.set_signal(core.flag(core.rank, first + peer), 0)
+    core.barrier()
+
+
+class Workspace(Handle):
+    """Making one blocks until every rank of the communicator has. It lasts until that is destroyed."""
+
+    def __init__(self, comm: HasGroup) -> None:
+        self._group = group = group_of(comm)
+        self._buffers = Buffers(group)
+        self._buffers.connect()
+        confirm(group, _WHAT, self._buffers.peers)
+        self._streams: set[Stream] = set()
+        group.at_end(first=self._finish)
+
+    def launch(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        op: OpArgs | None = None,
+        alg: AlgArgs | None = None,
+        extra: ExtraArgs | None = None,
+        *,
+        stream: Stream | None = None,
+        tag: int | None = None,
+        attributes: Mapping[str, float] | None = None,
+    ) -> None:
+        """Enqueue ``kernel(core)`` for each block. A ``tag`` stands in for the counter's, and clears nothing."""
+        group, op, alg, extra = self._group, op or OpArgs(), alg or AlgArgs(), extra or ExtraArgs()
+        group.check()
+        stream, attributes = group.stream(stream), checked_attributes(attributes)
+        site = stream._enter()
+        if not (isinstance(op, OpArgs) and isinstance(alg, AlgArgs) and isinstance(extra, ExtraArgs)):
+            raise EmuError("after the blocks, launch() takes an OpArgs, an AlgArgs and an ExtraArgs", HcclCode.PARA)
+        for name, value, most in (("blocks", blocks, MAX_BLOCKS), ("tag", 1 if tag is None else tag, TAGS)):
+            if not (isinstance(value, Integral) and 1 <= value <= most):
+                raise EmuError(f"{name} must be from 1 to {most}, not {value!r:.60}", HcclCode.PARA)
+        for memory in (op.input, op.output):
+            if memory is not None:
+                check_buffer("OpArgs", memory)
+        alg = alg._replace(exec_timeout=attributes.get("timeout") or alg.exec_timeout)
+        with self._buffers.lock:
+            name = group.member.texts.text(stream._name_of(kernel))
+            task = self._buffers.task(kernel, name, int(blocks), op, alg, extra, tag=tag)
+            task.note = group.member.texts.note(blocks=int(blocks), tag=int(task.resource.aiv_tag), **attributes)
+            stream._engine.push(task, site)
+            self._streams = {each for each in self._streams if not each._engine.closed} | {stream}
+            if tag is None:
+                self._buffers.advance()
+
+    def _finish(self) -> None:
+        for stream in self._streams:
+            stream._engine.drain(self._group.member.texts.caller())

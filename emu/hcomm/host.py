@@ -1,0 +1,93 @@
+"""What HCOMM keeps for each OS thread: default timeouts, and the tasks that batch mode holds back."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from numbers import Real
+
+from emu.comm.group import Group
+from emu.errors import EmuError, HcclCode
+from emu.job.board import Limit
+from emu.job.settings import check_timeout
+from emu.stream.engine import Engine
+from emu.stream.tasks import Task
+
+_NOTIFY_TIMEOUT, _HOST_EXTRA, _QUEUE_TIMEOUT = 1836.0, 27.0, 1856.0
+
+
+class _State(threading.local):
+    notify_timeout: float | None = None
+    queue_timeout = _QUEUE_TIMEOUT
+    tag = ""
+    held: list[tuple[Engine, Task, int]] | None = None
+
+
+_state = _State()
+
+
+def _seconds(seconds: float) -> float:
+    if not (isinstance(seconds, Real) and seconds >= 0):
+        raise EmuError(f"a timeout is a number of seconds from 0, not {seconds!r:.60}", HcclCode.PARA)
+    return float(seconds) or math.inf
+
+
+def set_notify_timeout(seconds: float) -> None:
+    """The default of this OS thread's later waits. 0 means never."""
+    _state.notify_timeout = _seconds(seconds)
+
+
+def set_queue_timeout(seconds: float) -> None:
+    """How long this OS thread waits for room in a full queue. 0 means for ever."""
+    _state.queue_timeout = _seconds(seconds)
+
+
+def wait_limit(group: Group, timeout: float | None, *, on_host: bool = False) -> tuple[float, Limit]:
+    seconds = check_timeout(timeout, _state.notify_timeout or _NOTIFY_TIMEOUT + _HOST_EXTRA * on_host)
+    if not seconds:
+        raise EmuError("a wait needs a timeout above 0; math.inf means never", HcclCode.PARA)
+    if group.member.job.settings.timeouts_suspended:
+        seconds = math.inf
+    return seconds, Limit.HCOMM if timeout is None else Limit.CALLER
+
+
+def submit(engine: Engine, tasks: Iterable[Task], site: int) -> None:
+    for task in tasks:
+        if _state.held is None:
+            engine.push(task, site, _state.queue_timeout)
+        else:
+            _state.held.append((engine, task, site))
+
+
+def refuse_if_held(engine: Engine) -> None:
+    if any(each is engine for each, _, _ in _state.held or ()):
+        raise EmuError("batch mode is holding this thread's tasks back; end the batch first", HcclCode.PARA)
+
+
+def start_batch(tag: str) -> None:
+    if _state.held is not None and tag != _state.tag:
+        raise EmuError(f"this OS thread is already in the batch {_state.tag!r}", HcclCode.PARA)
+    _state.tag, _state.held = tag, _state.held or []
+
+
+def end_batch(tag: str) -> None:
+    held = _state.held
+    if held is None or tag != _state.tag:
+        raise EmuError(f"this OS thread has not started a batch {tag!r}", HcclCode.PARA)
+    _state.held = None
+    for engine, task, site in held:
+        submit(engine, [task], site)
+
+
+@contextlib.contextmanager
+def batch(tag: str = "") -> Iterator[None]:
+    """Hold this OS thread's tasks back until the end of the block. An exception drops them."""
+    if _state.held is not None:
+        raise EmuError("batches cannot be nested", HcclCode.PARA)
+    start_batch(tag)
+    try:
+        yield
+    except BaseException:
+        _state.held = None
+        raise
+    end_batch(tag)

@@ -1,0 +1,85 @@
+"""The one-slot mailbox between an AICPU kernel and the host."""
+
+import itertools
+import struct
+
+import numpy as np
+
+from emu.comm.config import Config
+from emu.errors import EmuError, HcclCode
+from emu.hcomm.channel import check_tag
+from emu.job.board import Limit
+from emu.job.place import Handle
+from emu.memory.buffer import Buffer, check_buffer
+from emu.memory.flag import Flag, FlagWait, Until
+
+_HEAD = struct.Struct("<256sII")  # after the flag: tag, message id and timeout
+_SIZE = struct.Struct("<Q")
+RESPONSE_AT = 1 + _HEAD.size
+REQUEST_AT = RESPONSE_AT + _SIZE.size
+_POLL = 0.002  # compiled code answers with a plain store, which wakes nobody
+_ids = itertools.count()
+
+
+class Mailbox(Handle):
+    """One direction, in zeroed device memory. Its calls act at once, and a send overwrites what is there."""
+
+    def __init__(self, memory: Buffer) -> None:
+        check_buffer("a mailbox", memory)
+        self._memory = memory.view("u1")
+        self._room(RESPONSE_AT)
+        self._member = memory._region.place.member
+        self._full = Flag(self._memory, "a mailbox's flag", format="B")
+
+    def send_request(self, tag: str, data: bytes) -> int:
+        """Returns the message's id."""
+        check_tag(tag)
+        ident = next(_ids) & 0xFFFFFFFF
+        self._send(_HEAD.pack(tag.encode()[:255], ident, 0) + _SIZE.pack(len(data)) + data)
+        return ident
+
+    def wait_request(self, timeout: float | None = None) -> tuple[str, bytes, int]:
+        """Its tag, data and id."""
+        self._wait(timeout)
+        tag, ident, _ = _HEAD.unpack(self._read(1, _HEAD.size))
+        data = self._read(REQUEST_AT, *_SIZE.unpack(self._read(RESPONSE_AT, _SIZE.size)))
+        self._set(0)
+        return tag.partition(b"\0")[0].decode(errors="replace"), data, ident
+
+    def send_response(self, ident: int, data: bytes) -> None:
+        self._send(_HEAD.pack(b"", ident, 0) + data)
+
+    def wait_response(self, size: int, timeout: float | None = None) -> tuple[bytes, int]:
+        """``size`` bytes of it, and its id, for the caller to compare."""
+        self._room(RESPONSE_AT + size)
+        self._wait(timeout)
+        response = self._read(RESPONSE_AT, size), _HEAD.unpack(self._read(1, _HEAD.size))[1]
+        self._set(0)
+        return response
+
+    def _room(self, nbytes: int) -> None:
+        if nbytes > self._memory.size:
+            raise EmuError(f"that needs a mailbox of {nbytes} bytes, not {self._memory.size}", HcclCode.PARA)
+
+    def _read(self, start: int, size: int) -> bytes:
+        self._room(start + size)
+        return self._memory[start : start + size]._use().tobytes()
+
+    def _send(self, body: bytes) -> None:
+        self._room(1 + len(body))
+        self._memory[1 : 1 + len(body)]._use()[:] = np.frombuffer(body, np.uint8)
+        self._set(1)
+
+    def _set(self, value: int) -> None:
+        site = self._member.texts.caller()
+        if self._member.journal:
+            self._full.note_write(self._member.journal, site)
+        self._full.update(lambda _: value, site)
+
+    def _wait(self, timeout: float | None) -> None:
+        seconds = Config.resolve(exec_timeout=timeout).exec_timeout
+        wait = FlagWait(self._full, Until.EQUAL, 1, self._member.texts.caller(), seconds)
+        wait.code, wait.limit, wait.backstop = HcclCode.TIMEOUT, Limit.EXEC if timeout is None else Limit.CALLER, _POLL
+        self._member.block(wait)
+        if self._member.journal:
+            wait.after(self._member.journal)

@@ -1,0 +1,167 @@
+"""HCOMM's threads: a stream, and notifies that other threads of the rank can set."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from emu.comm.group import HasGroup, group_of
+from emu.errors import EmuError, HcclCode
+from emu.hcomm import host
+from emu.hcomm.channel import Channel, moving, recording
+from emu.hcomm.constants import MAX_NOTIFIES, HcommTransferType, below, member_of
+from emu.job.board import ENQUEUED, WaitKind
+from emu.job.journal import Journal
+from emu.job.place import Handle
+from emu.job.tasklog import TaskType
+from emu.memory.buffer import Buffer
+from emu.notify.notify import Notify, NotifyWait
+from emu.stream import tasks
+from emu.stream.engine import Engine, Progress
+from emu.stream.stream import Stream
+
+
+class Transfer(NamedTuple):
+    """An item of ``Thread.transfer``. Its type says which of the other fields count."""
+
+    type: int
+    dst: Buffer | None = None
+    src: Buffer | None = None
+    op: str = "sum"
+    notify: int = 0
+    timeout: float = math.inf
+
+
+class Thread(Handle):
+    """With ``stream``, it wraps that; without, it has its own. It lasts until the communicator is destroyed."""
+
+    def __init__(self, comm: HasGroup, stream: Stream | None = None, *, notifies: int = 0) -> None:
+        self._group = group = group_of(comm)
+        count = below(MAX_NOTIFIES + 1, notifies, "the number of notifies")
+        self._owns_stream, self._notifies = stream is None, list[Notify]()
+        with group.place.selected():
+            self._stream = group.device.stream("HCOMM thread") if stream is None else group.stream(stream)
+            self._engine = self._stream._engine
+            group.at_end(self._destroy, first=self._finish)
+            for index in range(count):
+                self._notifies.append(group.device.notify(f"{index} of the thread on stream {self._stream.id}"))
+
+    @property
+    def stream(self) -> Stream:
+        return self._stream
+
+    def copy(self, dst: Buffer, src: Buffer) -> None:
+        self._submit([moving(self._group, "copy", dst, src, None)])
+
+    def reduce(self, dst: Buffer, src: Buffer, op: str = "sum") -> None:
+        self._submit([moving(self._group, "local reduction", dst, src, op)])
+
+    def write(
+        self, channel: Channel, dst: Buffer, src: Buffer, op: str | None = None, *, notify: int | None = None
+    ) -> None:
+        """Copy, or with ``op`` reduce, into the peer's ``dst``; then record the peer's ``notify``, if one is given."""
+        self._submit(self._channel(channel)._writing(self._engine, dst, src, op, notify))
+
+    def read(self, channel: Channel, dst: Buffer, src: Buffer, op: str | None = None) -> None:
+        """Copy, or with ``op`` reduce, from the peer's ``src``."""
+        self._submit([self._channel(channel)._moving(dst, src, op, writes=False)])
+
+    def write_nbi(self, channel: Channel, dst: Buffer, src: Buffer, *, notify: int | None = None) -> None:
+        """Start a write, and go on. Nothing but its own ``notify`` is ordered after it until a fence."""
+        carrier = self._channel(channel)._carrier()
+        self._submit([tasks.HandOver(task, carrier) for task in channel._writing(carrier, dst, src, None, notify)])
+
+    def read_nbi(self, channel: Channel, dst: Buffer, src: Buffer) -> None:
+        self._submit([tasks.HandOver(self._channel(channel)._moving(dst, src, None, writes=False), channel._carrier())])
+
+    def fence(self, channel: Channel) -> None:
+        """Hold the thread until the channel's non-blocking transfers are done."""
+        self._submit([_Fence(self._channel(channel))])
+
+    def record(self, target: "Channel | Thread", index: int) -> None:
+        """Set a notify of a channel's other end, or of another thread."""
+        self._submit([self._recording(target, index)])
+
+    def wait(self, source: "Channel | Thread", index: int, timeout: float | None = None) -> None:
+        """Hold the thread until a notify of a channel's near end, or its own, is set; and clear it."""
+        self._submit([self._waiting(source, index, timeout)])
+
+    def transfer(self, channel: Channel, items: Iterable[Transfer]) -> None:
+        """Several steps on one channel, in order. If one is refused, none is enqueued."""
+        work = [task for item in items for task in self._steps(self._channel(channel), Transfer(*item))]
+        if not work:
+            raise EmuError("a batch transfer needs at least one item", HcclCode.PARA)
+        self._submit(work)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the tasks enqueued so far are done, and raise the first error among them."""
+        self._group.check()
+        host.refuse_if_held(self._engine)
+        self._stream.synchronize(timeout)
+
+    def _steps(self, channel: Channel, item: Transfer) -> list[tasks.Task]:
+        name = member_of(HcommTransferType, item.type).name
+        if "_WAIT" in name:
+            return [self._waiting(channel, item.notify, None if "DEFAULT" in name else item.timeout)]
+        if "_RECORD" in name:
+            return [self._recording(channel, item.notify)]
+        if item.dst is None or item.src is None:
+            raise EmuError(f"{name} needs dst and src", HcclCode.PTR)
+        op = item.op if "REDUCE" in name else None
+        if "_READ" in name:
+            return [channel._moving(item.dst, item.src, op, writes=False)]
+        return channel._writing(self._engine, item.dst, item.src, op, item.notify if "NOTIFY" in name else None)
+
+    def _recording(self, target: "Channel | Thread", index: int) -> tasks.Task:
+        notify = target._ours(index) if isinstance(target, Thread) else self._channel(target)._theirs(index)
+        return recording(self._group, notify, self._engine)
+
+    def _waiting(self, source: "Channel | Thread", index: int, timeout: float | None) -> tasks.Task:
+        if isinstance(source, Thread) and source is not self:
+            raise EmuError("a thread waits on its own notifies, which other threads record", HcclCode.PARA)
+        notify = self._ours(index) if isinstance(source, Thread) else self._channel(source)._ours(index)
+        wait = NotifyWait(notify, self._group.member.texts.caller(), *host.wait_limit(self._group, timeout))
+        return tasks.Blocking(TaskType.NOTIFY_WAIT, wait)
+
+    def _ours(self, index: int) -> Notify:
+        self._group.check()
+        return self._notifies[below(len(self._notifies), index, "the index of the thread's notify")]
+
+    def _channel(self, channel: Channel) -> Channel:
+        if not isinstance(channel, Channel) or channel._group.device is not self._group.device:
+            raise EmuError(f"expected a channel of this thread's device, not {channel!r:.80}", HcclCode.PARA)
+        return channel
+
+    def _submit(self, work: list[tasks.Task]) -> None:
+        self._group.check()
+        host.submit(self._engine, work, self._group.member.texts.caller())
+
+    def _finish(self) -> None:
+        self._engine.drain(self._group.member.texts.caller())
+
+    def _destroy(self) -> None:
+        for notify in self._notifies:
+            notify.destroy()
+        if self._owns_stream and not self._engine.closed:
+            with self._group.place.selected():
+                self._stream.destroy()
+
+    def __repr__(self) -> str:
+        return f"<HCOMM thread on {self._engine}>"
+
+
+class _Fence(tasks.Task):
+    type = TaskType.FENCE
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._carrier: Engine | None = None
+
+    def run(self, engine: Engine) -> None:
+        if nic := self._channel._nic:
+            self._carrier = carrier = nic._engine
+            engine.member.block(Progress(carrier, WaitKind.FENCE, carrier.counts[ENQUEUED], self.site, math.inf))
+            carrier.raise_error()
+
+    def after(self, journal: Journal) -> None:
+        if self._carrier:
+            self._carrier.note_done()
