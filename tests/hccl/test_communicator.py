@@ -134,7 +134,7 @@ def test_without_a_launcher_a_mismatch_is_raised_on_every_member(emu_device):
     for device, comm in enumerate(comms):
         comm.broadcast(emu.device(device).array(np.zeros(4 + device)))
     for device in (0, 1):
-        with refused(4, "count is 4 on rank 0, but 5") as caught:
+        with refused(4, "count is 4 on device 0 of rank 0, but 5") as caught:
             emu.device(device).synchronize()
         assert [site["device"] for site in caught.value.findings[0]["sites"]] == [0, 1]
 
