@@ -1,5 +1,6 @@
 """What a kernel's block can do."""
 
+import contextlib
 import operator
 import time
 from collections.abc import Callable, Iterable
@@ -14,12 +15,13 @@ from emu.errors import Code, EmuError
 from emu.ipc import libc
 from emu.ipc.segment import round_up
 from emu.job.board import Limit
+from emu.job.conditions import Until
 from emu.job.journal import ACCESS, READ, REDUCE, WRITE
 from emu.job.place import Handle
 from emu.memory import buffer
 from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.dtypes import as_dtype
-from emu.memory.flag import Flag, FlagWait, Until
+from emu.memory.flag import ADDED, SET, TAGGED, Flag, FlagWait
 from emu.memory.host import Private
 from emu.memory.reduce import Combine, combiner
 from emu.stream.engine import Engine
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from emu.aiv.launch import Launch
 
 LOCAL_BYTES = 192 << 10
+_UNCHECKED = contextlib.nullcontext()
 _FLAG_BYTES = 4 * FLAG_WORDS
 _ATOMIC_TYPES = ("int8", "int16", "int32", "float16", "float32", "bfloat16")
 
@@ -108,12 +111,14 @@ class Core(Handle):
         """``SyncFunc``: with ``"MTE2_V"``, later work on V waits for earlier work on MTE2."""
         first, _, then = str(event).partition("_")
         pipes = checked_pipe(first), checked_pipe(then)
+        self._check_time()
         if self._pipes:
             self._pipes.order(*pipes)
 
     def barrier(self, pipe: str = "ALL") -> None:
         """``PipeBarrier``: later work on a pipe waits for its earlier work; by default, on any for that of all."""
         pipe = checked_pipe(pipe, "ALL")
+        self._check_time()
         if self._pipes and pipe == "ALL":
             self._pipes.drain()
         elif self._pipes:
@@ -128,16 +133,17 @@ class Core(Handle):
             if not (self._has(self._words(local)) and local.size == FLAG_WORDS):
                 raise EmuError("local= is eight int32 of the local buffer")
             if value is not None:
-                local[:1].write([value])
-            words = local.numpy().tolist()
+                local[:1].write([_int32(value)])
+            self._note(FLAGS, self._enter(), "a signal", [local._range(READ)])
+            words = local._use().tolist()
         words[0] = words[0] if value is None and local is not None else _int32(value)
-        self._write(flag, lambda _: words)
+        self._write(flag, lambda _: words, TAGGED if self._is_tag(words[0]) else SET)
 
     def add_signal(self, flag: Buffer, value: int) -> None:
         """After a barrier on all pipes, add to all eight words in one step."""
         self.barrier()
         addend = _int32(value)
-        self._write(flag, lambda words: [_int32(word + addend) for word in words])
+        self._write(flag, lambda words: [_int32(word + addend) for word in words], ADDED)
 
     def set_signals(self, flags: Buffer, value: int, count: int) -> None:
         """``SetFlagBatchValue``: up to eight adjacent flags, from the start of ``flags``."""
@@ -158,11 +164,8 @@ class Core(Handle):
 
     def get_signal(self, flag: Buffer) -> int:
         """One read. A loop of these looks like work, so a hang in it is found only by the timeout."""
-        word, site = self._flag(flag), self._enter()
         libc.sched_yield()
-        value = word.peek(site)
-        self._note_seen(word)
-        return value
+        return self._reading(flag).peek(self._enter())
 
     def get_signal_expected(self, flag: Buffer, expected: int, *, writer: int | None = None) -> int:
         """In place of such a loop: block until the flag has reached ``expected``, and return that."""
@@ -171,12 +174,15 @@ class Core(Handle):
 
     def _enter(self) -> int:
         """Before each instruction. Returns its line."""
+        self._check_time()
+        return self._launch.site if self._launch.is_built_in else self._member.texts.caller(self._launch.site)
+
+    def _check_time(self) -> None:
         launch, interruption = self._launch, self._engine.actor.interruption
         if interruption:
             raise interruption
         if time.monotonic() > launch.deadline:
             raise EmuError(f"it ran past the launch's timeout of {launch.timeout:g} s", Code.VECTOR_CORE_TIMEOUT)
-        return launch.site if launch.is_built_in else self._member.texts.caller(launch.site)
 
     def _member_index(self, rank: int) -> int:
         if not 0 <= rank < self.size:
@@ -224,38 +230,40 @@ class Core(Handle):
         if self._has(memory):
             raise EmuError("a flag is in device memory, not in the local buffer")
         label = f"flag {(memory._offset - region.offset) // _FLAG_BYTES} in {region.name or 'a buffer'}"
-        return Flag(memory, label, format="i")
+        flag = Flag(memory, label, format="i")
+        if not self._pipes:
+            flag.journal = None
+        return flag
 
-    def _write(self, flag: Buffer, change: Callable[[list[int]], list[int]]) -> None:
+    def _write(self, flag: Buffer, change: Callable[[list[int]], list[int]], how: int) -> None:
         word, site, words = self._flag(flag), self._enter(), flag._array[:FLAG_WORDS]
 
         def rewrite(_: int) -> int:
             first, *words[1:] = change(words.tolist())
             return first
 
-        if self._pipes:
-            with self._pipes.on(FLAGS) as journal:
-                word.note_write(journal, site)
-        word.update(rewrite, site, self.block)
+        with self._pipes.on(FLAGS) if self._pipes else _UNCHECKED:
+            word.update(rewrite, site, self.block, how)
 
     def _wait(self, flag: Buffer, until: Until, value: int, writer: int | None, label: str = "") -> None:
-        word, launch, wanted = self._flag(flag), self._launch, _int32(value)
+        word, launch, wanted = self._reading(flag), self._launch, _int32(value)
         word.label += f", {label}," * bool(label)
         wait = FlagWait(
             word, until, wanted, self._enter(), round(max(0.001, launch.deadline - time.monotonic()), 3),
             writer=None if writer is None else launch.job_ranks[self._member_index(writer)],
-            is_tag=not label and self.tag in (wanted, wanted >> ROUND_BITS),
+            is_tag=not label and self._is_tag(wanted),
         )  # fmt: skip
         wait.limit = Limit.LAUNCH
         self._member.block(wait)
-        self._note_seen(word)
 
-    def _note_seen(self, word: Flag) -> None:
-        """The flag is read on MTE2, and the scalar unit waits for that."""
+    def _reading(self, flag: Buffer) -> Flag:
+        """A flag is read on MTE2, and the scalar unit waits for that."""
         if self._pipes:
             self._pipes.order("MTE2", "S")
-            with self._pipes.on("S") as journal:
-                word.note_seen(journal)
+        return self._flag(flag)
+
+    def _is_tag(self, value: int) -> bool:
+        return self.tag in (value, value >> ROUND_BITS)
 
     def __repr__(self) -> str:
         return f"<block {self.block} of {self.blocks} on rank {self.rank}>"

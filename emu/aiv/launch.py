@@ -86,4 +86,5 @@ class _Block(Task):
             error.__cause__ = cause.__cause__ or cause
             self._fail(error)
         finally:
-            core.barrier()
+            if core._pipes:
+                core._pipes.drain()

@@ -9,22 +9,21 @@ from emu.aiv.arguments import MAX_BLOCKS, MAX_TIMEOUT, TAGS, AlgArgs, ExtraArgs,
 from emu.aiv.core import Core
 from emu.aiv.launch import Kernel, Launch
 from emu.comm.group import Group, HasGroup, group_of
-from emu.comm.offers import Offer, confirm
+from emu.comm.offers import Offer
 from emu.errors import EmuError, HcclCode
 from emu.job import roster
+from emu.job.conditions import Until
 from emu.job.journal import ACCESS, WRITE
 from emu.job.place import Handle
 from emu.job.settings import check_timeout
 from emu.job.topology import DEV_TYPES
 from emu.memory.buffer import Buffer, check_buffer
-from emu.memory.flag import Until
 from emu.stream.options import checked_attributes
 from emu.stream.stream import Stream
 
 MAX_RANKS = 64
 DATA_BYTES, FLAG_BYTES = 36 << 20, 4 << 20
 _CLEARED_FLAGS, _BARRIER_FLAGS_AT = (1 << 20) // 32, (2 << 20) // 32
-_WHAT = "make an AIV workspace"
 
 
 class Buffers:
@@ -42,21 +41,27 @@ class Buffers:
         if journal := group.member.journal:  # they start as zeros
             journal.add(ACCESS, group.member.texts.caller(), "its allocation", [flags._range(WRITE)])
         keys = [each.export() for each in self._own]
-        self.peers = [peer for peer in range(group.size) if peer != group.index]
-        self._offer = Offer(group, _WHAT, dict.fromkeys(self.peers, keys))
+        peers = [peer for peer in range(group.size) if peer != group.index]
+        self._offer = Offer(group, "make an AIV workspace", dict.fromkeys(peers, keys))
         self._data: list[Buffer] = []
         self._flags: list[Buffer] = []
         self._job_ranks: list[int | None] = []
         group.at_end(self._offer.discard)
 
-    def connect(self) -> Sequence[int | None]:
-        """Returns each member's rank in this job."""
-        group = self._group
+    def connect(self, *, settles: bool = False) -> Sequence[int | None]:
+        """Returns each member's rank in this job. Without ``settles``, the first launch's meeting must follow."""
+        group, pairs = self._group, {self._group.index: list(self._own)}
+
+        def take(peer: int, keys: list[str]) -> None:
+            pairs[peer] = list(map(group.open, keys))
+
         with self._connecting:
             if not self._data:
-                answers = self._offer.answers()
-                pairs = [map(group.open, answers[peer]) if peer in answers else self._own for peer in range(group.size)]
-                self._data[:], self._flags[:] = zip(*pairs, strict=True)
+                if settles:
+                    self._offer.settle(take)
+                for answer in self._offer.answers():
+                    take(*answer)
+                self._data[:], self._flags[:] = zip(*(pairs[rank] for rank in range(group.size)), strict=True)
                 places = map(roster.unpack_who, group.roster.column(roster.WHO))
                 self._job_ranks = [rank if job == group.member.job.id else None for job, rank in places]
         return self._job_ranks
@@ -119,8 +124,7 @@ class Workspace(Handle):
     def __init__(self, comm: HasGroup) -> None:
         self._group = group = group_of(comm)
         self._buffers = Buffers(group)
-        self._buffers.connect()
-        confirm(group, _WHAT, self._buffers.peers)
+        self._buffers.connect(settles=True)
         self._streams: set[Stream] = set()
         group.at_end(first=self._finish)
 
@@ -161,4 +165,4 @@ class Workspace(Handle):
 
     def _finish(self) -> None:
         for stream in self._streams:
-            stream._engine.drain(self._group.member.texts.caller())
+            stream._engine.drain()

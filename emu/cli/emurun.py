@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -22,8 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     options, sections = parse(argv)
     prepare_process()
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
     from emu.cli.job import run_command
 
+    gc.freeze()
+    gc.enable()
     return run_command(options, sections)
 
 

@@ -6,23 +6,27 @@ call is done. If the work is little, the last one does it on the spot.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
+from time import monotonic_ns
 from typing import Protocol
 
 from emu.comm.group import Group, GroupWait
-from emu.errors import Code
-from emu.ipc import libc
+from emu.ipc import futex
+from emu.ipc.libc import sched_yield
 from emu.ipc.parking import Sleeper, wake
-from emu.ipc.semaphore import Semaphore
 from emu.job import roster
-from emu.job.board import Limit, WaitKind
-from emu.job.roster import ARRIVALS, ARRIVED, BROKEN_BY, PHASE, WORKED, WORKERS, WORKING
+from emu.job.board import WaitKind
+from emu.job.roster import ARRIVALS, ARRIVED, BROKEN_BY, NAPPING, PHASE, WORKED, WORKERS, WORKING
 
-_YIELD_NS, _YIELD_BESIDE_WORK_NS, _NAP = 1_000_000, 100_000, 0.05
+_YIELD_NS, _NAP_NS = 1_000_000, 50_000_000
 
 
 class Meeting(Protocol):
+    number: int  # of the call, from 1
+    site: int
+    name: int
+    ident: int
+
     def publish(self) -> None:
         """With the lot locked: write this member's call where the others can read it."""
 
@@ -33,138 +37,142 @@ class Meeting(Protocol):
         """Do this member's share."""
 
 
-class Gate(GroupWait):
-    kind = WaitKind.COLLECTIVE
-    _is_worker = False
+class Gate:
+    """One member's side. Its calls come here one at a time."""
 
-    def __init__(self, group: Group, number: int, site: int, name: int, ident: int) -> None:
-        super().__init__(group, site)
-        self._number, self.name, self.ident, self.tag = number, name, ident, group.index
+    def __init__(self, group: Group) -> None:
+        self._group, self._lot, self._header, self._row = group, group.lot, group.header, group.row
+        self._phase_at = group.roster.address_of(PHASE)
+        self._bit = 1 << min(group.index, 31)
+        self._rouses = 0  # the bits of the nappers to wake once the lot is unlocked
+        self.is_worker = False
+        self.target = 0  # the phase that it waits for
 
     def pass_through(self, meeting: Meeting) -> bool:
-        group = self.group
-        self._meeting = meeting
-        try:
-            group.member.block(self)
-            if self._is_worker:
-                self._work()
-                group.member.block(self)
-            return True
-        finally:
-            del self._meeting
-
-    def hurry(self, meeting: Meeting) -> bool:
-        """The same on a host thread, but giving up after a moment. ``pass_through`` can go on from there."""
-        lot = self.lot
-        self._meeting = meeting
-        try:
-            while True:
-                try:
-                    if not lot.take(0.001):
-                        return False
-                    sleepers = self.advance()
-                finally:
-                    lot.give_if_held()
-                if sleepers:
-                    wake(sleepers)
-                if self._is_worker:
-                    self._work()
-                elif sleepers is not None:
-                    return True
-                elif not (self._yield_to_peers() or self._nap()):
-                    return False
-        finally:
-            del self._meeting
-
-    def _yield_to_peers(self) -> bool:
-        """Only while the calls are small. Beside a member that has real work, yielding takes half of its core."""
-        header, target = self.group.header, self.target
-        deadline = time.monotonic_ns() + (_YIELD_BESIDE_WORK_NS if header[WORKERS] else _YIELD_NS)
-        while header[PHASE] < target:
-            if time.monotonic_ns() > deadline:
-                return False
-            libc.sched_yield()
+        wait = _GateWait(self, meeting)
+        self._group.member.block(wait)
+        if self.is_worker:
+            self._work(meeting)
+            self._group.member.block(wait)
         return True
 
-    def _nap(self) -> bool:
-        nap = _Nap(self)
-        self.group.member.block(nap)
-        return nap.succeeded
+    def hurry(self, meeting: Meeting) -> bool:
+        """The same on a host thread, but giving up after a moment. ``pass_through`` can go on from there.
 
-    def advance(self) -> list[Sleeper] | None:
-        group, number = self.group, self._number
-        header, row = group.header, group.row
+        It is not on the wait board meanwhile, so the diagnosis takes the thread to be running.
+        """
+        lot = self._lot
+        while True:
+            try:
+                if not lot.take(0.01):
+                    return False
+                sleepers = self.advance(meeting)
+            finally:
+                lot.give_if_held()
+            if self._rouses:
+                self.rouse()
+            if sleepers:
+                wake(sleepers)
+            if self.is_worker:
+                self._work(meeting)
+            elif sleepers is not None:
+                return True
+            elif not self._await_phase():
+                return False
+
+    def _await_phase(self) -> bool:
+        """While calls are small, peers come sooner than a wake-up. Beside real work, yielding takes half a core."""
+        header, target = self._header, self.target
+        started = monotonic_ns()
+        while (phase := header[PHASE]) < target:
+            waited = monotonic_ns() - started
+            if waited < _YIELD_NS and not header[WORKERS]:
+                sched_yield()
+            elif waited > _NAP_NS or header[BROKEN_BY]:
+                return False
+            else:
+                header[NAPPING] = 1  # without the lock, a waker can miss this; that costs a nap and no more
+                futex.sleep(self._phase_at, phase, (_NAP_NS - waited) / 1e9, self._bit)
+        return True
+
+    def advance(self, meeting: Meeting) -> list[Sleeper] | None:
+        """With the lot locked. None if there is nothing to do until the phase is ``target``."""
+        header, row, number = self._header, self._row, meeting.number
         if header[PHASE] >= 2 * number:
             return []
+        group = self._group
         if header[BROKEN_BY]:
             raise group.broken()
         sleepers = []
         if row[ARRIVED] < number:
-            self._meeting.publish()
+            meeting.publish()
             row[ARRIVED] = number
             header[ARRIVALS] = arrivals = header[ARRIVALS] + 1
             if arrivals == group.size:
                 header[ARRIVALS] = 0
-                workers = header[WORKERS] = header[WORKING] = self._meeting.decide()
-                header[PHASE] = 2 * number - bool(workers)
-                sleepers = self.lot.unpark_range(0, workers or group.size)
+                workers = header[WORKERS] = header[WORKING] = meeting.decide()
+                sleepers = self._open(2 * number - bool(workers), workers or group.size)
                 if not workers:
                     return sleepers
         if header[PHASE] < 2 * number - 1:
             self.target = 2 * number - 1
             return None
         if group.index < header[WORKERS] and row[WORKED] < number:
-            self._is_worker = True
+            self.is_worker = True
             return sleepers
         wake(sleepers)
         self.target = 2 * number
         return None
 
-    def _work(self) -> None:
-        group, header = self.group, self.group.header
-        self._is_worker = False
-        self._meeting.work(header[WORKERS])
-        with group.member.holding(self.lot, self.site):
-            group.row[WORKED] = self._number
+    def _open(self, phase: int, members: int) -> list[Sleeper]:
+        """With the lot locked: begin a phase that concerns the first ``members``."""
+        header = self._header
+        header[PHASE] = phase
+        if header[NAPPING] or header[WORKERS]:
+            header[NAPPING], self._rouses = 0, (1 << min(members, 32)) - 1
+        return [] if self._lot.is_empty else self._lot.unpark_range(0, members)
+
+    def rouse(self) -> None:
+        if bits := self._rouses:
+            self._rouses = 0
+            futex.wake(self._phase_at, bits)
+
+    def _work(self, meeting: Meeting) -> None:
+        group, header, lot = self._group, self._header, self._lot
+        self.is_worker = False
+        meeting.work(header[WORKERS])
+        try:
+            if not lot.take(0.01):
+                group.member.lock(lot, meeting.site)
+            self._row[WORKED] = meeting.number
             header[WORKING] -= 1
-            if header[WORKING]:
-                return
-            header[PHASE] = 2 * self._number
-            sleepers = self.lot.unpark_range(0, group.size)
+            sleepers = [] if header[WORKING] else self._open(2 * meeting.number, group.size)
+        finally:
+            lot.give_if_held()
+        self.rouse()
         wake(sleepers)
+
+
+class _GateWait(GroupWait):
+    kind = WaitKind.COLLECTIVE
+
+    def __init__(self, gate: Gate, meeting: Meeting) -> None:
+        super().__init__(gate._group, meeting.site)
+        self._gate, self._meeting = gate, meeting
+        self.name, self.ident, self.tag = meeting.name, meeting.ident, self.group.index
+
+    def advance(self) -> list[Sleeper] | None:
+        sleepers = self._gate.advance(self._meeting)
+        self._gate.rouse()
+        self.target = self._gate.target
+        return sleepers
 
     def awaited(self) -> Iterable[int]:
         return range(self.group.size)
 
     def describe(self) -> str:
-        late = [index for index, at in enumerate(self.group.roster.column(roster.ARRIVED)) if at < self._number]
-        return f"call {self._number} on communicator {self.group.name!r}" + (
+        number = self._meeting.number
+        late = [index for index, at in enumerate(self.group.roster.column(roster.ARRIVED)) if at < number]
+        return f"call {number} on communicator {self.group.name!r}" + (
             f", to which its rank {late[0]} has not come" if late else ""
         )
-
-
-class _Nap(GroupWait):
-    """A hurrying thread's sleep until the gate's next phase. It is over, and no error, when its time is up."""
-
-    kind, code, limit = WaitKind.COLLECTIVE, Code.WAIT_TIMEOUT, Limit.CALLER
-    succeeded = False
-
-    def __init__(self, gate: Gate) -> None:
-        super().__init__(gate.group, gate.site)
-        self._gate = gate
-        self.timeout, self.tag, self.name, self.ident = _NAP, gate.tag, gate.name, gate.ident
-
-    def advance(self) -> list[Sleeper] | None:
-        header, self.target = self.group.header, self._gate.target
-        self.succeeded = header[PHASE] >= self.target
-        return [] if self.succeeded or header[BROKEN_BY] else None
-
-    def abandon(self, bell: Semaphore) -> bool:
-        super().abandon(bell)
-        return True
-
-    def awaited(self) -> Iterable[int]:
-        return ()
-
-    def describe(self) -> str:
-        return self._gate.describe()

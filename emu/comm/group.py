@@ -87,7 +87,8 @@ class Group:
             self._fill(self.row, roster.pack_who(member.job.id, member.rank), seat)
             self.row[roster.PID], self.row[roster.CONFIG] = member.pid, self.config.fingerprint
             self.row[roster.STATE] = roster.PRESENT
-            self._count_in(roster.JOINED)
+            sleepers = self._count_in(roster.JOINED)
+        wake(sleepers)
 
     @staticmethod
     def _fill(row: memoryview, who: int, seat: Seat) -> None:
@@ -136,16 +137,16 @@ class Group:
 
     def announce_links(self) -> None:
         with self.member.holding(self.lot):
-            self._count_in(roster.LINKED)
+            sleepers = self._count_in(roster.LINKED)
+        wake(sleepers)
 
     def await_links(self) -> None:
         self.connect("EI0006")
         self.member.block(_Connect(self, "EI0006", roster.LINKED))
 
-    def _count_in(self, counter: int) -> None:
+    def _count_in(self, counter: int) -> list[Sleeper]:
         self.header[counter] += 1
-        if self.header[counter] == self.size:
-            wake(self.lot.unpark(_CONNECT_TAG))
+        return self.lot.unpark(_CONNECT_TAG) if self.header[counter] == self.size else []
 
     def _clash(self, places: list[tuple[int, int]]) -> str:
         lines = [f"members of communicator {self.name!r} have selected the same device:"]
@@ -214,6 +215,9 @@ class Group:
 
     def check_heartbeats(self, indexes: Iterable[int]) -> None:
         """The job's watcher sees to its own ranks, but nobody else would notice that another job's has gone."""
+        whos = self.roster.column(roster.WHO)
+        if min(filter(None, whos)) >> 32 == max(whos) >> 32:
+            return
         for index in indexes:
             row = self.roster.row(index)
             job, rank = roster.unpack_who(row[roster.WHO])

@@ -1,7 +1,7 @@
 """How members of a communicator hand each other keys. Between two members, the nth offer meets the nth."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from emu.comm.group import TRANSFER_TAGS, Group, GroupWait
@@ -35,36 +35,42 @@ class Offer:
         uid = self._group.roster.uid
         return self._group.member.job.file(f"offer-{uid.rank:x}-{uid.serial:x}-{sender}-{receiver}-{number}", uid.job)
 
-    def missing(self) -> list[int]:
-        """With the lot locked."""
+    def arrived(self) -> list[int]:
+        """With the lot locked: of the peers whose answers are yet to be read."""
         group = self._group
-        return [peer for peer, n in self._numbers.items() if group.roster.mailbox(peer, group.index)[_OFFERS] < n]
+        return [peer for peer, n in self._numbers.items() if group.roster.mailbox(peer, group.index)[_OFFERS] >= n]
 
-    def answers(self) -> dict[int, Any]:
-        """Block until each peer has made its own, and return those. It can be called once."""
-        group, answers = self._group, {}
-        group.member.block(_Answers(self))
-        for peer, number in self._numbers.items():
-            name = self._file(peer, group.index, number)
-            what, answers[peer] = json.loads(files.read(name) or b'["nothing", null]')
-            files.unlink(name)
-            if what != self._what:
-                raise EmuError(
-                    f"on communicator {group.name!r}, rank {group.job_rank(group.index)} came to {self._what}, but "
-                    f"rank {group.job_rank(peer)} to {what} (EI0005)",
-                    HcclCode.PARA,
-                )
-        return answers
+    def answers(self) -> Iterator[tuple[int, Any]]:
+        """Each peer's own offer, as it comes."""
+        group = self._group
+        while self._numbers:
+            wait = _Answers(self)
+            group.member.block(wait)
+            for peer in wait.arrived:
+                name = self._file(peer, group.index, self._numbers.pop(peer))
+                what, answer = json.loads(files.read(name) or b'["nothing", null]')
+                files.unlink(name)
+                if what != self._what:
+                    raise EmuError(
+                        f"on communicator {group.name!r}, rank {group.job_rank(group.index)} came to {self._what}, "
+                        f"but rank {group.job_rank(peer)} to {what} (EI0005)",
+                        HcclCode.PARA,
+                    )
+                yield peer, answer
+
+    def settle(self, take: Callable[[int, Any], object]) -> None:
+        """Give each answer to ``take``. Then wait until the peers have done the same: till then we must not leave."""
+        receipts = []
+        for peer, answer in self.answers():
+            take(peer, answer)
+            receipts.append(Offer(self._group, f"finish: {self._what}", {peer: None}))
+        for receipt in receipts:
+            list(receipt.answers())
 
     def discard(self) -> None:
         """Remove the answers that were never read."""
         for peer, number in self._numbers.items():
             files.unlink(self._file(peer, self._group.index, number))
-
-
-def confirm(group: Group, what: str, peers: Iterable[int]) -> None:
-    """After opening their keys. Until the peers have opened ours, we must not leave."""
-    Offer(group, f"finish: {what}", dict.fromkeys(peers)).answers()
 
 
 class _Answers(GroupWait):
@@ -74,20 +80,20 @@ class _Answers(GroupWait):
         group = offer._group
         super().__init__(group, offer._site)
         self._offer, self.tag, self.timeout = offer, TRANSFER_TAGS + group.index, group.connect_timeout
-        self._missing: list[int] = []
+        self.arrived: list[int] = []
 
     def advance(self) -> list[Sleeper] | None:
-        group, self._missing = self.group, self._offer.missing()
-        if not self._missing:
+        group, self.arrived = self.group, self._offer.arrived()
+        if self.arrived:
             return []
         if group.header[BROKEN_BY]:
             raise group.broken()
-        self.name = group.member.texts.intern(json.dumps([self._offer._what, self._missing]))
+        self.name = group.member.texts.intern(json.dumps([self._offer._what, list(self.awaited())]))
         self.target = group.row[PROGRESS] + 1
         return None
 
     def awaited(self) -> Iterable[int]:
-        return self._missing
+        return self._offer._numbers
 
     def describe(self) -> str:
         return f"its peers to {self._offer._what}"

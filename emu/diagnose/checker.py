@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from emu.diagnose.history import Access, Clock, History, is_before
 from emu.job import journal
-from emu.job.journal import INNER, KEPT, ONCE, OPTIONAL, READ, RECENT, STANDING, Event
+from emu.job.conditions import TESTS
+from emu.job.journal import INNER, KEPT, ONCE, OPTIONAL, READ, RECENT, Event
 
 _RECENT_KEYS = 50_000
 _FREED_KEPT = 10_000
 _RECORDS_KEPT = 4096
+_FLAG_WRITES_KEPT = 16
 _HAZARDS_KEPT = 10_000
 
 
@@ -67,10 +69,12 @@ class Checker:
         self._memory: dict[int, tuple[Made, History]] = {}
         self._imports: dict[int, dict[int, Access]] = {}  # each actor's last access through each
         self._freed: collections.OrderedDict[int, tuple[Made, Access]] = collections.OrderedDict()
+        # By allocation and offset: each write's old value, and all that came before it or an earlier one.
+        self._flags: dict[int, dict[int, list[tuple[int, Clock]]]] = {}
         self._notifies: dict[int, _Notify] = {}
         self._handlers: list[Any] = [
             self._access, self._release, self._acquire, self._join, self._record,
-            self._wait, self._made, self._ended, self._free, self._end, self._observe,
+            self._wait, self._made, self._ended, self._free, self._end, self._signalled, self._observe,
         ]  # fmt: skip
 
     def run(self, events: Iterable[tuple[int, int, Event]]) -> Checker:
@@ -140,17 +144,26 @@ class Checker:
         past = (
             self._keys.pop(key, None)
             if lifetime == ONCE
-            else (self._keys if lifetime in (KEPT, STANDING) else self._recent).get(key)
+            else (self._keys if lifetime == KEPT else self._recent).get(key)
         )
         if past is not None:
             self._learn(actor, past)
-        elif lifetime not in (OPTIONAL, STANDING):
+        elif lifetime != OPTIONAL:
             raise _OrderUnknown(
                 "a rank waited for something not on record: of another job, of a killed rank, or long past"
             )
 
-    def _observe(self, actor: int, allocation: int, offset: int) -> None:
-        self._acquire(actor, (allocation, offset), STANDING)
+    def _signalled(self, actor: int, allocation: int, offset: int, old: int) -> None:
+        writes = self._flags.setdefault(allocation, {}).setdefault(offset, [(0, [])])
+        writes.append((old, _latest(writes[-1][1], self._tick(actor))))
+        if len(writes) > _FLAG_WRITES_KEPT:
+            del writes[0]
+
+    def _observe(self, actor: int, allocation: int, offset: int, until: int | None, wanted: int) -> None:
+        """A wait could have ended as soon as its condition became true, so later writes order nothing."""
+        if writes := self._flags.get(allocation, {}).get(offset):
+            causes = (past for old, past in writes[:0:-1] if until is None or not TESTS[until][1](old, wanted))
+            self._learn(actor, next(causes, writes[0][1]))
         memory = self._memory.get(allocation)
         write = memory and memory[1].last_write(offset)
         if write and not is_before(write, self._clocks[actor]):  # a copy or a kernel may have set the flag
@@ -226,6 +239,7 @@ class Checker:
         elif kind != "stream":
             self.live.pop((self.actors[actor][0], "exported buffer", number), None)
             self._memory.pop(number, None)
+            self._flags.pop(number, None)
 
     def _end(self, actor: int) -> None:
         self.ended.add(self.actors[actor][0])

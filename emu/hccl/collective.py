@@ -6,7 +6,7 @@ import functools
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,24 @@ def memory_at(group: Group, location: Sequence[int], dtype: np.dtype[Any]) -> Ar
     return group.arena(job, rank, serial).data[offset : offset + nbytes].view(dtype)
 
 
+class Recipe(NamedTuple):
+    """All of a call that stays the same when a loop makes it again. It keeps no buffer alive."""
+
+    engine: Engine
+    operation: str
+    record: bytes
+    vectors: Vectors | None
+    moves: bool  # or else later tasks do, and this one only compares the calls
+    logged: tuple[int, int, int, int]  # site, name, note and bytes
+
+
+def check_both(send: Buffer | None, recv: Buffer | None) -> None:
+    if send is not None:
+        send._region.check()
+    if recv is not None:
+        recv._region.check()
+
+
 class Collectives:
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -54,7 +72,8 @@ class Collectives:
         self._vectored: Vectored | None = None
         self._issued = 0
         self._config = group.config.fingerprint
-        self._ident = roster.ident_of(group.roster.uid)
+        self.ident = roster.ident_of(group.roster.uid)
+        self.gate = Gate(group)
         self._known: dict[bytes, _Agreed] = {}
 
     def build_links(self) -> None:
@@ -65,8 +84,8 @@ class Collectives:
     def enqueue(
         self, engine: Engine, site: int, operation: str, types: tuple[int, int], count: int,
         send: Buffer | None, recv: Buffer | None, root: int = NO_ROOT, vectors: Vectors | None = None,
-    ) -> None:  # fmt: skip
-        group = self.group
+    ) -> Recipe | None:  # fmt: skip
+        """Returns how to make the same call again, if it is a single task."""
         fields = (*types, root, self._config, count, site, engine.id)
         record = RECORD.pack(_KINDS[operation], *fields, *location_of(send), *location_of(recv))
         steps, launch, note = None, None, 0
@@ -78,22 +97,32 @@ class Collectives:
             elif self.staged.takes(operation):
                 call = Call(operation, *fields, vectors=vectors)
                 steps = self.staged.prepare(call, as_dtype(DTYPES[types[0]]), send, recv, engine)
-            self.order.follow(engine, site)
-            number = self._issued + 1
-            gate = Gate(group, number, site, group.member.texts.intern(operation), self._ident + number)
-            meeting = _Collective(self, gate, operation, record, vectors, send, recv, moves=steps is None)
-            meeting.note = note
-            engine.push(meeting, site)
-            self._issued = number
+            some, name = recv if send is None else send, self.group.member.texts.intern(operation)
+            nbytes = 0 if some is None else some.nbytes
+            recipe = Recipe(engine, operation, record, vectors, steps is None, (site, name, note, nbytes))
+            self.repeat(recipe, send, recv)
+            if steps is None:
+                return recipe
             if launch and self._vectored and self._vectored.buffers:
                 self._vectored.buffers.advance()
             try:
-                for lane, task in steps or ():
+                for lane, task in steps:
                     lane.push(task, site)
             except BaseException:
-                group.abandon()
+                self.group.abandon()
                 raise
             self.order.mark(engine)
+        return None
+
+    def repeat(self, recipe: Recipe, send: Buffer | None, recv: Buffer | None) -> None:
+        engine, order = recipe.engine, self.order
+        with self.lock:
+            task = _Collective(self, recipe, self._issued + 1, send, recv)
+            if order.engine is not engine:
+                order.follow(engine, task.site)
+            engine.push(task, task.site)
+            self._issued = task.number
+            order.mark(engine)
 
     def agree(self) -> _Agreed:
         """The calls that all members have published, if they agree. A loop finds them here again."""
@@ -154,42 +183,37 @@ class _Collective(Task):
     _error: EmuError | None = None
 
     def __init__(
-        self, owner: Collectives, gate: Gate, operation: str, record: bytes, vectors: Vectors | None,
-        send: Buffer | None, recv: Buffer | None, *, moves: bool,
-    ) -> None:  # fmt: skip
-        self._owner, self._gate, self._operation, self._record, self._vectors = owner, gate, operation, record, vectors
-        self._buffers = [each for each in (send, recv) if each is not None]
-        self._send, self._recv, self._moves = send, recv, moves
-        self.name, self.ident = gate.name, gate.ident
-        self.nbytes = self._buffers[0]._array.nbytes if self._buffers else 0
+        self, owner: Collectives, recipe: Recipe, number: int, send: Buffer | None, recv: Buffer | None
+    ) -> None:
+        self._owner, self._recipe, self.number, self._send, self._recv = owner, recipe, number, send, recv
+        self.site, self.name, self.note, self.nbytes = recipe.logged
+        self.ident = owner.ident + number
 
     def run(self, engine: Engine) -> None:
         if self._error:
             raise self._error
-        self._perform(self._gate.pass_through)
+        self._perform(self._owner.gate.pass_through)
 
     def hurry(self) -> bool:
         try:
-            return not self._error and self._perform(self._gate.hurry)
+            return not self._error and self._perform(self._owner.gate.hurry)
         except EmuError as error:
             self._error = error  # for the worker to report, as it does any task's
             return False
 
     def _perform(self, step: Callable[[Meeting], bool]) -> bool:
-        owner = self._owner
+        owner, send, recv = self._owner, self._send, self._recv
         try:
-            for buffer in self._buffers:
-                buffer._region.check()
+            check_both(send, recv)
             if not step(self):
                 return False
-            for buffer in self._buffers:
-                buffer._region.check()
+            check_both(send, recv)
         except BaseException as error:
             # Ctrl-C, or a signal handler's exception, does no harm unless data was on its way.
             if isinstance(error, EmuError) or self._is_moving:
                 owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
             raise
-        owner.agreed = (self._gate._number, self._operation, self.site)
+        owner.agreed = (self.number, self._recipe.operation, self.site)
         return True
 
     def discard(self) -> None:
@@ -207,44 +231,44 @@ class _Collective(Task):
 
     def _note_accesses(self, journal: Journal) -> None:
         """At both ends of the call, since the buffers are in use all through it."""
-        vectors, ranges = self._vectors, [(self._owner.group.ident, 0, 0, 1, WRITE)]
+        vectors, ranges = self._recipe.vectors, [(self._owner.group.ident, 0, 0, 1, WRITE)]
         for buffer, mode, side, is_blocked in (
-            (self._send, READ, 0, self._operation != "all_gather_v"),
-            (self._recv, WRITE, 2, self._operation != "reduce_scatter_v"),
+            (self._send, READ, 0, self._recipe.operation != "all_gather_v"),
+            (self._recv, WRITE, 2, self._recipe.operation != "reduce_scatter_v"),
         ):
             if buffer is not None:
                 spans = (
                     zip(vectors[side], vectors[side + 1], strict=True) if vectors and is_blocked else [(buffer.size, 0)]
                 )
                 ranges += [buffer[start : start + count]._range(mode) for count, start in spans]
-        journal.add(ACCESS, self.site, self._operation, ranges)
+        journal.add(ACCESS, self.site, self._recipe.operation, ranges)
 
     def _flow(self) -> tuple[list[object], list[object]]:
         """The keys to release and to acquire: a rank comes after those whose data it gets, and no others."""
-        call, me, vectors = self.ident, self._owner.group.index, self._vectors
-        root = RECORD.unpack(self._record)[3]
-        if vectors and self._operation != "reduce_scatter_v":
+        call, me, vectors = self.ident, self._owner.group.index, self._recipe.vectors
+        root = RECORD.unpack(self._recipe.record)[3]
+        if vectors and self._recipe.operation != "reduce_scatter_v":
             return [(call, me)], [(call, each) for each, count in enumerate(vectors.recv_counts) if count]
-        if self._operation in ("broadcast", "scatter"):
+        if self._recipe.operation in ("broadcast", "scatter"):
             return [call] * (me == root), [call]
         return [call], [call] * (
-            me == root if self._operation == "reduce" else not vectors or bool(vectors.send_counts[me])
+            me == root if self._recipe.operation == "reduce" else not vectors or bool(vectors.send_counts[me])
         )
 
     def publish(self) -> None:
-        self._owner.slot[:] = self._record
-        if self._vectors:
+        self._owner.slot[:] = self._recipe.record
+        if self._recipe.vectors:
             group = self._owner.group
             group.roster.counts(group.index, to_write=True)[:] = array(
-                "Q", [each for part in self._vectors for each in part]
+                "Q", [each for part in self._recipe.vectors for each in part]
             )
 
     def decide(self) -> int:
         self._is_moving = True
         agreed = self._owner.agree()
-        if self._moves and not agreed.workers:
+        if self._recipe.moves and not agreed.workers:
             agreed.plan.run()
-        return agreed.workers if self._moves else 0
+        return agreed.workers if self._recipe.moves else 0
 
     def work(self, workers: int) -> None:
         self._is_moving = True

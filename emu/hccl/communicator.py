@@ -201,6 +201,7 @@ class Communicator(Operations):
         finally:
             if group._has_left:
                 self._parts = None
+                self._recipes.clear()
                 group.leave()
                 collectives.staged.destroy()
                 group.explain_mismatch = lambda: None  # the only cycle
@@ -265,6 +266,19 @@ def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> Iterator[P
         raise
 
 
+class _AllRanks(Sequence[tuple[int, Seat]]):
+    """Only the first to come lists them, so that the work of a large job does not grow with its square."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __len__(self) -> int:
+        return self._job.size
+
+    def __getitem__(self, rank: Any) -> Any:
+        return roster.pack_who(self._job.id, rank), self._job.topology.seats[rank]
+
+
 def world(**options: Any) -> Communicator:
     """The communicator of all the job's ranks. The first call blocks until every rank has made it."""
     process, registry = api.current(), _registry()
@@ -272,7 +286,7 @@ def world(**options: Any) -> Communicator:
     with registry.world_lock:
         comm = registry.current.get("world")
         if comm is None or comm._parts is None:
-            members = [(roster.pack_who(job.id, rank), seat) for rank, seat in enumerate(job.topology.seats)]
+            members = _AllRanks(job)
             with _meeting_place(job.id, job.lot(), "world", member.rank) as lot:
                 comm = Communicator._create(process.device(), lot, job.size, member.rank, "world", options, members)
                 registry.current["world"] = comm._connect("EI0015")

@@ -12,7 +12,7 @@ from emu.errors import Code, EmuError, HcclCode
 from emu.hccl import arguments
 from emu.hccl.arguments import bad
 from emu.hccl.calls import NO_ROOT, Vectors
-from emu.hccl.collective import Collectives
+from emu.hccl.collective import Collectives, Recipe, check_both
 from emu.hccl.rules import NO_OP, check_types
 from emu.hccl.transfers import Item, Transfers
 from emu.job.place import Handle
@@ -20,18 +20,23 @@ from emu.job.roster import ident_of
 from emu.memory.buffer import Buffer, overlap
 from emu.stream.stream import Stream
 
+_RECIPES_KEPT = 256
+
 
 class Operations(Handle):
     def __init__(self, group: Group) -> None:
         self._rank, self._size, self._name = group.index, group.size, group.name
         collectives = Collectives(group)
         self._parts: tuple[Group, Collectives, Transfers] | None = (group, collectives, Transfers(group))
+        self._member = group.member
+        self._recipes: dict[tuple[object, ...], Recipe] = {}
         group.explain_mismatch = collectives.explain_mismatch
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str = "sum", *, stream: Stream | None = None) -> None:
         """Every rank gets the reduction of all ranks' ``send``."""
-        send, recv = arguments.pair("all_reduce", send, recv, (1, 1))
-        self._collective("all_reduce", stream, send, recv, send._array.size, str(op))
+        if not self._repeat("all_reduce", stream, send, recv, op):
+            send, recv = arguments.pair("all_reduce", send, recv, (1, 1))
+            self._collective("all_reduce", stream, send, recv, send._array.size, str(op))
 
     def reduce(
         self, send: Buffer, recv: Buffer | None, op: str = "sum", root: int = 0, *, stream: Stream | None = None
@@ -50,11 +55,14 @@ class Operations(Handle):
 
     def all_gather(self, send: Buffer, recv: Buffer, *, stream: Stream | None = None) -> None:
         """``recv`` gets every rank's ``send``, in rank order."""
-        send, recv = arguments.pair("all_gather", send, recv, (1, self._size))
-        self._collective("all_gather", stream, send, recv, send.size, in_place_at=self._rank * send.nbytes)
+        if not self._repeat("all_gather", stream, send, recv, None):
+            send, recv = arguments.pair("all_gather", send, recv, (1, self._size))
+            self._collective("all_gather", stream, send, recv, send.size, in_place_at=self._rank * send.nbytes)
 
     def reduce_scatter(self, send: Buffer, recv: Buffer, op: str = "sum", *, stream: Stream | None = None) -> None:
         """Rank i gets the reduction of every rank's block i."""
+        if self._repeat("reduce_scatter", stream, send, recv, op):
+            return
         send, recv = arguments.pair("reduce_scatter", send, recv, (self._size, 1))
         self._collective(
             "reduce_scatter", stream, send, recv, recv.size, str(op), in_place_at=-self._rank * recv.nbytes
@@ -69,6 +77,8 @@ class Operations(Handle):
 
     def all_to_all(self, send: Buffer, recv: Buffer, *, stream: Stream | None = None) -> None:
         """Block j of rank i's ``send`` becomes block i of rank j's ``recv``."""
+        if self._repeat("all_to_all", stream, send, recv, None):
+            return
         send, recv = arguments.pair("all_to_all", send, recv, (1, 1))
         if send.size % self._size:
             raise bad(f"all_to_all: {send.size} elements do not divide among {self._size} ranks")
@@ -201,6 +211,7 @@ class Operations(Handle):
     ) -> None:  # fmt: skip
         """``in_place_at`` is how far into ``recv`` an overlapping ``send`` should start; None forbids overlap."""
         group, collectives, _ = self._use()
+        given, is_own = stream, True
         stream, site = self._enter(stream)
         if not (count or vectors):
             return
@@ -211,9 +222,26 @@ class Operations(Handle):
             if in_place_at is None:
                 raise bad(f"{operation} cannot work in place, but send and recv overlap")
             if send._offset - recv._offset != in_place_at:  # results would land on input that is still needed
-                original, send = send, group.device.empty(send.size, send.dtype)
+                original, send, is_own = send, group.device.empty(send.size, send.dtype), False
                 stream.copy(send, original)
-        collectives.enqueue(stream._engine, site, operation, types, count, send, recv, root, vectors)
+        recipe = collectives.enqueue(stream._engine, site, operation, types, count, send, recv, root, vectors)
+        if recipe and is_own and send is not None and recv is not None and root == NO_ROOT and not vectors:
+            if len(self._recipes) == _RECIPES_KEPT:
+                self._recipes.clear()
+            self._recipes[operation, given, send._number(), recv._number(), op, site] = recipe
+
+    def _repeat(self, operation: str, stream: Stream | None, send: Buffer, recv: Buffer, op: str | None) -> bool:
+        """Enqueue a call that this line has made before, with the same arguments, without checking them all again."""
+        member = self._member
+        try:
+            recipe = self._recipes[operation, stream, send._serial, recv._serial, op, member.texts.caller()]
+        except (KeyError, AttributeError, TypeError):
+            return False
+        if self._parts is None or member.thread.device != recipe.engine.place.device:
+            return False
+        check_both(send, recv)
+        self._parts[1].repeat(recipe, send, recv)
+        return True
 
     def _enter(self, stream: Stream | None) -> tuple[Stream, int]:
         stream = self._use()[0].stream(stream)

@@ -13,25 +13,25 @@ from emu.stream.tasks import Task
 
 class Order:
     def __init__(self) -> None:
-        self._engine: Engine | None = None
+        self.engine: Engine | None = None
         self._count = 0
 
     def follow(self, engine: Engine, site: int) -> None:
         """Before a call: have ``engine`` wait for the previous one, if another stream has that."""
-        previous = self._engine
+        previous = self.engine
         if previous is not engine and previous is not None and (engine.member.journal or not previous.is_drained):
             engine.push(_After(Progress(previous, WaitKind.ORDER, self._count, site, math.inf)), site)
 
     def mark(self, engine: Engine) -> None:
         """After a call's last task."""
-        self._engine, self._count = engine, engine.counts[ENQUEUED]
+        self.engine, self._count = engine, engine.counts[ENQUEUED]
 
     def finish(self, site: int) -> None:
         """Block until the last call is done."""
-        if self._engine and not self._engine.is_drained:
-            self._engine.member.block(Progress(self._engine, WaitKind.STREAM, self._count, site, math.inf))
-        if self._engine:
-            self._engine.note_done()
+        if self.engine and not self.engine.is_drained:
+            self.engine.member.block(Progress(self.engine, WaitKind.STREAM, self._count, site, math.inf))
+        if self.engine:
+            self.engine.note_done()
 
 
 class _After(Task):

@@ -2,20 +2,20 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from emu.comm.group import Group, HasGroup, group_of
-from emu.comm.offers import Offer, confirm
+from emu.comm.offers import Offer
 from emu.errors import EmuError, HcclCode
 from emu.hcomm import host, memory
 from emu.hcomm.constants import MAX_NOTIFIES, CommEngine, CommProtocol, below, member_of
 from emu.job.journal import MADE
 from emu.job.place import Handle
 from emu.job.tasklog import TaskType
-from emu.memory.buffer import Buffer, check_pair
+from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.host import Pinned
 from emu.memory.reduce import combiner
-from emu.notify.notify import Notify, NotifyRecord, NotifyWait
+from emu.notify.notify import Notify, NotifyRecord, NotifyWait, open_notify
 from emu.notify.pool import HOST, Recorder
 from emu.stream import tasks
 from emu.stream.engine import Engine
@@ -83,6 +83,11 @@ class Channel(Handle):
         """Block until a notify of this end is set, and clear it."""
         limits = host.wait_limit(self._group, timeout, on_host=True)
         self._block(NotifyWait(self._ours(index), self._group.member.texts.caller(), *limits))
+
+    def _open(self, buffer: str, shown: dict[str, str], notifies: list[str]) -> None:
+        group = self._group
+        self.peer_buffer, self.peer_memory = group.open(buffer), {tag: group.open(key) for tag, key in shown.items()}
+        self._peer_notifies = [open_notify(group.place, key) for key in notifies]
 
     def _block(self, wait: NotifyRecord | NotifyWait) -> None:
         member, wait.code = self._group.member, HcclCode.TIMEOUT
@@ -171,7 +176,7 @@ def channels(
 ) -> list[Channel]:
     """A channel to each peer, who must ask for it too. ``memory`` is shown to them, by tag, in ``peer_memory``."""
     kinds = member_of(CommEngine, engine), member_of(CommProtocol, protocol)
-    return acquire(group_of(comm), [Request(peer, *kinds, notifies, memory or {}) for peer in peers])
+    return acquire(group_of(comm), [Request(peer, *kinds, notifies, dict(memory or {})) for peer in peers])
 
 
 def _made(group: Group) -> dict[tuple[int, CommEngine, CommProtocol], Channel]:
@@ -190,19 +195,19 @@ def acquire(group: Group, requests: Sequence[Request]) -> list[Channel]:
     for key, end in ends.items():
         own = group.part(memory.own_buffer).export()
         offers.setdefault(end.peer, {})[_kind(key)] = [own, keys[key], [each.export() for each in end._notifies]]
-    answers = Offer(group, "acquire a channel", offers).answers()
-    for key, end in ends.items():
-        if (theirs := answers[end.peer]).keys() != offers[end.peer].keys():
+
+    def take(peer: int, theirs: dict[str, Any]) -> None:
+        if theirs.keys() != offers[peer].keys():
             raise EmuError(
-                f"rank {group.job_rank(group.index)} asked for {' and '.join(offers[end.peer])}, but "
-                f"rank {group.job_rank(end.peer)} for {' and '.join(theirs)} (EI0005)",
+                f"rank {group.job_rank(group.index)} asked for {' and '.join(offers[peer])}, but "
+                f"rank {group.job_rank(peer)} for {' and '.join(theirs)} (EI0005)",
                 HcclCode.PARA,
             )
-        buffer, shown, notifies = theirs[_kind(key)]
-        end.peer_buffer, end.peer_memory = group.open(buffer), {tag: group.open(each) for tag, each in shown.items()}
-        with group.place.selected():
-            end._peer_notifies = [group.device.open_notify(each) for each in notifies]
-    confirm(group, "acquire a channel", offers)
+        for key, end in ends.items():
+            if end.peer == peer:
+                end._open(*theirs[_kind(key)])
+
+    Offer(group, "acquire a channel", offers).settle(take)
     made.update(ends)
     return [made[request[:3]] for request in requests]
 
@@ -215,12 +220,17 @@ def _check(group: Group, request: Request, earlier: Channel | None) -> None:
     if below(group.size, request.peer, "the peer") == group.index:
         raise EmuError("a rank cannot have a channel to itself", HcclCode.PARA)
     below(MAX_NOTIFIES + 1, request.notifies, "the number of notifies")
-    for tag in request.memory:
+    for tag, shown in request.memory.items():
         check_tag(tag)
+        check_buffer("memory=", shown)
     if earlier and (
-        request.notifies > len(earlier._notifies) or request.memory.keys() - earlier._request.memory.keys()
+        request.notifies > len(earlier._notifies) or not _ranges(request.memory) <= _ranges(earlier._request.memory)
     ):
         raise EmuError(f"{earlier!r} is reused, and was made with fewer notifies or other memory", HcclCode.PARA)
+
+
+def _ranges(shown: Mapping[str, Buffer]) -> set[object]:
+    return {(tag, each._region, each._offset, each.nbytes, each.dtype) for tag, each in shown.items()}
 
 
 def check_tag(tag: str) -> None:

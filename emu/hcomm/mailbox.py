@@ -8,10 +8,13 @@ import numpy as np
 from emu.comm.config import Config
 from emu.errors import EmuError, HcclCode
 from emu.hcomm.channel import check_tag
+from emu.hcomm.constants import below
 from emu.job.board import Limit
+from emu.job.conditions import Until
 from emu.job.place import Handle
+from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, check_buffer
-from emu.memory.flag import Flag, FlagWait, Until
+from emu.memory.flag import Flag, FlagWait
 
 _HEAD = struct.Struct("<256sII")  # after the flag: tag, message id and timeout
 _SIZE = struct.Struct("<Q")
@@ -34,6 +37,7 @@ class Mailbox(Handle):
     def send_request(self, tag: str, data: bytes) -> int:
         """Returns the message's id."""
         check_tag(tag)
+        data = _bytes(data)
         ident = next(_ids) & 0xFFFFFFFF
         self._send(_HEAD.pack(tag.encode()[:255], ident, 0) + _SIZE.pack(len(data)) + data)
         return ident
@@ -47,11 +51,11 @@ class Mailbox(Handle):
         return tag.partition(b"\0")[0].decode(errors="replace"), data, ident
 
     def send_response(self, ident: int, data: bytes) -> None:
-        self._send(_HEAD.pack(b"", ident, 0) + data)
+        self._send(_HEAD.pack(b"", ident, 0) + _bytes(data))
 
     def wait_response(self, size: int, timeout: float | None = None) -> tuple[bytes, int]:
         """``size`` bytes of it, and its id, for the caller to compare."""
-        self._room(RESPONSE_AT + size)
+        below(self._memory.size - RESPONSE_AT + 1, size, "for this mailbox, the size")
         self._wait(timeout)
         response = self._read(RESPONSE_AT, size), _HEAD.unpack(self._read(1, _HEAD.size))[1]
         self._set(0)
@@ -71,15 +75,17 @@ class Mailbox(Handle):
         self._set(1)
 
     def _set(self, value: int) -> None:
-        site = self._member.texts.caller()
-        if self._member.journal:
-            self._full.note_write(self._member.journal, site)
-        self._full.update(lambda _: value, site)
+        self._full.update(lambda _: value, self._member.texts.caller())
 
     def _wait(self, timeout: float | None) -> None:
-        seconds = Config.resolve(exec_timeout=timeout).exec_timeout
+        seconds = check_timeout(timeout, Config.resolve().exec_timeout)
         wait = FlagWait(self._full, Until.EQUAL, 1, self._member.texts.caller(), seconds)
         wait.code, wait.limit, wait.backstop = HcclCode.TIMEOUT, Limit.EXEC if timeout is None else Limit.CALLER, _POLL
         self._member.block(wait)
-        if self._member.journal:
-            wait.after(self._member.journal)
+
+
+def _bytes(data: bytes) -> bytes:
+    try:
+        return memoryview(data).tobytes()
+    except TypeError:
+        raise EmuError(f"a message is bytes, not {type(data).__name__}", HcclCode.PARA) from None

@@ -1,7 +1,7 @@
 """Memory that the members of a communicator share: each one's buffer, and symmetric windows."""
 
 from emu.comm.group import Group, HasGroup, group_of
-from emu.comm.offers import Offer, confirm
+from emu.comm.offers import Offer
 from emu.errors import EmuError, HcclCode
 from emu.hcomm.constants import below
 from emu.job.place import Handle
@@ -31,13 +31,15 @@ class Window(Handle):
         group = group_of(comm)
         key, what = export(group, memory, "a window"), "register a symmetric window"
         peers = [peer for peer in range(group.size) if peer != group.index]
-        answers = Offer(group, what, dict.fromkeys(peers, (key, memory.nbytes))).answers()
-        for peer, (_, nbytes) in answers.items():
-            if nbytes != memory.nbytes:
-                message = f"a window has {memory.nbytes} bytes here, but {nbytes} on rank {group.job_rank(peer)}"
+        self._buffers = [memory] * group.size
+
+        def take(peer: int, answer: tuple[str, int]) -> None:
+            if answer[1] != memory.nbytes:
+                message = f"a window has {memory.nbytes} bytes here, but {answer[1]} on rank {group.job_rank(peer)}"
                 raise EmuError(message, HcclCode.PARA)
-        self._buffers = [group.open(answers[peer][0]) if peer in answers else memory for peer in range(group.size)]
-        confirm(group, what, peers)
+            self._buffers[peer] = group.open(answer[0])
+
+        Offer(group, what, dict.fromkeys(peers, (key, memory.nbytes))).settle(take)
 
     def peer(self, rank: int) -> Buffer:
         """That rank's buffer, for any task to use."""

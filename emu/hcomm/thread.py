@@ -136,7 +136,7 @@ class Thread(Handle):
         host.submit(self._engine, work, self._group.member.texts.caller())
 
     def _finish(self) -> None:
-        self._engine.drain(self._group.member.texts.caller())
+        self._engine.drain()
 
     def _destroy(self) -> None:
         for notify in self._notifies:

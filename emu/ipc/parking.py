@@ -48,9 +48,11 @@ class ParkingLot(Mutex):
         count = words[_COUNT]
         if count:
             job, rank, serial = bell.uid
-            for at in range(_FIRST, _FIRST + 2 * count, 2):
-                if words[at + 1] == job << 32 | serial and words[at] & 0xFFFF == rank:
-                    self._remove(at)
+            bells, index = words[_FIRST + 1 : _FIRST + 2 * count : 2].tolist(), -1
+            for _ in range(bells.count(job << 32 | serial)):
+                index = bells.index(job << 32 | serial, index + 1)
+                if words[_FIRST + 2 * index] & 0xFFFF == rank:
+                    self._remove(_FIRST + 2 * index)
                     return
 
     @property

@@ -161,7 +161,12 @@ class Job:
         return _evidence(self.id if job is None else job, what)
 
 
-_parse_topology = functools.lru_cache(maxsize=4)(Topology.loads)  # so that forked ranks share the launcher's
+@functools.lru_cache(maxsize=4)
+def _parse_topology(data: bytes) -> Topology:
+    """Cached, so that forked ranks share the launcher's, with what that has worked out."""
+    topology = Topology.loads(data)
+    assert topology.devices_per_server
+    return topology
 
 
 def _evidence(job: int, what: str) -> str:

@@ -31,13 +31,13 @@ Event = tuple[Any, ...]
     ENDED,  # kind and number
     FREE,  # site, allocation, import or 0
     END,  # the rank has left, and this is its last event
-    OBSERVE,  # allocation and offset of a flag, whose writers it now comes after
-) = range(11)
+    SIGNALLED,  # allocation and offset of a flag that is written, and its old value
+    OBSERVE,  # allocation and offset of a flag; the condition that was found to hold, or None, and its operand
+) = range(12)
 INNER = 16  # added to the kind of an event that happens within a collective's schedule
 
 READ, WRITE, REDUCE, SIGNAL = range(4)  # a signal is a write to a flag
-# A key is acquired once; or soon; or at any time; or, if it was released at all, soon or at any time.
-ONCE, RECENT, KEPT, OPTIONAL, STANDING = range(5)
+ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or soon, if released at all
 
 _ALL_HOSTS = -1
 _CHUNK = struct.Struct("<III")  # rank, whether it has inner events, length

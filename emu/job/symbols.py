@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -42,6 +41,8 @@ def look_up(place: str, others: Iterable[str] = ()) -> Symbol:
 
 def _addr2line(binary: str, offsets: list[str]) -> list[str]:
     """Two lines for each offset: the function, and ``file:line``."""
+    import subprocess  # not in every rank
+
     command = ["addr2line", "--functions", "--demangle", "--exe", binary]
     try:
         done = subprocess.run(command, input="\n".join(offsets).encode(), capture_output=True, timeout=_PATIENCE)

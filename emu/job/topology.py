@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import json
 from collections.abc import Sequence
@@ -58,6 +59,10 @@ class Topology:
             for device in range(count)
         ]
         return cls(soc or DEFAULT_SOC, seats, pods is not None)
+
+    @functools.cached_property
+    def devices_per_server(self) -> int:
+        return 1 + max(seat.device for seat in self.seats)
 
     def dumps(self) -> bytes:
         return json.dumps([self.soc, self.seats, self.has_pods]).encode()

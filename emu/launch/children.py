@@ -10,15 +10,16 @@ import select
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_ulong
-from typing import Any, NoReturn
-
-import psutil
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from emu.errors import EmuError
 from emu.ipc import libc
 from emu.launch.output import STDERR, STDOUT, Output
+
+if TYPE_CHECKING:
+    import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -42,6 +43,7 @@ class Children:
             raise EmuError(f"{size} ranks need about {size + _SPARE_FDS} descriptors; raise ulimit -n")
         self.merges_stderr = 2 * size > room
         self._pipes: dict[int, tuple[int, int]] = {}  # rank and its descriptor, by ours
+        self._own_fds: list[tuple[int, int]] = []
         self._poll = select.poll()
         self._handlers: dict[int, Any] = {}
 
@@ -52,6 +54,7 @@ class Children:
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._limits[1], self._limits[1]))
         self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poll.register(self._wakeup, select.POLLIN)
+        self._own(self._wakeup, self._wakeup_writer)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         for number in (*_STOP_SIGNALS, signal.SIGCHLD, signal.SIGTSTP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -71,6 +74,7 @@ class Children:
         err = out if self.merges_stderr else os.pipe()
         for fd, (reader, _) in {STDERR: err, STDOUT: out}.items():
             self._pipes[reader] = (rank, fd)
+            self._own(reader)
             self._poll.register(reader, select.POLLIN)
             os.set_blocking(reader, False)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
@@ -95,6 +99,13 @@ class Children:
         self.running[pid] = rank
         return pid
 
+    def _own(self, *fds: int) -> None:
+        """Keep our descriptors as ranges, so that each rank can close them all in a few calls."""
+        for fd in fds:
+            touching = [each for each in self._own_fds if each[0] - 1 <= fd <= each[1] + 1]
+            ends = [fd, *(end for each in touching for end in each)]
+            self._own_fds = [*(each for each in self._own_fds if each not in touching), (min(ends), max(ends))]
+
     def _become_rank(self, launcher: int, rank: int, out: int, err: int) -> None:
         libc.quick.prctl(_PR_SET_PDEATHSIG, c_ulong(signal.SIGKILL))
         if os.getppid() != launcher:
@@ -115,8 +126,8 @@ class Children:
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        for fd in (self._wakeup, self._wakeup_writer, *self._pipes):
-            os.close(fd)
+        for first, last in self._own_fds:
+            os.closerange(first, last + 1)
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -153,6 +164,7 @@ class Children:
         if not data:
             self._poll.unregister(fd)
             del self._pipes[fd]
+            self._own_fds = [part for first, last in self._own_fds for part in _without(first, last, fd)]
             os.close(fd)
         return bool(data)
 
@@ -197,11 +209,24 @@ class Children:
         """Whether any process got them."""
         reached = False
         for process in _descendants(self._strangers):
-            with contextlib.suppress(psutil.Error):  # psutil checks that the pid was not reused
-                for number in numbers:
-                    process.send_signal(number)
-                reached = True
+            reached |= _signal(process, numbers)
         return reached
+
+
+def _without(first: int, last: int, fd: int) -> list[tuple[int, int]]:
+    parts = [(first, min(last, fd - 1)), (max(first, fd + 1), last)]
+    return [(start, end) for start, end in parts if start <= end]
+
+
+def _signal(process: psutil.Process, numbers: Sequence[int]) -> bool:
+    import psutil
+
+    try:
+        for number in numbers:
+            process.send_signal(number)  # it checks that the pid was not reused
+    except psutil.Error:
+        return False
+    return True
 
 
 def _descendants(strangers: set[psutil.Process]) -> list[psutil.Process]:
@@ -209,6 +234,8 @@ def _descendants(strangers: set[psutil.Process]) -> list[psutil.Process]:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return []
+    import psutil  # a job that ends well has no use for it
+
     spared = set(strangers)
     for stranger in strangers:
         with contextlib.suppress(psutil.Error):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import contextlib
 import ctypes
 import gc
 import importlib.machinery
 import io
+import itertools
 import os
 import runpy
 import sys
@@ -17,11 +19,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+import numpy as np
+
 from emu.errors import EmuError
 from emu.hccl import communicator  # noqa: F401 (loaded once here, instead of in every rank)
+from emu.ipc import libc
 from emu.job.texts import PACKAGE_DIR
 from emu.memory.region import Allocation
 from emu.runtime import api
+from emu.stream.worker import EmulatorThread
+
+_NUMPY = os.path.dirname(np.__file__) + os.sep
 
 
 @dataclass(frozen=True)
@@ -84,18 +92,32 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     """Call ``body``, then end the process as the interpreter would: threads, atexit, flushing and all."""
     refresh_after_fork()
     gc.freeze()
-    preloaded = {name: module for name, module in sys.modules.items() if name not in ("__main__", "builtins", "sys")}
+    last_preloaded = next(reversed(sys.modules))
     status = _status_of(body)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    # Tearing down the launcher's modules would copy every page that we share with it, which takes longer than
-    # the rest of a short rank's life. Python skips the modules that it cannot find. But those may refer to the
-    # program's objects, so this is done only if none of them has anything to do at its end, as an open file has.
-    if not any(hasattr(kind, "__del__") and kind is not Allocation for kind in set(map(type, gc.get_objects()))):
-        for name in preloaded:
-            sys.modules.pop(name, None)
+    # Tearing Python down would copy every page that we share with the launcher, which takes as long as the rest of a
+    # short rank's life. So that is left out, unless something could tell.
+    loaded = itertools.takewhile(lambda item: item[0] != last_preloaded, reversed(sys.modules.items()))
+    with contextlib.suppress(Exception):  # such as a failed flush, which the interpreter knows how to report
+        if not _needs_teardown([module for _, module in loaded]):
+            vars(sys.modules["__main__"]).clear()
+            gc.collect()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            libc.quick.exit(status)
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError("Py_Exit returned")
+
+
+def _needs_teardown(modules: Sequence[object]) -> bool:
+    """Whether the program has a thread left, another package's compiled code, or an object with work at its end."""
+    files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
+    return (
+        any(not isinstance(thread, EmulatorThread) for thread in threading.enumerate()[1:])
+        or any(file.endswith(".so") and "/lib-dynload/" not in file and not file.startswith(_NUMPY) for file in files)
+        or any(hasattr(kind, "__del__") and kind is not Allocation for kind in set(map(type, gc.get_objects())))
+    )
 
 
 def _status_of(body: Callable[[], object]) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import IO, TextIO
 
 from emu.diagnose.findings import Finding, report_json
-from emu.diagnose.html import render_html
 from emu.diagnose.snapshot import Snapshot
 from emu.diagnose.trace import Track, trace_events
 from emu.errors import EmuError
@@ -40,6 +39,8 @@ def _create(path: str) -> TextIO:
 def write_report(path: str, findings: Sequence[Finding], snapshot: Snapshot, command: str) -> None:
     with _create(path) as file:
         if path.lower().endswith((".html", ".htm")):
+            from emu.diagnose.html import render_html
+
             file.write(render_html(findings, snapshot, command))
         else:
             file.write(json.dumps(report_json(findings), indent=1) + "\n")

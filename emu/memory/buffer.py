@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,13 +18,14 @@ from emu.memory.heap import Heap
 from emu.memory.reduce import Array, Combine
 from emu.memory.region import Allocation, Imported, Region
 
+_serials = itertools.count()
 _REDUCE_BLOCK = 1 << 20  # bytes reduced per turn at the arena's mutex
 
 
 class Buffer(Handle):
     """A 1-D array in device memory. Slices are views."""
 
-    __slots__ = ("__weakref__", "_array", "_offset", "_region")
+    __slots__ = ("__weakref__", "_array", "_offset", "_region", "_serial")
 
     def __init__(self, region: Region, offset: int, nbytes: int, dtype: np.dtype[Any]) -> None:
         self._region = region
@@ -95,6 +97,12 @@ class Buffer(Handle):
         if (self._offset, self.nbytes) != (self._region.offset, self._region.nbytes):
             raise EmuError("this is a view of part of a buffer; call free() on the whole one")
         self._region.free()
+
+    def _number(self) -> int:
+        """Its ``_serial``, which no other buffer has had. It gets one when first asked."""
+        if not hasattr(self, "_serial"):
+            self._serial = next(_serials)
+        return self._serial
 
     def _use(self) -> Array:
         region = self._region

@@ -4,52 +4,32 @@ Waiters sleep in the arena's parking lot. A write wakes those of the words that 
 they look again every two seconds. The arena also keeps who last wrote each flag, for reports.
 """
 
-import operator
 import struct
 from collections.abc import Callable
-from enum import IntEnum
 from typing import NamedTuple
 
 from emu.ipc import files
 from emu.ipc.names import DEVICE_MEMORY, Uid
 from emu.ipc.parking import ParkingLot, Sleeper, is_parked, wake
 from emu.job.board import Posted, WaitKind, counter_home
-from emu.job.journal import ACCESS, OBSERVE, RELEASE, SIGNAL, STANDING, Journal
+from emu.job.conditions import TESTS, Until
+from emu.job.journal import ACCESS, OBSERVE, SIGNAL, SIGNALLED, Journal
 from emu.job.waits import ParkedWait
 from emu.memory.arena import WRITERS, WRITERS_AT
 from emu.memory.buffer import Buffer
 
-_WRITER = struct.Struct("<IIHhI")  # a stamp, job, rank + 1, block, site
+_WRITER = struct.Struct("<IIHhI")  # a stamp, job, (rank + 1) << 2 | how, block, site
 NO_BLOCK = -1
+SET, ADDED, TAGGED = range(3)  # how a flag was written; the last is a set, to the tag of the launch
 
 
-class Until(IntEnum):
-    EQUAL = 0
-    AT_LEAST = 1
-    ABOVE = 2
-    BELOW = 3
-    NOT_BEHIND = 4  # at least, for a 64-bit counter that may wrap
-    ANY_BIT = 5
-    ALL_BITS = 6
-    A_CLEAR_BIT = 7  # some bit is clear in both
-
-
-_TESTS: dict[int, tuple[str, Callable[[int, int], object]]] = {
-    Until.EQUAL: ("equal {}", operator.eq),
-    Until.AT_LEAST: ("be at least {}", operator.ge),
-    Until.ABOVE: ("be above {}", operator.gt),
-    Until.BELOW: ("be below {}", operator.lt),
-    Until.NOT_BEHIND: ("be at least {}", lambda seen, wanted: (seen - wanted) % 2**64 < 2**63),
-    Until.ANY_BIT: ("have a bit of {:#x}", operator.and_),
-    Until.ALL_BITS: ("have all bits of {:#x}", lambda seen, wanted: seen & wanted == wanted),
-    Until.A_CLEAR_BIT: ("have a clear bit outside {:#x}", lambda seen, wanted: seen | wanted != 2**64 - 1),
-}
 _FORMATS = "BiIQ"
 
 
 class Writer(NamedTuple):
     job: int
     rank: int
+    how: int
     block: int
     site: int
 
@@ -57,12 +37,13 @@ class Writer(NamedTuple):
 class Flag:
     """One element of an integer buffer. ``label`` is what reports call it."""
 
-    __slots__ = ("arena", "format", "ident", "label", "member", "offset", "region")
+    __slots__ = ("arena", "format", "ident", "journal", "label", "member", "offset", "region")
 
     def __init__(self, buffer: Buffer, label: str = "", *, format: str = "Q") -> None:
         self.region = region = buffer._region
         self.arena, self.member = region.arena, region.place.member
         self.offset, self.format, self.label = buffer._offset, format, label
+        self.journal = self.member.journal
         self.ident = (self.arena.ident + self.offset) & 2**56 - 1
         self.arena.back_header()
         if region.unbacked:
@@ -76,38 +57,39 @@ class Flag:
 
     def peek(self, site: int = 0) -> int:
         with self.member.holding(self.arena.mutex, site):
-            return self.read()
+            value = self.read()
+            self.note_seen(Until.EQUAL, value)
+            return value
 
-    def update(self, change: Callable[[int], int], site: int, block: int = NO_BLOCK) -> None:
+    def update(self, change: Callable[[int], int], site: int, block: int = NO_BLOCK, how: int = SET) -> None:
         """Replace the value, in one step."""
-        lot = self.arena.mutex
+        lot, journal = self.arena.mutex, self.journal
         try:
             if not lot.take(0):
                 self.member.lock(lot, site)
-            sleepers = self.store(change(self.read()), site, block)
+            old = self.read()
+            if journal:  # under the lock, so that the journal has the writes and waits of a flag in their true order
+                region, end = self.region, self.offset + struct.calcsize(self.format)
+                journal.add(ACCESS, site, "a flag write", [(region.ident, region.handle, self.offset, end, SIGNAL)])
+                journal.add(SIGNALLED, region.ident, self.offset, old)
+            sleepers = self.store(change(old), site, block, how)
         finally:
             lot.give_if_held()
         wake(sleepers)
 
-    def store(self, value: int, site: int, block: int) -> list[Sleeper]:
+    def store(self, value: int, site: int, block: int, how: int) -> list[Sleeper]:
         """With the lot locked. The value wraps. Returns whom to wake."""
         memory, member, offset = self.arena.segment.bytes, self.member, self.offset
         size = struct.calcsize(self.format)
         memory[offset : offset + size] = (value % 256**size).to_bytes(size, "little")
-        _WRITER.pack_into(
-            memory, _writer_at(offset), _stamp(offset, self.read()), member.job.id, member.rank + 1, block, site
-        )
+        who = (member.rank + 1) << 2 | how
+        _WRITER.pack_into(memory, _writer_at(offset), _stamp(offset, self.read()), member.job.id, who, block, site)
         return self.arena.mutex.unpark(offset)
 
-    def note_write(self, journal: Journal, site: int) -> None:
-        journal.add(ACCESS, site, "a flag write", (self._range(),))
-        journal.add(RELEASE, (self.region.ident, self.offset), STANDING)
-
-    def note_seen(self, journal: Journal) -> None:
-        journal.add(OBSERVE, self.region.ident, self.offset)
-
-    def _range(self) -> tuple[int, int, int, int, int]:
-        return self.region.ident, self.region.handle, self.offset, self.offset + struct.calcsize(self.format), SIGNAL
+    def note_seen(self, until: Until | None = None, wanted: int = 0) -> None:
+        """This thread now comes after the write that made the condition true; without one, after all writes."""
+        if self.journal:
+            self.journal.add(OBSERVE, self.region.ident, self.offset, None if until is None else int(until), wanted)
 
     def __str__(self) -> str:
         return self.label or f"the word at byte {self.offset - self.region.offset} of {self.region}"
@@ -123,7 +105,7 @@ class FlagWait(ParkedWait):
         self, flag: Flag, until: Until, wanted: int, site: int, timeout: float, *, clears: bool = False,
         writer: int | None = None, is_tag: bool = False,
     ) -> None:  # fmt: skip
-        self._flag, self._test, self._wanted, self._clears = flag, _TESTS[until], wanted, clears
+        self._flag, self._test, self._wanted, self._clears = flag, TESTS[until], wanted, clears
         self.lot, self.home, self.ident = flag.arena.mutex, flag.arena.uid, flag.ident
         self.tag = self.offset = flag.offset
         self.value = wanted % 2**64
@@ -133,16 +115,16 @@ class FlagWait(ParkedWait):
     def advance(self) -> list[Sleeper] | None:
         flag = self._flag
         if self._test[1](flag.read(), self._wanted):
-            return flag.store(0, self.site, NO_BLOCK) if self._clears else []
+            flag.note_seen(Until(self.index & 15), self._wanted)
+            return flag.store(0, self.site, NO_BLOCK, SET) if self._clears else []
         if not self.target:
             self.target, self.name = 1, self.name or flag.member.texts.intern(str(flag))
         return None
 
     def before(self, journal: Journal) -> None:
-        """A wait orders nothing until it is over."""
+        """It notes what it has seen as it ends."""
 
-    def after(self, journal: Journal) -> None:
-        self._flag.note_seen(journal)
+    after = before
 
     def describe(self) -> str:
         return f"{self._flag} to {self._test[0].format(self._wanted)}"
@@ -161,7 +143,7 @@ class Seen(NamedTuple):
 
     @property
     def condition(self) -> str:
-        return _TESTS[self.until][0].format(self.wanted)
+        return TESTS[self.until][0].format(self.wanted)
 
 
 def observe(posted: Posted) -> Seen | None:
@@ -179,9 +161,9 @@ def observe(posted: Posted) -> Seen | None:
     bell = Uid(posted.bell_job, posted.bell_rank, posted.bell_serial)
     stamp, job, rank, block, site = _WRITER.unpack(entry)
     return Seen(
-        Until(until), wanted, value, bool(_TESTS[until][1](value, wanted)) or not is_parked(lot, bell),
+        Until(until), wanted, value, bool(TESTS[until][1](value, wanted)) or not is_parked(lot, bell),
         (posted.index_ >> 8) - 1 if posted.index_ >> 8 else None, bool(posted.index_ & 128),
-        Writer(job, rank - 1, block, site) if rank and stamp == _stamp(posted.offset, value) else None,
+        Writer(job, (rank >> 2) - 1, rank & 3, block, site) if rank and stamp == _stamp(posted.offset, value) else None,
     )  # fmt: skip
 
 

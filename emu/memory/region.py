@@ -58,10 +58,10 @@ class Region:
     def check(self) -> None:
         """Refuse memory that is no longer ours to touch."""
         member = self.place.member
-        member.check()
-        if self.freed_at is not None:
+        if member.refusal or self.freed_at is not None:
+            member.check()
             self._note_stale_use()
-            line = member.texts.line(self.freed_at)
+            line = member.texts.line(self.freed_at or 0)
             raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", Code.INVALID_HANDLE)
 
     def free(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable
 
@@ -67,22 +68,28 @@ class _Seen:
         return [f"it was destroyed on {self._names(gone)}"] if gone else []
 
     def connect(self, wait: Wait, code: str) -> None:
+        wait.what, wait.lacks, wait.code = f"waits for the other members of {self._label}", "join it", code
+        known = self._connecting
+        wait.signalled, wait.facts, wait.outsiders = known.signalled, known.facts, known.outsiders
+        wait.all_of, wait.any_of, wait.expected = known.all_of, known.any_of, known.expected
+
+    @functools.cached_property
+    def _connecting(self) -> Wait:
         rows, everyone = self.image.rows, self._job.everyone
         absent = [member for member, row in enumerate(rows) if row[roster.STATE] == roster.ABSENT]
         arrived = sorted(set(range(len(rows))) - set(absent))
-        wait.what, wait.lacks, wait.code = f"waits for the other members of {self._label}", "join it", code
-        wait.signalled = not absent
-        wait.facts = [f"arrived: {self._names(arrived)}"]
+        wait = Wait("", signalled=not absent, facts=[f"arrived: {self._names(arrived)}"])
         if all(rows[member][roster.WHO] for member in absent):
             wait.all_of = wait.expected = self._in_job(absent)
             wait.outsiders = not wait.all_of
             wait.facts[0] += f"; not arrived: {self._names(absent)}" if absent else ""
-            return
+            return wait
         # Any process that has the root info may yet join. It is taken to be for this job only if that fits exactly.
         fits = len(rows) == self._job.size and len(self._in_job(arrived)) == len(arrived)
         wait.any_of, wait.outsiders = everyone, not fits or len(arrived) < 2
         wait.expected = everyone - self._in_job(arrived)
         wait.facts[0] += f"; not arrived: the communicator's {name_ranks(absent)}"
+        return wait
 
     def collective(self, wait: Wait, posted: Posted, name: str) -> None:
         number, header = (posted.target + 1) // 2, self.image.header

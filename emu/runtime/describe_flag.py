@@ -10,6 +10,7 @@ from emu.ipc import files
 from emu.ipc.names import DEVICE_MEMORY, SHM_DIR, Uid
 from emu.job import keys
 from emu.job.board import Posted, counter_home
+from emu.job.conditions import Until
 from emu.job.job import Job
 from emu.job.texts import TextReader
 from emu.memory import flag
@@ -48,8 +49,8 @@ class FlagDescriber:
             wait.last_act = (writer.rank, line)
         if seen.meant is not None:
             wait.expected = frozenset({seen.meant})
-        elif wait.last_act and (wait.last_act[0] != rank or (writer and writer.block != flag.NO_BLOCK)):
-            wait.expected = frozenset({wait.last_act[0]})
+        elif wait.last_act and writer and writer.how != flag.ADDED and seen.value:  # not a counter, nor a reset
+            wait.expected = frozenset({writer.rank})
         elif home.rank != rank:
             wait.expected = frozenset({home.rank})
         else:
@@ -57,6 +58,8 @@ class FlagDescriber:
             if len(wait.expected) > 1:
                 wait.facts.append(f"any of {name_ranks(wait.expected)} may be meant to write it")
         _explain_value(wait, seen)
+        if len(wait.expected) > 1:
+            wait.last_act = None  # or those that have exited would be taken to have done their part
 
     @functools.cached_property
     def _key_names(self) -> dict[int, list[str]]:
@@ -73,7 +76,7 @@ class FlagDescriber:
 
 def _explain_value(wait: Wait, seen: flag.Seen) -> None:
     is_ahead = seen.value > seen.wanted
-    if seen.is_tag and seen.value > 0:
+    if seen.is_tag and seen.writer and seen.writer.how == flag.TAGGED:
         wanted, held = (value >> _ROUND_BITS if value > _TAGS else value for value in (seen.wanted, seen.value))
         if 0 < held <= _TAGS and held != wanted:
             is_ahead = (held - wanted) % _TAGS < _TAGS // 2
@@ -82,10 +85,10 @@ def _explain_value(wait: Wait, seen: flag.Seen) -> None:
                 wait.value_advice = (
                     "Every rank must make the same launches, and set each flag in each launch that waits on it."
                 )
-    if is_ahead and seen.until == flag.Until.EQUAL:
+    if is_ahead and seen.until == Until.EQUAL:
         wait.facts.append(f"that is an overshoot: it has gone past {seen.wanted}, and the wait is for equality")
         wait.value_advice = (
             "Wait for at least the value, or have the writer wait for an acknowledgement before it goes on."
         )
-        if wait.last_act:
+        if wait.last_act and seen.writer and seen.writer.how != flag.ADDED:
             wait.expected = frozenset({wait.last_act[0]})

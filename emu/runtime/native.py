@@ -2,15 +2,14 @@
 
 import bisect
 import os
-import platform
 import re
 import threading
 from collections.abc import Collection
 from typing import NamedTuple
 
+from emu.ipc import futex
 from emu.memory import host
 
-_FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 _SHARED_FUTEX_WAITS = (0, 9, 9 | 256)  # FUTEX_WAIT; FUTEX_WAIT_BITSET, on either clock
 _HELPERS = re.compile(r"/lib(pmix|open-pal|open-rte|(scipy_)?openblas(64_|p)?)[-.][^/]*$")
 _SYSTEM = re.compile(r"/(libc|libpthread|ld|libevent(_core|_pthreads)?)[-.][^/]*$")
@@ -58,7 +57,9 @@ def _is_passive(tid: int, tids: set[int]) -> bool:
         if len(words) < 8:  # running
             return False
         _, operation, value, timeout, _, _, stack, _ = (int(word, 16) for word in words)
-        if number == _FUTEX and operation in _SHARED_FUTEX_WAITS:  # a join waits while a word holds the other's id
+        if (
+            number == str(futex.SYSCALL) and operation in _SHARED_FUTEX_WAITS
+        ):  # a join waits while a word holds the other's id
             return value in tids and not timeout
         return _is_helper(stack)
     except (OSError, ValueError, host.BadAddress):

@@ -36,7 +36,7 @@ class Rank:
     def __init__(self, job: Job, rank: int, bystanders: Collection[int] = ()) -> None:
         self.member = Member(job, rank)
         self.exchange = Exchange(self.member)
-        self.device_count = max(MIN_VISIBLE_DEVICES, 1 + max(seat.device for seat in job.topology.seats))
+        self.device_count = max(MIN_VISIBLE_DEVICES, job.topology.devices_per_server)
         self._held: list[Namespace] = []
         self._devices: dict[int, Device] = {}
         self._parts: dict[object, Any] = {}

@@ -134,8 +134,8 @@ class Engine(Worker):
     def is_drained(self) -> bool:
         return self.closed or self.counts[DONE] == self.counts[ENQUEUED]
 
-    def drain(self, site: int, timeout: float = math.inf) -> None:
-        """Wait for the tasks enqueued so far."""
+    def drain(self, site: int | None = None, timeout: float = math.inf) -> None:
+        """Wait for the tasks enqueued so far. The site is by default the caller's."""
         if self.member.thread.actor is self.actor and not self.closed:
             raise EmuError(f"a task of {self} cannot wait for its own stream")
         count = self.counts[ENQUEUED]
@@ -145,8 +145,10 @@ class Engine(Worker):
         if not self.closed and self.counts[DONE] < count:
             if self._dozing:
                 self.actor.bell.give()
+            site = self.member.texts.caller() if site is None else site
             self.member.block(Progress(self, WaitKind.STREAM, count, site, timeout))
-        self.note_done()
+        if self.member.journal:
+            self.note_done()
 
     def describe_unfinished(self) -> str:
         tasks = [] if self.closed else list(self._tasks)
@@ -162,7 +164,7 @@ class Engine(Worker):
 
     def _hurry(self, count: int) -> None:
         """Run the next tasks on this thread, which would only sleep, if the worker has not begun."""
-        if not self._running.acquire(blocking=False):
+        if not self._running.acquire(False):
             return
         try:
             tasks, log = self._tasks, self._log

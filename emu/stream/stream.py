@@ -10,11 +10,12 @@ from numbers import Real
 
 from emu.errors import Code, EmuError
 from emu.job.board import Limit
+from emu.job.conditions import Until
 from emu.job.place import Handle, Place
 from emu.job.settings import check_timeout
 from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
-from emu.memory.flag import Flag, FlagWait, Until
+from emu.memory.flag import Flag, FlagWait
 from emu.memory.reduce import combiner
 from emu.notify.event import Event, EventWait
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait
@@ -159,9 +160,12 @@ class Stream(Handle):
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the tasks enqueued so far have finished, and raise the first error among them."""
-        self._check()
-        self._engine.drain(self._member.texts.caller(), check_timeout(timeout, math.inf))
-        raise_first(self._engines())
+        engine = self._engine
+        if engine.closed or self._member.refusal:
+            self._check()
+        engine.drain(None, math.inf if timeout is None else check_timeout(timeout, math.inf))
+        if engine.error or self._callbacks:
+            raise_first(self._engines())
 
     def destroy(self, force: bool = False) -> None:
         """Finish the queued tasks, or with ``force`` drop them, and end the stream's thread."""

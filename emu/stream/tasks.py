@@ -124,9 +124,6 @@ class FlagWrite(Task):
     def run(self, engine: Engine) -> None:
         self._flag.update(self._change, self.site)
 
-    def before(self, journal: Journal) -> None:
-        self._flag.note_write(journal, self.site)
-
 
 class Blocking(Task):
     """A notify record, or a wait on a notify, an event or a flag."""

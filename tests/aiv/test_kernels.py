@@ -162,3 +162,48 @@ def test_qos_attributes_and_the_choice_of_aiv_show_in_a_trace(program, tmp_path)
 def test_qos_ranges(field):
     with refused(3, f"{min(field)} must be"):
         emu.QosConfig(**field)
+
+
+def _early_writer(wanted):
+    """The writer is done before the reader looks, so the numbers are right either way."""
+    done = threading.Event()
+
+    def kernel(core):
+        local, data, flag = core.local(8, "i4"), core.data(0, "i4"), core.flag(0, 0)
+        if core.block:
+            done.wait(60)
+            core.wait_signal_ge(flag, wanted)
+            core.copy(local, data[8:16])
+            return
+        for chunk in range(2):
+            core.compute(lambda words, chunk=chunk: words.fill(chunk + 1), writes=[local])
+            core.sync("V_MTE3")
+            core.copy(data[8 * chunk : 8 * chunk + 8], local)
+            core.barrier("MTE3")
+            core.set_signal(flag, None, local)
+            core.sync("MTE3_V")
+        done.set()
+
+    aiv.Workspace(emu.world()).launch(kernel, 2)
+
+
+def test_a_wait_is_ordered_only_after_the_write_that_satisfies_it():
+    assert emu.run(_early_writer, args=[2], check=True) == [None]
+    with pytest.raises(emu.EmuError, match=r"race: rank 0's block 0 \(MTE3\) writes bytes \[32, 64\)"):
+        emu.run(_early_writer, args=[1], check=True)
+
+
+def _forgotten_add():
+    def kernel(core):
+        if core.rank != 1:
+            core.add_signal(core.flag(0, 0), 1)
+        if core.rank == 0:
+            core.wait_signal(core.flag(0, 0), 3)
+
+    aiv.Workspace(emu.world()).launch(kernel, 1, tag=3)
+
+
+def test_a_counter_is_no_tag_and_its_last_writer_is_not_the_only_suspect():
+    with pytest.raises(emu.EmuError, match="it holds 2") as caught:
+        emu.run(_forgotten_add, 3)
+    assert caught.value.findings[0]["culprits"] == [1, 2] and "stale" not in str(caught.value)

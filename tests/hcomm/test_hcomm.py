@@ -77,6 +77,7 @@ def test_what_is_refused():
         (lambda: thread.transfer(channel, [hcomm.Transfer(0, peer, own), hcomm.Transfer(9)]), "not a valid"),
         (lambda: hcomm.channels(comm, [comm.rank]), "to itself"),
         (lambda: hcomm.channels(comm, [1 - comm.rank], notifies=2), "is reused"),
+        (lambda: hcomm.channels(comm, [1 - comm.rank], notifies=1, memory={"own": own[1:]}), "other memory"),
         (lambda: hcomm.Thread(comm, notifies=65), "below 65"),
         (lambda: hcomm.set_notify_timeout(math.nan), "from 0"),
         (lambda: hcomm.channels(comm, [1 - comm.rank], protocol=1 + comm.rank), "asked for COMM_PROTOCOL_"),
@@ -149,3 +150,10 @@ def test_a_peer_that_never_acquires_its_end_is_named():
     with pytest.raises(emu.EmuError, match="waits for rank 2 to acquire a channel") as caught:
         emu.run(_only_one_acquires, 3)
     assert 2 in caught.value.findings[0]["culprits"]
+
+
+@pytest.mark.ranks(3)
+def test_channels_can_be_asked_for_in_any_grouping():
+    comm = emu.world()
+    made = [hcomm.channels(comm, peers) for peers in [[[1, 2]], [[0], [2]], [[1], [0]]][comm.rank]]
+    assert {channel.peer for channels in made for channel in channels} == {0, 1, 2} - {comm.rank}

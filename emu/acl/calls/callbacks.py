@@ -10,9 +10,9 @@ from typing import Any
 from emu.acl.declarations import rt
 from emu.acl.state import Runtime, runtime
 from emu.errors import Code, EmuError
-from emu.job.journal import Journal
+from emu.job.conditions import Until
 from emu.job.tasklog import TaskType
-from emu.memory.flag import Flag, FlagWait, Until
+from emu.memory.flag import Flag, FlagWait
 from emu.runtime.device import Device
 from emu.stream.engine import Engine
 from emu.stream.tasks import Task
@@ -42,17 +42,13 @@ class _Report(Task):
         self._subscriber, self.function, self.finished = subscriber, function, finished
 
     def run(self, engine: Engine) -> None:
-        self._subscriber.due.append(self)
-        self._subscriber.posted.update(lambda count: count + 1, self.site)
+        self._subscriber.posted.update(self._post, self.site)
         if self.finished:
             engine.member.block(FlagWait(self.finished, Until.EQUAL, 1, self.site, math.inf))
 
-    def before(self, journal: Journal) -> None:
-        self._subscriber.posted.note_write(journal, self.site)
-
-    def after(self, journal: Journal) -> None:
-        if self.finished:
-            self.finished.note_seen(journal)
+    def _post(self, count: int) -> int:
+        self._subscriber.due.append(self)
+        return count + 1
 
 
 def bound(function: Function, data: Any) -> Callable[[], object]:
@@ -139,12 +135,9 @@ def process_report(milliseconds: int) -> None:
         raise EmuError("no callback is due", Code.REPORT_TIMEOUT)
     for _ in range(len(subscriber.due)):
         report = subscriber.due.popleft()
-        if member.journal:
-            subscriber.posted.note_seen(member.journal)
+        subscriber.posted.note_seen()
         try:
             report.function()
         finally:
             if report.finished:
-                if member.journal:
-                    report.finished.note_write(member.journal, site)
                 report.finished.update(lambda _: 1, site)

@@ -8,7 +8,8 @@ from emu.acl.failures import NotEmulated
 from emu.acl.state import FROM_A2, Context, device_timeout, host_timeout, runtime
 from emu.errors import Code, EmuError
 from emu.job.board import DONE, ENQUEUED
-from emu.memory.flag import Flag, Until
+from emu.job.conditions import Until
+from emu.memory.flag import Flag
 from emu.notify.event import NOT_RECORDED, Event
 from emu.stream.engine import Engine
 from emu.stream.tasks import FlagWrite

@@ -120,7 +120,7 @@ def stream_abort(handle: int) -> None:
     engine = queue.stream._engine
     queue.aborts += 1
     engine.drop_tasks(_aborted(queue))
-    engine.drain(state.member.texts.caller())
+    engine.drain()
     with contextlib.suppress(EmuError):
         engine.raise_error()
 

@@ -1,19 +1,17 @@
-"""A notify round trip between two ranks' streams, beside a bare posix_ipc semaphore round trip.
+"""A rank of ``speed.py``: a notify round trip between two ranks' streams, beside a bare posix_ipc semaphore's.
 
 Both run in the same two processes, in alternating rounds. The tasks are queued ahead, behind a closed gate.
 """
 
-import os
+import json
 import statistics
-import sys
 import time
 
 import posix_ipc
-from common import emurun
 
 import emu
 
-TRIPS, ROUNDS = 1000, 41  # two tasks a trip, within the queue's 2048
+TRIPS, ROUNDS = 1000, 15  # two tasks a trip, within the queue's 2048
 
 
 def measure() -> None:
@@ -24,7 +22,7 @@ def measure() -> None:
     theirs, other = dev.open_notify(key), posix_ipc.Semaphore(name)
     emu.barrier()
     own.unlink()
-    bare, notify, enqueue = [], [], []
+    bare, notify = [], []
     for _ in range(ROUNDS):
         emu.barrier()
         started = time.perf_counter()
@@ -35,7 +33,6 @@ def measure() -> None:
         bare.append((time.perf_counter() - started) / TRIPS)
 
         s.wait(gate)
-        started = time.perf_counter()
         for _ in range(TRIPS):
             if rank == 0:
                 s.record(theirs)
@@ -43,7 +40,6 @@ def measure() -> None:
             else:
                 s.wait(mine)
                 s.record(theirs)
-        enqueue.append((time.perf_counter() - started) / (2 * TRIPS))
         emu.barrier()
         started = time.perf_counter()
         dev.default_stream.record(gate)
@@ -51,19 +47,7 @@ def measure() -> None:
         notify.append((time.perf_counter() - started) / TRIPS)
     emu.barrier()
     if rank == 0:
-        for label, values in (
-            ("semaphore round trip", bare),
-            ("notify round trip", notify),
-            ("enqueue, per task", enqueue),
-        ):
-            low, median, high = (1e6 * value for value in statistics.quantiles(values))
-            print(f"{label:24} {median:6.1f} µs   (quartiles {low:.1f} and {high:.1f})")
-        print(f"ratio of medians         {statistics.median(notify) / statistics.median(bare):6.2f}")
+        print(json.dumps({"emu": statistics.median(notify), "semaphore": statistics.median(bare)}))
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["rank"]:
-        measure()
-    else:
-        argv = [*emurun(2), __file__, "rank"]
-        os.execv(argv[0], argv)
+measure()
