@@ -6,19 +6,22 @@ call is done. If the work is little, the last one does it on the spot.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import os
+from collections.abc import Callable, Iterable
 from time import monotonic_ns
 from typing import Protocol
 
 from emu.comm.group import Group, GroupWait
-from emu.ipc import futex
-from emu.ipc.libc import sched_yield
+from emu.ipc import futex, libc
 from emu.ipc.parking import Sleeper, wake
 from emu.job import roster
 from emu.job.board import WaitKind
 from emu.job.roster import ARRIVALS, ARRIVED, BROKEN_BY, NAPPING, PHASE, WORKED, WORKERS, WORKING
 
-_YIELD_NS, _NAP_NS = 1_000_000, 50_000_000
+_YIELD_NS, _NAP_NS = 1_000_000, 200_000_000
+_YIELDERS_PER_CORE = 8  # with more, a rank is given the core many times before the last has come
+_STORES_ARE_ORDERED = os.uname().machine == "x86_64"  # elsewhere, only taking the lock makes the results visible
 
 
 class Meeting(Protocol):
@@ -45,8 +48,15 @@ class Gate:
         self._phase_at = group.roster.address_of(PHASE)
         self._bit = 1 << min(group.index, 31)
         self._rouses = 0  # the bits of the nappers to wake once the lot is unlocked
+        self._yields_for = _YIELD_NS if group.size <= _YIELDERS_PER_CORE * (os.cpu_count() or 1) else 0
         self.is_worker = False
         self.target = 0  # the phase that it waits for
+
+    @functools.cached_property
+    def _yield(self) -> Callable[[], object]:
+        """Python's own is quicker, but keeps the GIL from members that are threads of this process."""
+        whos = self._group.roster.column(roster.WHO)
+        return os.sched_yield if all(whos) and whos.count(self._row[roster.WHO]) == 1 else libc.sched_yield
 
     def pass_through(self, meeting: Meeting) -> bool:
         wait = _GateWait(self, meeting)
@@ -79,6 +89,8 @@ class Gate:
                 return True
             elif not self._await_phase():
                 return False
+            elif _STORES_ARE_ORDERED and self._header[PHASE] >= 2 * meeting.number:
+                return True
 
     def _await_phase(self) -> bool:
         """While calls are small, peers come sooner than a wake-up. Beside real work, yielding takes half a core."""
@@ -86,8 +98,8 @@ class Gate:
         started = monotonic_ns()
         while (phase := header[PHASE]) < target:
             waited = monotonic_ns() - started
-            if waited < _YIELD_NS and not header[WORKERS]:
-                sched_yield()
+            if waited < self._yields_for and not header[WORKERS]:
+                self._yield()
             elif waited > _NAP_NS or header[BROKEN_BY]:
                 return False
             else:

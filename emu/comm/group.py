@@ -14,7 +14,7 @@ from emu.comm.config import Config
 from emu.diagnose.findings import Finding, Site
 from emu.diagnose.text import render
 from emu.errors import Code, EmuError, HcclCode
-from emu.ipc import namespace
+from emu.ipc import futex, namespace
 from emu.ipc.names import DEVICE_MEMORY, MissingName, Uid
 from emu.ipc.parking import ParkingLot, Sleeper, wake
 from emu.ipc.semaphore import Semaphore
@@ -185,6 +185,7 @@ class Group:
             sleepers = self.lot.unpark_range(0, _CONNECT_TAG)
         finally:
             self.lot.give_if_held()
+        futex.wake(self.roster.address_of(roster.PHASE))
         wake(sleepers)
 
     def abandon(self) -> None:

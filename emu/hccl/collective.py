@@ -55,9 +55,9 @@ class Recipe(NamedTuple):
 
 
 def check_both(send: Buffer | None, recv: Buffer | None) -> None:
-    if send is not None:
+    if send is not None and not send._region.is_ours:
         send._region.check()
-    if recv is not None:
+    if recv is not None and not recv._region.is_ours:
         recv._region.check()
 
 

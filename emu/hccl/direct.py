@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emu.hccl import halves
 from emu.hccl.calls import Call
 from emu.memory.reduce import Array
 
-BLOCK_BYTES = 256 << 10  # a block of the result stays in the cache while every source is added to it
+BLOCK_BYTES = 512 << 10  # a block of the result stays in the cache while every source is added to it
 # Waking a member must cost less than it saves. More members than cores only even out the load, which saves less.
 _BYTES_PER_CORE, _BYTES_PER_WORKER = 1 << 20, 16 << 20
 _CORES = os.cpu_count() or 1  # unlike the affinity, the same in every member
@@ -84,6 +85,7 @@ class Plan:
         self, moves: Iterator[Move], send: Callable[[int], Array], recv: Callable[[int], Array], ufunc: np.ufunc | None
     ) -> None:
         self._ufunc = ufunc
+        self._half_sum: halves.HalfSum | None = None
         self._blocks: list[tuple[Array, list[Array], list[Array]]] = []  # the result, its other sources, its copies
         for move in moves:
             if move.count_ and move.targets:
@@ -93,6 +95,9 @@ class Plan:
     def _add(self, targets: list[Array], sources: list[Array]) -> None:
         size = sources[0].size
         step = size if len(targets) + len(sources) == 2 else BLOCK_BYTES // sources[0].itemsize
+        if self._ufunc is np.add and halves.pays(sources[0].dtype, size, len(sources)):
+            step = halves.BLOCK
+            self._half_sum = self._half_sum or halves.HalfSum(sources[0].dtype)
         # The first target can hold the running result, unless it is in place of a source that is read later.
         clashes = any(np.may_share_memory(targets[0], source) for source in sources[2:])
         scratch = np.empty(min(size, step), sources[0].dtype) if clashes else None
@@ -102,10 +107,10 @@ class Plan:
             self._blocks.append((result, ins, outs))
 
     def run(self) -> None:
-        ufunc = self._ufunc
+        ufunc, half_sum = self._ufunc, self._half_sum
         with np.errstate(all="ignore"):
             for result, sources, copies in self._blocks:
-                if ufunc and sources:
+                if ufunc and sources and not (half_sum and half_sum(sources, result)):
                     ufunc(sources[0], sources[1], out=result)
                     for source in sources[2:]:
                         ufunc(result, source, out=result)

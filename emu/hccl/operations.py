@@ -237,7 +237,7 @@ class Operations(Handle):
             recipe = self._recipes[operation, stream, send._serial, recv._serial, op, member.texts.caller()]
         except (KeyError, AttributeError, TypeError):
             return False
-        if self._parts is None or member.thread.device != recipe.engine.place.device:
+        if self._parts is None or member.refusal or member.thread.device != recipe.engine.place.device:
             return False
         check_both(send, recv)
         self._parts[1].repeat(recipe, send, recv)

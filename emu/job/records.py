@@ -15,10 +15,12 @@ class Sealed:
     def __init__(self, fields: str) -> None:
         self._body = struct.Struct("<" + fields)
         self.size = self._body.size + _CRC.size
+        # The two steps of ``write``, for a hot path to call itself.
+        self.pack, self.store = self._body.pack, struct.Struct(f"<{self._body.size}sI").pack_into
 
     def write(self, memory: memoryview, at: int, *values: Any) -> None:
-        body = self._body.pack(*values)
-        memory[at : at + self.size] = body + _CRC.pack(crc32(body))
+        body = self.pack(*values)
+        self.store(memory, at, body, crc32(body))
 
     def read(self, data: bytes, at: int = 0) -> tuple[Any, ...] | None:
         end = at + self._body.size

@@ -6,7 +6,9 @@ import contextlib
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
+from time import monotonic_ns
 from typing import IO, NamedTuple
+from zlib import crc32
 
 from emu.ipc import files
 from emu.ipc.names import EVIDENCE, Uid
@@ -86,19 +88,21 @@ class TaskLog:
         self._segment = Segment.create(f"{EVIDENCE}{uid}", _RING * _ENTRY, reserve=0, lasting=True)
         self._bytes = self._segment.bytes
 
-    def enqueued(self, position: int, *fields: int) -> None:
-        """``fields`` are those of ``Entry``, from ``enqueued_at`` to ``qos``."""
+    def enqueued(
+        self, position: int, ident: int, nbytes: int, task_id: int, kind: int, site: int, name: int, note: int, qos: int
+    ) -> None:
         at = position % _RING * _ENTRY
         if position % _CHUNK == 0:
             if position < _RING:
                 self._segment.reserve(at, _CHUNK * _ENTRY)
             else:
                 self._spill(at, _CHUNK)
-        _ENQUEUED.write(self._bytes, at, position, *fields)
+        body = _ENQUEUED.pack(position, monotonic_ns(), ident, nbytes, task_id, kind, site, name, note, qos)
+        _ENQUEUED.store(self._bytes, at, body, crc32(body))
 
-    def finished(self, position: int, started_at: int, finished_at: int, ordinal: int, code: int) -> None:
-        at = position % _RING * _ENTRY + _ENQUEUED.size
-        _FINISHED.write(self._bytes, at, position, started_at, finished_at, ordinal, code)
+    def finished(self, position: int, started_at: int, ordinal: int, code: int) -> None:
+        body = _FINISHED.pack(position, started_at, monotonic_ns(), ordinal, code)
+        _FINISHED.store(self._bytes, position % _RING * _ENTRY + _ENQUEUED.size, body, crc32(body))
 
     def remove(self, count: int) -> None:
         """The stream has ended, after ``count`` tasks."""

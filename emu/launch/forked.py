@@ -102,7 +102,6 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     with contextlib.suppress(Exception):  # such as a failed flush, which the interpreter knows how to report
         if not _needs_teardown([module for _, module in loaded]):
             vars(sys.modules["__main__"]).clear()
-            gc.collect()
             sys.stdout.flush()
             sys.stderr.flush()
             libc.quick.exit(status)
@@ -112,7 +111,7 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
 
 def _needs_teardown(modules: Sequence[object]) -> bool:
     """Whether the program has a thread left, another package's compiled code, or an object with work at its end."""
-    files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
+    files = [str(getattr(module, "__dict__", {}).get("__file__")) for module in modules]
     return (
         any(not isinstance(thread, EmulatorThread) for thread in threading.enumerate()[1:])
         or any(file.endswith(".so") and "/lib-dynload/" not in file and not file.startswith(_NUMPY) for file in files)

@@ -28,6 +28,7 @@ _VALID_FLAG_AT = 224
 class Region:
     """The memory behind a buffer and all its views: an allocation, or a range of another process's."""
 
+    is_ours = False  # an allocation that was not freed, which needs no other check while the rank is in its job
     unbacked: frozenset[int] | set[int] = frozenset()  # the chunks that this process has not seen to
 
     def __init__(self, place: Place, arena: Arena, offset: int, nbytes: int, name: str) -> None:
@@ -66,7 +67,7 @@ class Region:
 
     def free(self) -> None:
         Region.check(self)  # an import can be closed even after its exporter has freed it
-        self.freed_at = self.place.member.texts.caller()
+        self.is_ours, self.freed_at = False, self.place.member.texts.caller()
         if journal := self.place.member.journal:
             journal.add(FREE, self.freed_at, self.ident, self.handle)
 
@@ -100,7 +101,7 @@ class Allocation(Region):
         super().__init__(heap.place, self._arena, offset, nbytes, name)
         self._grants: dict[tuple[int, int, str], Grant] = {}
         self._closed: list[Grant] = []  # their importers must still learn of a free
-        self._held = True
+        self._held = self.is_ours = True
         member = heap.place.member
         if member.journal:
             self.ident = member.new_ident()

@@ -30,7 +30,8 @@ from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
 _STALL_NS = 100_000_000
 # Waking the worker, and being woken by it, costs more than a small collective. So while a program synchronizes right
 # after each, the worker is not woken for them. It dozes instead, and picks up within a nap whatever nobody hurried.
-_DOZE_FOR_NS, _NAP = 50_000_000, 0.01
+# A nap lasts for several of those calls, so that waking from it costs little beside them.
+_SHORTEST_NAP, _LONGEST_NAP, _CALLS_PER_NAP, _NAPS_PER_DOZE = 0.01, 0.1, 20, 5
 _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
 
 
@@ -68,7 +69,8 @@ class Engine(Worker):
         self._tasks: collections.deque[Task] = collections.deque()
         self._enqueueing = threading.RLock()
         self._idle = self._dozing = self._last_can_hurry = False
-        self._doze_until = 0
+        self._hurried = 0  # synchronizes that could, since the worker last looked
+        self._nap, self._naps_left = _SHORTEST_NAP, 0
         self._running = threading.RLock()  # the worker's, except while it is idle
         self._sleepers: dict[Semaphore, int] = {}  # who waits for how many tasks to be done
         self.actor = member.board.take()
@@ -95,40 +97,44 @@ class Engine(Worker):
         if self.member.interpose:
             task = self.member.interpose(task, self)
         try:
-            self._append(task, site, timeout)
+            while not self._append(task, site):
+                self._await_room(site, timeout)
         finally:
             self._last_can_hurry = task.can_hurry
             if self._idle and not (self._dozing and task.can_hurry):
                 self._idle = False
                 self.actor.bell.give()
 
-    def _append(self, task: Task, site: int, timeout: float) -> None:
+    def _append(self, task: Task, site: int) -> bool:
         counts = self.counts
-        while True:
-            with self._enqueueing:
-                if self.closed or self._log is None:
-                    raise EmuError(f"{self} was destroyed", Code.INVALID_HANDLE)
-                if self.stop_on_failure and self.error:
-                    self.raise_error()
-                position = counts[ENQUEUED]
-                if position - counts[DONE] < QUEUE_DEPTH:
-                    self._log.enqueued(
-                        position, monotonic_ns(), task.ident, task.nbytes, next(self.member.task_ids) & 0xFFFFFFFF,
-                        task.type, site, task.name, task.note, self.qos,
-                    )  # fmt: skip
-                    task.accept(self)
-                    # No call comes between these two, so no KeyboardInterrupt can either.
-                    counts[ENQUEUED] = position + 1
-                    self._tasks += (task,)
-                    return
-            if self.member.thread.actor is self.actor:
-                raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
-            room = Progress(self, WaitKind.QUEUE, position + 1 - QUEUE_DEPTH, site, timeout)
-            room.limit = Limit.CALLER if timeout == math.inf else Limit.HCOMM
-            dropped = self._drop_until
-            self.member.block(room)
-            if self._drop_until != dropped:
-                raise EmuError(f"{self} dropped its tasks while this call waited for room", Code.STREAM_ABORT)
+        with self._enqueueing:
+            if self.closed or self._log is None:
+                raise EmuError(f"{self} was destroyed", Code.INVALID_HANDLE)
+            if self.stop_on_failure and self.error:
+                self.raise_error()
+            position = counts[ENQUEUED]
+            if position - counts[DONE] >= QUEUE_DEPTH:
+                return False
+            self._log.enqueued(
+                position, task.ident, task.nbytes, next(self.member.task_ids) & 0xFFFFFFFF, task.type, site,
+                task.name, task.note, self.qos,
+            )  # fmt: skip
+            task.accept(self)
+            # No call comes between these two, so no KeyboardInterrupt can either.
+            counts[ENQUEUED] = position + 1
+            self._tasks += (task,)
+            return True
+
+    def _await_room(self, site: int, timeout: float) -> None:
+        if self.member.thread.actor is self.actor:
+            raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
+        if self._dozing:
+            self.actor.bell.give()
+        room = Progress(self, WaitKind.QUEUE, self.counts[ENQUEUED] + 1 - QUEUE_DEPTH, site, timeout)
+        room.limit, dropped = Limit.CALLER if timeout == math.inf else Limit.HCOMM, self._drop_until
+        self.member.block(room)
+        if self._drop_until != dropped:
+            raise EmuError(f"{self} dropped its tasks while this call waited for room", Code.STREAM_ABORT)
 
     @property
     def is_drained(self) -> bool:
@@ -140,7 +146,7 @@ class Engine(Worker):
             raise EmuError(f"a task of {self} cannot wait for its own stream")
         count = self.counts[ENQUEUED]
         if self._last_can_hurry and self._tasks and timeout == math.inf:
-            self._doze_until = monotonic_ns() + _DOZE_FOR_NS
+            self._hurried += 1
             self._hurry(count)
         if not self.closed and self.counts[DONE] < count:
             if self._dozing:
@@ -238,18 +244,28 @@ class Engine(Worker):
                     self._run_head(self._log)
                 self._running.release()
             elif tasks:  # a thread is hurrying them
-                actor.bell.sleep(_NAP)
+                self._plan_nap()
+                actor.bell.sleep(self._nap)
                 continue
-            self._dozing = monotonic_ns() < self._doze_until
+            self._plan_nap()
             self._idle = True
             if not tasks and self.interval:
-                actor.bell.sleep(_NAP if self._dozing else BACKSTOP)
+                actor.bell.sleep(self._nap if self._dozing else BACKSTOP)
             self._idle = False
         thread.actor = None
         for block in self._blocks:
             with contextlib.suppress(EmuError):  # it is in a kernel, and ends when that returns
                 block.close()
         self._release()
+
+    def _plan_nap(self) -> None:
+        hurried, self._hurried = self._hurried, 0
+        if hurried or self._naps_left:
+            self._nap = min(self._nap * 2, _LONGEST_NAP) if 0 < hurried < _CALLS_PER_NAP else self._nap
+            self._naps_left = _NAPS_PER_DOZE if hurried else self._naps_left - 1
+        else:
+            self._nap = _SHORTEST_NAP
+        self._dozing = bool(self._naps_left)
 
     def blocks(self, count: int) -> list[Engine]:
         """The helpers that run this stream's kernels."""
@@ -289,7 +305,7 @@ class Engine(Worker):
     def _finish(self, log: TaskLog, started: int, ordinal: int, code: int) -> None:
         counts = self.counts
         done = counts[DONE]
-        log.finished(done, started, monotonic_ns(), ordinal, code)
+        log.finished(done, started, ordinal, code)
         del self._tasks[0]
         counts[DONE] = done = done + 1
         if self._sleepers and (code or done in self._sleepers.values()):
