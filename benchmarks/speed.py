@@ -54,9 +54,11 @@ def collectives(ranks: int, gloo_python: str | None) -> Iterator[Sample]:
         }
         if gloo_python and ranks <= GLOO_UP_TO:
             settings = ["-x", f"GLOO_STORE=file://{folder}/store", "-x", "GLOO_SOCKET_IFNAME=lo"]
-            launchers["gloo"] = [*emurun(ranks), *settings, gloo_python]
+            launchers["gloo"] = [*emurun(ranks), *settings, gloo_python, "-Wignore::FutureWarning"]
         for who, launcher in launchers.items():
             cases = [case for case in CASES[ranks] if who == "emu" or case[2] == "float32"]
+            if who == "gloo":  # its smallest call takes milliseconds
+                cases = [(*case[:3], min(case[3], 100)) for case in cases]
             times = json.loads(output_of([*launcher, str(HERE / "speed_rank.py"), who, json.dumps(cases)]))
             for case, seconds in zip(cases, times, strict=True):
                 yield name_of(ranks, *case), who, seconds

@@ -137,7 +137,7 @@ def flat(tasks: str, cycles: str) -> None:
     slack = {"KiB resident": 1024, "KiB in /dev/shm": 256, "mappings": 8, "threads": 1, "names": 4}
     for name, cycle in work.items():
         count, figures = int(tasks) // 10 if name == "tasks" else int(cycles), []
-        for repeats in (min(count, 1000), count):  # rings and caches fill in the first
+        for repeats in (min(count, 2500), count):  # rings and caches fill in the first
             for _ in range(repeats):
                 cycle()
             dev.synchronize()

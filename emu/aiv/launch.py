@@ -10,7 +10,8 @@ from emu.aiv.core import Core, Hardware
 from emu.errors import Code, EmuError
 from emu.job.board import ENQUEUED, WaitKind
 from emu.job.tasklog import TaskType
-from emu.stream.engine import Engine, Progress
+from emu.stream.engine import Engine
+from emu.stream.progress import Progress
 from emu.stream.tasks import Task, call_user_code
 
 Kernel = Callable[[Core], object]

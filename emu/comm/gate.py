@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic_ns
 from typing import Protocol
 
-from emu.comm.group import Group, GroupWait
+from emu.comm.group import Group
+from emu.comm.waits import GroupWait
 from emu.ipc import futex, libc
 from emu.ipc.parking import Sleeper, wake
 from emu.job import roster

@@ -6,26 +6,23 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from emu.comm.config import Config
+from emu.comm.waits import CONNECT_TAG, Connect
 from emu.diagnose.findings import Finding, Site
 from emu.diagnose.text import render
 from emu.errors import Code, EmuError, HcclCode
 from emu.ipc import futex, namespace
 from emu.ipc.names import DEVICE_MEMORY, MissingName, Uid
 from emu.ipc.parking import ParkingLot, Sleeper, wake
-from emu.ipc.semaphore import Semaphore
 from emu.job import roster
-from emu.job.board import Limit, WaitKind
 from emu.job.job import seat_of
 from emu.job.journal import ENDED, MADE
 from emu.job.roster import BROKEN_BY, Roster
 from emu.job.texts import TextReader
 from emu.job.topology import Seat, Topology
-from emu.job.waits import ParkedWait
 from emu.memory.arena import Arena
 from emu.memory.buffer import Buffer, allocate, open_memory
 from emu.runtime.device import Device
@@ -33,9 +30,6 @@ from emu.runtime.judge import publish_finding
 from emu.stream.stream import Stream
 
 T = TypeVar("T")
-# A lot's tags: a member's index in a collective; that plus TRANSFER_TAGS in a send or recv; and one for connecting.
-TRANSFER_TAGS, _CONNECT_TAG = 1 << 12, 1 << 13
-_HEARTBEAT_NS = 1_000_000_000
 
 
 class Group:
@@ -106,7 +100,7 @@ class Group:
         """Block until all have joined, and check that they fit together. ``code`` is the vendor's for the timeout."""
         if self._connected:
             return
-        self.member.block(_Connect(self, code, roster.JOINED))
+        self.member.block(Connect(self, code, roster.JOINED))
         places = list(zip(self.roster.column(roster.SERVER), self.roster.column(roster.DEVICE), strict=True))
         if len(set(places)) < self.size:
             raise EmuError(self._clash(places), HcclCode.PARA)
@@ -142,11 +136,11 @@ class Group:
 
     def await_links(self) -> None:
         self.connect("EI0006")
-        self.member.block(_Connect(self, "EI0006", roster.LINKED))
+        self.member.block(Connect(self, "EI0006", roster.LINKED))
 
     def _count_in(self, counter: int) -> list[Sleeper]:
         self.header[counter] += 1
-        return self.lot.unpark(_CONNECT_TAG) if self.header[counter] == self.size else []
+        return self.lot.unpark(CONNECT_TAG) if self.header[counter] == self.size else []
 
     def _clash(self, places: list[tuple[int, int]]) -> str:
         lines = [f"members of communicator {self.name!r} have selected the same device:"]
@@ -182,7 +176,7 @@ class Group:
             header[roster.BROKEN_CODE], header[roster.VERDICT] = cause.code, int(cause._verdict or 0)
             header[roster.IS_MISMATCH] = is_mismatch
             header[BROKEN_BY] = 1 + self.index
-            sleepers = self.lot.unpark_range(0, _CONNECT_TAG)
+            sleepers = self.lot.unpark_range(0, CONNECT_TAG)
         finally:
             self.lot.give_if_held()
         futex.wake(self.roster.address_of(roster.PHASE))
@@ -310,55 +304,3 @@ def _error_of(finding: Finding) -> EmuError:
     error = EmuError(render([finding]), HcclCode.INTERNAL)
     error.findings = [finding.to_json()]
     return error
-
-
-class GroupWait(ParkedWait):
-    """A wait on the communicator's state. It fails if that breaks, or if a peer of another job has gone."""
-
-    limit = Limit.EXEC
-    _since = 0
-
-    def __init__(self, group: Group, site: int) -> None:
-        self.group = group
-        self.lot, self.home, self.index, self.timeout, self.site = (
-            group.lot,
-            group.roster.uid,
-            group.index,
-            group.timeout,
-            site,
-        )
-
-    def awaited(self) -> Iterable[int]:
-        """The members that it waits for."""
-        raise NotImplementedError
-
-    def attempt(self, bell: Semaphore) -> bool:
-        if super().attempt(bell):
-            return True
-        now = time.monotonic_ns()
-        if not self._since:
-            self._since = now
-        elif now - self._since > _HEARTBEAT_NS:
-            self.group.check_heartbeats(self.awaited())
-        return False
-
-
-class _Connect(GroupWait):
-    kind, code, limit, tag = WaitKind.CONNECT, HcclCode.TIMEOUT, Limit.CONNECT, _CONNECT_TAG
-
-    def __init__(self, group: Group, code: str, counter: int) -> None:
-        self._counter = counter
-        texts = group.member.texts
-        super().__init__(group, texts.caller())
-        self.name = texts.intern(code)
-        self.timeout = group.connect_timeout
-
-    def advance(self) -> list[Sleeper] | None:
-        self.target = self.group.size
-        return [] if self.group.header[self._counter] >= self.target else None
-
-    def awaited(self) -> Iterable[int]:
-        return range(self.group.size)
-
-    def describe(self) -> str:
-        return f"the other members of communicator {self.group.name!r}"

@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from emu.comm.group import TRANSFER_TAGS, Group, GroupWait
+from emu.comm.group import Group
+from emu.comm.waits import TRANSFER_TAGS, GroupWait
 from emu.errors import EmuError, HcclCode
 from emu.ipc import files
 from emu.ipc.parking import Sleeper, wake

@@ -7,7 +7,8 @@ import math
 from emu.job.board import ENQUEUED, WaitKind
 from emu.job.journal import Journal
 from emu.job.tasklog import TaskType
-from emu.stream.engine import Engine, Progress
+from emu.stream.engine import Engine
+from emu.stream.progress import Progress
 from emu.stream.tasks import Task
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emu.comm.group import TRANSFER_TAGS, Group, GroupWait
+from emu.comm.group import Group
+from emu.comm.waits import TRANSFER_TAGS, GroupWait
 from emu.diagnose.mismatch import mismatch_finding
 from emu.errors import EmuError
 from emu.hccl.collective import location_of, memory_at

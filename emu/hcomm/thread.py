@@ -16,7 +16,8 @@ from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer
 from emu.notify.notify import Notify, NotifyWait
 from emu.stream import tasks
-from emu.stream.engine import Engine, Progress
+from emu.stream.engine import Engine
+from emu.stream.progress import Progress
 from emu.stream.stream import Stream
 
 

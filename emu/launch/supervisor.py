@@ -30,6 +30,7 @@ from emu.runtime.watch import Verdict, Watcher
 
 FOUND_ERROR, TIMED_OUT = 3, 124
 _ANNOUNCE_AFTER_NS = 1_500_000_000
+_SLOW_TO_END = 100  # ranks
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Outcome:
 def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = lambda _: None) -> Outcome:
     """The calling process must have one thread. It forks the ranks, and adopts their orphans.
 
-    ``announce`` is told of a timeout that the job has survived, since that job may never end.
+    ``announce`` is told of a timeout that the job has survived, since that job may never end, and of a large job's
+    first finding, since its ranks take a while to end.
     """
     namespace.sweep()
     with contextlib.ExitStack() as stack:
@@ -117,6 +119,9 @@ class _Supervisor:
             outcome = self._follow(self._deadline)
             if plan.check and children.running:
                 ask_for_stacks(job, self._nap)  # which has them write their journals out
+            elif len(children.running) > _SLOW_TO_END and outcome.findings:
+                children.pump(0)
+                self._announce(outcome.findings[0])
         if outcome.status == 0 and (error := children.output_error):  # of the last lines, perhaps
             outcome.status, outcome.remark = _output_failure(error)
         return outcome
