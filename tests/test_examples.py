@@ -18,7 +18,7 @@ def test_the_debugging_guide_shows_what_each_hang_example_prints(example):
     faulty, fixed = (run(EMURUN, *command.split(), *fix, cwd=ROOT) for fix in ([], ["--fixed"]))
 
     def steady(text):
-        return re.sub(r"[\d.]+ s ago| \(sleeping\)| \(in a system call\)", "", text)
+        return re.sub(r"[\d.]+ s ago| \((sleeping|in a system call|in the kernel's \w+)\)", "", text)
 
     assert steady(faulty.stderr) == steady(shown)
     assert (fixed.returncode, fixed.stderr) == (0, "")
@@ -35,3 +35,9 @@ def test_data_parallel_training(algorithm):
         env={"HCCL_ALGO": algorithm},
     )
     assert done.stdout.startswith("ok: 8 ranks on 2 servers") and done.stderr == ""
+
+
+def test_a_large_jobs_deadlock_is_reported_once_on_one_screen():
+    done = run("bash", "-c", f"ulimit -n 1024; {EMURUN} -n 112 examples/hangs/wait_first.py", cwd=ROOT)
+    assert done.returncode == 3 and done.stderr.startswith("emurun: deadlock: ranks 0-111 ")
+    assert done.stderr.count("emurun:") == 1 and len(done.stderr.splitlines()) <= 24

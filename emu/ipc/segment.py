@@ -20,6 +20,8 @@ from emu.ipc import files, libc
 from emu.ipc.names import MissingName, explain
 
 PAGE = mmap.PAGESIZE
+HUGE_PAGE = PAGE * (PAGE // 8)  # what one page table maps
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 
 def round_up(size: int, unit: int) -> int:
@@ -35,11 +37,7 @@ class Segment:
     def __init__(self, name: str, fd: int, *, lasting: bool) -> None:
         self.name = name
         self.size = os.fstat(fd).st_size
-        address = libc.blocking.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-        if address == libc.MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, os.strerror(code))
-        self.address: int = address
+        self.address = address = _map(fd, self.size)
         memory = (ctypes.c_char * self.size).from_address(address)
         self._names = [] if lasting else [name]
         weakref.finalize(memory, _release, address, self.size, self._names).atexit = False
@@ -77,16 +75,28 @@ class Segment:
             except OSError as error:
                 raise explain(error, name) from None
 
-    def reserve(self, offset: int, size: int) -> None:
-        """Back a range with memory."""
+    def reserve(self, offset: int, size: int, *, unused: bool = False) -> None:
+        """Back a range with memory; one that is ``unused`` so far, with huge pages where the kernel has some."""
         with files.opened(self.name) as fd:
             try:
                 space = os.fstatvfs(fd)
                 if space.f_blocks and size > space.f_bavail * space.f_frsize + 2 * PAGE:
                     raise OSError(errno.ENOSPC, "")  # at once, and without starving others on the way
+                if unused:
+                    self._try_huge_pages(fd, offset, size)
                 os.posix_fallocate(fd, offset, size)
             except OSError as error:
+                if unused:
+                    self.release(offset, size)
                 raise explain(error, f"{size} bytes of shared memory") from None
+
+    def _try_huge_pages(self, fd: int, offset: int, size: int) -> None:
+        """They are quicker to get, to touch and to stream through. Before Linux 6.1, the request does nothing."""
+        starts = range(round_up(offset, HUGE_PAGE), offset + size - HUGE_PAGE + 1, HUGE_PAGE)
+        for start in starts:
+            os.posix_fallocate(fd, start, PAGE)  # the kernel wants one page to be there
+        if starts:
+            libc.blocking.madvise(self.address + starts[0], len(starts) * HUGE_PAGE, _MADV_COLLAPSE)
 
     def release(self, offset: int, size: int) -> None:
         """Give back the pages that lie wholly inside a range."""
@@ -101,6 +111,27 @@ class Segment:
     def unlink(self) -> None:
         """Remove the name now. Mappings stay valid."""
         files.unlink(self.name)
+
+
+def _map(fd: int, size: int) -> int:
+    """A segment that is large enough for huge pages starts where one can."""
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    if size < 2 * HUGE_PAGE:
+        return _mmap(None, size, protection, mmap.MAP_SHARED, fd)
+    size = round_up(size, PAGE)
+    room = _mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = round_up(room, HUGE_PAGE)
+    libc.blocking.munmap(room, address - room)
+    libc.blocking.munmap(address + size, room + HUGE_PAGE - address)
+    return _mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
+
+
+def _mmap(at: int | None, size: int, protection: int, flags: int, fd: int) -> int:
+    address: int = libc.blocking.mmap(at, size, protection, flags, fd, 0)
+    if address == libc.MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return address
 
 
 def _release(address: int, size: int, names: list[str]) -> None:

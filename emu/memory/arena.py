@@ -73,7 +73,7 @@ class OwnArena(Arena):
         for index, (start, end) in enumerate(self._holes):
             if end - start >= size:
                 if backed:
-                    self.segment.reserve(start, size)
+                    self.segment.reserve(start, size, unused=True)
                 self._holes[index : index + 1] = [(start + size, end)] if start + size < end else []
                 return start
         return None

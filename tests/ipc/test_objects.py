@@ -14,7 +14,7 @@ from emu import EmuError
 from emu.ipc.mutex import Mutex
 from emu.ipc.names import MissingName, Uid
 from emu.ipc.parking import ParkingLot, wake
-from emu.ipc.segment import PAGE, Segment
+from emu.ipc.segment import HUGE_PAGE, PAGE, Segment
 from emu.ipc.semaphore import BinarySemaphore, Semaphore
 
 IMPORTS = "from emu.ipc.mutex import *; from emu.ipc.segment import *; from emu.ipc.semaphore import *; import sys\n"
@@ -151,3 +151,18 @@ def test_a_lot_wakes_only_those_who_wait_for_the_tag(new_uid):
     assert [bell.value for bell in bells] == [1, 0, 0, 1, 0]
     wake(lot.unpark(1) + lot.unpark(2, 1))
     assert sum(bell.value for bell in bells) == 3
+
+
+def test_huge_pages_stay_inside_their_range_and_are_given_back(new_uid):
+    segment = Segment.create(f"hccl-dmem-{new_uid()}", (16 << 20) + 8, reserve=PAGE)
+    start, size = 25 * PAGE, 9 << 20
+
+    def backed():
+        return os.stat(f"/dev/shm/{segment.name}").st_blocks * 512
+
+    segment.bytes[0], before = 7, backed()
+    segment.reserve(start, size, unused=True)
+    assert backed() - before == size and segment.address % HUGE_PAGE == 0
+    assert segment.bytes[start : start + size] == bytes(size) and segment.bytes[0] == 7
+    segment.release(start, size)
+    assert backed() == before
