@@ -1,10 +1,11 @@
 """HCOMM's threads: a stream, and notifies that other threads of the rank can set."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from emu.comm.group import HasGroup, group_of
+from emu.comm.group import Group, HasGroup, group_of
 from emu.errors import EmuError, HcclCode
 from emu.hcomm import host
 from emu.hcomm.channel import Channel, moving, recording
@@ -32,6 +33,11 @@ class Transfer(NamedTuple):
     timeout: float = math.inf
 
 
+def _numbers(_: Group) -> Iterator[int]:
+    """Counted in each communicator, because a rank keeps every distinct name for good."""
+    return itertools.count()
+
+
 class Thread(Handle):
     """With ``stream``, it wraps that; without, it has its own. It lasts until the communicator is destroyed."""
 
@@ -39,12 +45,13 @@ class Thread(Handle):
         self._group = group = group_of(comm)
         count = below(MAX_NOTIFIES + 1, notifies, "the number of notifies")
         self._owns_stream, self._notifies = stream is None, list[Notify]()
+        name = f"HCOMM thread {next(group.part(_numbers))}"
         with group.place.selected():
-            self._stream = group.device.stream("HCOMM thread") if stream is None else group.stream(stream)
+            self._stream = group.device.stream(name) if stream is None else group.stream(stream)
             self._engine = self._stream._engine
             group.at_end(self._destroy, first=self._finish)
             for index in range(count):
-                self._notifies.append(group.device.notify(f"{index} of the thread on stream {self._stream.id}"))
+                self._notifies.append(group.device.notify(f"{index} of {name}"))
 
     @property
     def stream(self) -> Stream:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -82,6 +83,9 @@ class TextWriter:
                 if site is None:
                     if file == threading.__file__:
                         break
+                    if file == contextlib.__file__:  # it only passes calls on
+                        frame = frame.f_back
+                        continue
                     site = self._sites[key] = self.intern(f"{absolute(file)}:{key[1]}")
                 return site
             frame = frame.f_back

@@ -111,6 +111,8 @@ class _Hold(Wait):
         self._me = (member.rank, engine.actor.index)
         self._observer = Observer(member.job)
         self._since = time.monotonic()
+        load = os.getloadavg()[0] / (os.cpu_count() or 1)  # on a busy machine, host code needs longer to catch up
+        self._for_host = min(_HOLD_FOR_HOST * max(1.0, load), _HOLD_AT_MOST)
 
     def attempt(self, bell: Semaphore) -> bool:
         held = time.monotonic() - self._since
@@ -127,7 +129,7 @@ class _Hold(Wait):
                 elif (rank, slot.index_) != self._me:
                     moving |= slot.done < slot.enqueued
         if behind or moving:
-            return held > (_HOLD_AT_MOST if behind else _HOLD_FOR_HOST)
+            return held > (_HOLD_AT_MOST if behind else self._for_host)
         return held > _HOLD_AT_MOST or self._all_is_quiet()
 
     def _all_is_quiet(self) -> bool:

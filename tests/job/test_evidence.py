@@ -1,11 +1,14 @@
 """The board and the task log, read from outside a rank that cannot help."""
 
+import contextlib
 import signal
 import sys
 
+import pytest
 from hypothesis import given, strategies as st
 from support import started, until
 
+import emu
 from emu.ipc.names import Uid
 from emu.job.board import BoardImage, WaitKind
 from emu.job.job import Job
@@ -56,3 +59,10 @@ def test_a_stopped_ranks_waits_and_tasks_can_be_read(program):
         ]
     assert not job.is_alive(0)
     job.space.leave()
+
+
+def test_a_call_that_contextlib_makes_has_the_programs_line(emu_device):
+    with contextlib.ExitStack() as stack:
+        stack.callback(emu_device.default_stream.launch, lambda: 1 / 0)
+    with pytest.raises(emu.EmuError, match=r"from test_evidence\.py:\d+ failed"):
+        emu_device.synchronize()

@@ -94,8 +94,11 @@ def hand_over(waits):
     s, inbox, seen, n = dev.stream(), dev.zeros(1, "i8"), dev.zeros(1, "i8"), dev.notify()
     keys = emu.exchange((inbox.export(), n.export()))[1]
     if emu.rank() == 0:
-        s.copy(dev.open_memory(keys[0]), dev.array([7]))
-        s.record(dev.open_notify(keys[1]))
+        theirs, seven, sent = dev.open_memory(keys[0]), dev.array([7]), dev.open_notify(keys[1])
+    emu.barrier()  # a task is held for running host code only so long
+    if emu.rank() == 0:
+        s.copy(theirs, seven)
+        s.record(sent)
     else:
         if waits:
             s.wait(n)
