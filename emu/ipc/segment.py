@@ -91,7 +91,7 @@ class Segment:
                 raise explain(error, f"{size} bytes of shared memory") from None
 
     def _try_huge_pages(self, fd: int, offset: int, size: int) -> None:
-        """They are quicker to get, to touch and to stream through. Before Linux 6.1, the request does nothing."""
+        """They are quicker to stream through. Before Linux 6.1, the request does nothing."""
         starts = range(round_up(offset, HUGE_PAGE), offset + size - HUGE_PAGE + 1, HUGE_PAGE)
         for start in starts:
             os.posix_fallocate(fd, start, PAGE)  # the kernel wants one page to be there
