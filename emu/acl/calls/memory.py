@@ -3,7 +3,7 @@
 from typing import Any
 
 from emu.acl.calls.devices import logical_of, synchronize_device
-from emu.acl.calls.notifies import check_key_room
+from emu.acl.calls.notifies import check_import_flags, check_key_room
 from emu.acl.declarations import rt
 from emu.acl.failures import null
 from emu.acl.pointers import is_pinned
@@ -138,8 +138,7 @@ def ipc_mem_set_import_pid(key: str, pids: list[int]) -> None:
     "A bad key or an unlisted pid gives 107000. Another device's memory can also be copied to and from the host",
 )
 def ipc_mem_import_by_key(key: str, flags: int) -> int:
-    if flags not in (0, _PEER_ACCESS):
-        raise EmuError(f"flags must be 0, or {_PEER_ACCESS} to enable peer access, not {flags}")
+    check_import_flags(flags, _PEER_ACCESS)
     state = runtime()
     device = state.context().device
     region = device.open_memory(key)._region

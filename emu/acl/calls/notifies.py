@@ -33,6 +33,11 @@ class _Count:
         self.flag, self.number = flag, number
 
 
+def check_import_flags(flags: int, peer_access: int) -> None:
+    if flags not in (0, peer_access):
+        raise EmuError(f"flags must be 0, or {peer_access} to enable peer access, not {flags}")
+
+
 def check_key_room(length: int) -> None:
     if length < KEY_BYTES:
         raise EmuError(f"len must be at least {KEY_BYTES}, not {length}")
@@ -124,8 +129,7 @@ def notify_set_import_pid(handle: int, pids: list[int]) -> None:
     "A bad key or an unlisted pid gives 107000; the vendor's code is not known",
 )
 def notify_import_by_key(key: str, flags: int) -> int:
-    if flags not in (0, _PEER_ACCESS):
-        raise EmuError(f"flags must be 0, or {_PEER_ACCESS} to enable peer access, not {flags}")
+    check_import_flags(flags, _PEER_ACCESS)
     state = runtime()
     device = state.context().device
     notify = device.open_notify(key)
