@@ -47,6 +47,7 @@ class Gate:
     def __init__(self, group: Group) -> None:
         self._group, self._lot, self._header, self._row = group, group.lot, group.header, group.row
         self._phase_at = group.roster.address_of(PHASE)
+        self._sleep = futex.sleep_on(self._phase_at)
         self._bit = 1 << min(group.index, 31)
         self._rouses = 0  # the bits of the nappers to wake once the lot is unlocked
         self._yields_for = _YIELD_NS if group.size <= _YIELDERS_PER_CORE * (os.cpu_count() or 1) else 0
@@ -105,7 +106,7 @@ class Gate:
                 return False
             else:
                 header[NAPPING] = 1  # without the lock, a waker can miss this; that costs a nap and no more
-                futex.sleep(self._phase_at, phase, (_NAP_NS - waited) / 1e9, self._bit)
+                self._sleep(phase, libc.timespec(*divmod(started + _NAP_NS, 1_000_000_000)), None, self._bit)
         return True
 
     def advance(self, meeting: Meeting) -> list[Sleeper] | None:

@@ -19,7 +19,8 @@ BLOCK_BYTES = 512 << 10  # a block of the result stays in the cache while every 
 # Waking a member must cost less than it saves. More members than cores only even out the load, which saves less.
 _BYTES_PER_CORE, _BYTES_PER_WORKER = 1 << 20, 16 << 20
 _CORES = os.cpu_count() or 1  # unlike the affinity, the same in every member
-# Each worker maps every member's memory. Past this size only a few work, so that mappings grow linearly.
+# Each worker maps every member's memory. Past this size only a few work, so that mappings grow linearly. Nor does the
+# last to arrive do little work for more than a few, since that is another member each time.
 _ALL_WORK_UP_TO, _FEW_WORKERS = 64, 16
 
 Span = tuple[int, int]  # a member, and an offset in elements
@@ -38,7 +39,7 @@ def workers_for(calls: Sequence[Call]) -> int:
     size = len(calls)
     nbytes = sum(call.send[-1] + call.recv[-1] for call in calls)
     wanted = max(min(nbytes // _BYTES_PER_CORE, _CORES), nbytes // _BYTES_PER_WORKER)
-    if calls[0].operation == "barrier" or (wanted <= 1 and size <= _ALL_WORK_UP_TO):
+    if calls[0].operation == "barrier" or (wanted <= 1 and size <= _FEW_WORKERS):
         return 0
     return max(1, min(wanted, size if size <= _ALL_WORK_UP_TO else _FEW_WORKERS))
 

@@ -23,7 +23,7 @@ ignore_leaks = getattr(quick, "__lsan_disable", lambda: None)
 sched_yield = blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
 
 MAP_FAILED = c_void_p(-1).value
-_TIMESPEC = struct.Struct("ll")
+timespec = struct.Struct("ll").pack  # seconds and nanoseconds
 
 
 def getenv(name: str) -> str | None:
@@ -34,4 +34,4 @@ def getenv(name: str) -> str | None:
 
 def timespec_in(seconds: float, clock: int) -> bytes:
     """The ``struct timespec`` of the moment that lies ``seconds`` ahead on ``clock``."""
-    return _TIMESPEC.pack(*divmod(time.clock_gettime_ns(clock) + int(seconds * 1e9), 1_000_000_000))
+    return timespec(*divmod(time.clock_gettime_ns(clock) + int(seconds * 1e9), 1_000_000_000))
