@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import gc
 import os
 import resource
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_TIOCNOTTY = 0x5422
 _SPARE_FDS = 32
 _LINGER, _TERM_GRACE = 0.3, 1.0
 
@@ -110,9 +112,8 @@ class Children:
         libc.quick.prctl(_PR_SET_PDEATHSIG, c_ulong(signal.SIGKILL))
         if os.getppid() != launcher:
             os._exit(1)
-        # In a session of its own, a rank does not get the terminal's Ctrl-C, yet may read from the terminal.
         if rank != self._debug_rank:
-            os.setsid()
+            _leave_terminal()
             os.dup2(out, STDOUT)
             os.dup2(err, STDERR)
         for fd in {out, err}:
@@ -211,6 +212,18 @@ class Children:
         for process in _descendants(self._strangers):
             reached |= _signal(process, numbers)
         return reached
+
+
+def _leave_terminal() -> None:
+    """So as not to get the terminal's Ctrl-C, yet be allowed to read from it.
+
+    A new session would do that too. But Linux schedules each session as a group, which slows every switch between
+    ranks, and makes ``nice`` do nothing.
+    """
+    os.setpgid(0, 0)
+    if (terminal := libc.quick.open(b"/dev/tty", os.O_RDONLY | os.O_NONBLOCK)) >= 0:
+        fcntl.ioctl(terminal, _TIOCNOTTY)
+        os.close(terminal)
 
 
 def _without(first: int, last: int, fd: int) -> list[tuple[int, int]]:

@@ -112,3 +112,21 @@ def test_a_stalled_reader_does_not_disable_the_timeout():
 def test_output_that_cannot_be_written_is_an_error():
     done = run("sh", "-c", f"{EMURUN} echo hello > /dev/full")
     assert done.returncode == 2 and "No space left" in done.stderr
+
+
+def test_on_a_controlling_terminal_rank_0_can_read_and_only_the_launcher_gets_ctrl_c(program):
+    path = program("""
+        signal.signal(signal.SIGINT, lambda *_: os._exit(9))
+        if emu.exchange(input().upper() if emu.rank() == 0 else "")[0] == "ADA" and emu.rank() == 1:
+            print("ready", os.getsid(0) == os.getsid(os.getppid()))
+        threading.Event().wait()
+    """)
+    ours, theirs = pty.openpty()
+    with started("setsid", "--ctty", EMURUN, "-n", 2, path, stdin=theirs) as launcher:
+        os.write(ours, b"ada\n")
+        assert launcher.stdout.readline() == "ready True\n"
+        os.write(ours, b"\x03")
+        assert launcher.wait() == 130
+        assert "status 9" not in launcher.stderr.read()
+    os.close(ours)
+    os.close(theirs)
