@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import sysconfig
+import re
 from collections.abc import Sequence
 
 from emu.diagnose.findings import Site
@@ -11,7 +11,8 @@ from emu.diagnose.graph import WaitGraph
 from emu.diagnose.snapshot import Actor, Frame, Phase, RankState, Task, Thread
 from emu.job.texts import Line
 
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("purelib") + os.sep, "<frozen")
+_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+_INSTALLED = re.compile("(site|dist)-packages")
 _TASKS_SHOWN = 3
 
 
@@ -26,7 +27,7 @@ def site_of(rank: RankState, line: Line | None, what: str, actor: Actor | None =
 
 def users_line(stack: Sequence[Frame]) -> Line | None:
     """The innermost line that is not a library's."""
-    own = [frame for frame in stack if not frame.file.startswith(_LIBRARIES) and "site-packages" not in frame.file]
+    own = [frame for frame in stack if not frame.file.startswith(_LIBRARIES) and not _INSTALLED.search(frame.file)]
     return Line(*(own or stack)[-1][:2]) if stack else None
 
 

@@ -6,7 +6,7 @@ import functools
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from emu.hccl.calls import NO_ROOT, NOWHERE, OPERATIONS, RECORD, Call, Location,
 from emu.hccl.order import Order
 from emu.hccl.rules import DTYPES, NO_OP, UFUNCS
 from emu.hccl.staged import Staged
-from emu.hccl.vectored import Vectored
 from emu.job import roster
 from emu.job.journal import ACCESS, ACQUIRE, READ, RECENT, RELEASE, WRITE, Journal
 from emu.job.roster import CALL_BYTES
@@ -29,6 +28,9 @@ from emu.memory.dtypes import as_dtype
 from emu.memory.reduce import Array
 from emu.stream.engine import Engine
 from emu.stream.tasks import Task
+
+if TYPE_CHECKING:
+    from emu.hccl.vectored import Vectored
 
 _KINDS = {operation: kind for kind, operation in enumerate(OPERATIONS)}
 _PLANS_KEPT = 64
@@ -79,6 +81,8 @@ class Collectives:
     def build_links(self) -> None:
         self.staged.build_links()
         if self.group.config.expansion:
+            from emu.hccl.vectored import Vectored
+
             self._vectored = Vectored(self.group)
 
     def enqueue(

@@ -10,6 +10,7 @@ import shlex
 import sys
 import time
 from enum import IntEnum
+from typing import Any
 
 from emu.errors import Code, EmuError
 from emu.ipc import files
@@ -72,7 +73,7 @@ class Job:
         self.id = space.job
         self._segment = Segment.open(job_file(self.id), lasting=True)
         self.words = self._segment.words
-        description = json.loads(c_string(bytes(self._segment.bytes[_DESCRIPTION])) or "{}")
+        description = _parse_description(bytes(self._segment.bytes[_DESCRIPTION]))
         if description.get("layout") != _LAYOUT:
             raise EmuError(f"job {self.id:08x} runs another version of hccl-emu", Code.FEATURE_NOT_SUPPORT)
         self.size: int = description["size"]
@@ -80,7 +81,7 @@ class Job:
         self.command: str = description["command"]
         self.started_at: int = description["started_at"]
         self.launcher_pid: int = description["launcher_pid"]  # 0 without a launcher
-        self.settings = Settings(**description["settings"])
+        self.settings: Settings = description["settings"]
         self.topology = _parse_topology(files.read(self.file("topology")))
 
     @classmethod
@@ -161,9 +162,19 @@ class Job:
         return _evidence(self.id if job is None else job, what)
 
 
+# These two are cached, so that forked ranks share the launcher's, with what that has worked out.
+
+
+@functools.lru_cache(maxsize=4)
+def _parse_description(data: bytes) -> dict[str, Any]:
+    description: dict[str, Any] = json.loads(c_string(data) or "{}")
+    if description.get("layout") == _LAYOUT:
+        description["settings"] = Settings(**description["settings"])
+    return description
+
+
 @functools.lru_cache(maxsize=4)
 def _parse_topology(data: bytes) -> Topology:
-    """Cached, so that forked ranks share the launcher's, with what that has worked out."""
     topology = Topology.loads(data)
     assert topology.devices_per_server
     return topology

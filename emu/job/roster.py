@@ -6,7 +6,7 @@ call, the counts of V calls, and a mailbox for each ordered pair. The last two a
 
 from __future__ import annotations
 
-import hashlib
+from _blake2 import blake2b  # hashlib would load OpenSSL, which costs every rank a tenth more to start and end
 from typing import NamedTuple
 
 from emu.ipc import files
@@ -33,7 +33,11 @@ _ROWS_AT = ParkingLot.size + 8 * _HEADER_WORDS
 
 def ident_of(*parts: object) -> int:
     """A number that every process derives alike."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+    return digest_of(repr(parts), 7)
+
+
+def digest_of(text: str, nbytes: int) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=nbytes).digest(), "little")
 
 
 def pack_who(job: int, rank: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal
 import contextlib
 import fcntl
 import gc
@@ -60,7 +61,7 @@ class Children:
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         for number in (*_STOP_SIGNALS, signal.SIGCHLD, signal.SIGTSTP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                self._handlers[number] = signal.signal(number, self._on_signal)
+                self._handlers[number] = _signal.signal(number, self._on_signal)
         gc.freeze()  # a child's collector then leaves the shared pages alone
         return self
 
@@ -79,14 +80,14 @@ class Children:
             self._own(reader)
             self._poll.register(reader, select.POLLIN)
             os.set_blocking(reader, False)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
+        mask = _signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
         try:
             pid = os.fork()
             if pid == 0:
                 try:
                     self._become_rank(launcher, rank, out[1], err[1])
                     os.environ.update(environment)
-                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                    _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                     enter()
                 except BaseException:
                     traceback.print_exc()
@@ -95,7 +96,7 @@ class Children:
         except OSError as error:
             raise EmuError(f"cannot start rank {rank}: {error.strerror}; check ulimit -u and free memory") from None
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for writer in {out[1], err[1]}:
                 os.close(writer)
         self.running[pid] = rank
@@ -126,7 +127,7 @@ class Children:
     def _restore_process(self) -> None:
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)  # the wrapper's enums would have each fork copy dozens of pages
         for first, last in self._own_fds:
             os.closerange(first, last + 1)
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
@@ -210,7 +211,7 @@ class Children:
         """Whether any process got them."""
         reached = False
         for process in _descendants(self._strangers):
-            reached |= _signal(process, numbers)
+            reached |= _send(process, numbers)
         return reached
 
 
@@ -231,7 +232,7 @@ def _without(first: int, last: int, fd: int) -> list[tuple[int, int]]:
     return [(start, end) for start, end in parts if start <= end]
 
 
-def _signal(process: psutil.Process, numbers: Sequence[int]) -> bool:
+def _send(process: psutil.Process, numbers: Sequence[int]) -> bool:
     import psutil
 
     try:

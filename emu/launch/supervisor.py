@@ -7,10 +7,10 @@ import dataclasses
 import math
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import IO
 
 from emu.diagnose.findings import Finding
 from emu.diagnose.snapshot import Snapshot
@@ -24,7 +24,7 @@ from emu.launch.children import Children
 from emu.launch.output import Output
 from emu.launch.programs import Program
 from emu.launch.reports import gather_tracks
-from emu.runtime.checking import check, wrap_thread_methods
+from emu.runtime.checking import wrap_thread_methods
 from emu.runtime.stacks import ask_for_stacks
 from emu.runtime.watch import Verdict, Watcher
 
@@ -65,20 +65,29 @@ def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = la
     with contextlib.ExitStack() as stack:
         settings = dataclasses.replace(plan.settings, timeouts_suspended=plan.debug_rank is not None)
         if plan.trace:
-            spill = stack.enter_context(tempfile.TemporaryFile())  # has no name, so it cannot be left behind
+            spill = stack.enter_context(_nameless_file())
             settings = dataclasses.replace(settings, spill=path_for_others(spill))
         if plan.check:
             wrap_thread_methods()
-            journals = stack.enter_context(tempfile.TemporaryFile())
+            journals = stack.enter_context(_nameless_file())
             settings = dataclasses.replace(settings, journal=path_for_others(journals))
         job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)
         stack.callback(job.space.leave)
         outcome = _Supervisor(plan, job, output, announce).run()
         if plan.check:
+            from emu.launch.check import check
+
             _add_check(outcome, check(job, journals, ended_well=outcome.status == 0))
         if plan.trace:
             outcome.tracks = gather_tracks(job, spill)
         return outcome
+
+
+def _nameless_file() -> IO[bytes]:
+    """It cannot be left behind."""
+    import tempfile  # which loads random, and that reseeds itself in every fork
+
+    return tempfile.TemporaryFile()
 
 
 def _add_check(outcome: Outcome, found: list[Finding]) -> None:
@@ -106,16 +115,14 @@ class _Supervisor:
 
     def run(self) -> Outcome:
         plan, job = self._plan, self._job
+        programs = [program for program in plan.programs for _ in range(program.count)]
+        # Before the first fork, since each page that we write between two forks is copied.
+        environments = [self._environment(rank, program) for rank, program in enumerate(programs)]
         with self._children as children:
-            for rank, program in enumerate(each for each in plan.programs for _ in range(each.count)):
+            for rank, program in enumerate(programs):
                 if children.stop_signal:
                     break
-                environment = {**program.environment, **rank_environment(job.id, rank, job.topology.seats)}
-                if plan.settings.rank_table:
-                    environment["RANK_TABLE_FILE"] = os.path.abspath(plan.settings.rank_table)
-                if plan.debug_rank not in (None, rank):
-                    environment["PYTHONBREAKPOINT"] = "0"
-                job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environment)
+                job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environments[rank])
             outcome = self._follow(self._deadline)
             if plan.check and children.running:
                 ask_for_stacks(job, self._nap)  # which has them write their journals out
@@ -125,6 +132,15 @@ class _Supervisor:
         if outcome.status == 0 and (error := children.output_error):  # of the last lines, perhaps
             outcome.status, outcome.remark = _output_failure(error)
         return outcome
+
+    def _environment(self, rank: int, program: Program) -> dict[str, str]:
+        plan, job = self._plan, self._job
+        environment = {**program.environment, **rank_environment(job.id, rank, job.topology.seats)}
+        if plan.settings.rank_table:
+            environment["RANK_TABLE_FILE"] = os.path.abspath(plan.settings.rank_table)
+        if plan.debug_rank not in (None, rank):
+            environment["PYTHONBREAKPOINT"] = "0"
+        return environment
 
     def _on_exit(self, rank: int, wait_status: int) -> None:
         row = self._job.row(rank)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import signal
 import time
@@ -15,6 +14,7 @@ from emu.ipc.semaphore import Semaphore
 from emu.job.board import WaitKind
 from emu.job.faults import FailedTask, Fault
 from emu.job.member import Member
+from emu.job.roster import digest_of
 from emu.job.tasklog import TaskType
 from emu.job.waits import Wait
 from emu.runtime.checking import Journaled
@@ -95,8 +95,7 @@ class Mischief:
 
 def priority(seed: int, rank: int, stream: int) -> int:
     """Lower runs first. Seeds 2k and 2k + 1 give opposite orders, so between them each stream precedes each other."""
-    digest = hashlib.blake2b(f"{seed // 2} {rank} {stream}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") ^ (2**64 - 1) * (seed % 2)
+    return digest_of(f"{seed // 2} {rank} {stream}", 8) ^ (2**64 - 1) * (seed % 2)
 
 
 class _Hold(Wait):

@@ -83,7 +83,7 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     """A device in a job of its own, in this process. In a test with ``ranks``, the rank's device."""
     from emu.ipc.files import path_for_others
     from emu.job.settings import Settings
-    from emu.runtime import api, checking
+    from emu.runtime import api
 
     if request.config.stash.get(IN_RANK, False):
         yield api.device()
@@ -97,8 +97,10 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
             rank.drain()
             findings = rank.warnings()
             if rank.member.journal:
+                from emu.launch.check import check
+
                 rank.member.journal.end()
-                findings += checking.check(rank.member.job, journals, ended_well=True)
+                findings += check(rank.member.job, journals, ended_well=True)
     if findings:
         from emu.testing.launcher import report_warnings
 
