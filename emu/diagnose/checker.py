@@ -65,7 +65,8 @@ class Checker:
         self._numbers: dict[tuple[int, int], int] = {}
         self._clocks: list[Clock] = []
         self._keys: dict[object, Clock] = {}
-        self._recent: collections.OrderedDict[object, Clock] = collections.OrderedDict()
+        self._recent: dict[object, Clock] = {}
+        self._last_recent: dict[int, object] = {}  # by actor
         self._memory: dict[int, tuple[Made, History]] = {}
         self._imports: dict[int, dict[int, Access]] = {}  # each actor's last access through each
         self._freed: collections.OrderedDict[int, tuple[Made, Access]] = collections.OrderedDict()
@@ -134,17 +135,24 @@ class Checker:
         self._clocks[actor] = _latest(self._clocks[actor], past)
 
     def _release(self, actor: int, key: object, lifetime: int) -> None:
-        keys = self._recent if lifetime in (RECENT, OPTIONAL) else self._keys
+        keys = self._recent if lifetime == RECENT else self._keys
         past = self._tick(actor)
         keys[key] = _latest(keys[key], past) if key in keys else past
-        if len(self._recent) > _RECENT_KEYS:
-            self._recent.popitem(last=False)
+        if lifetime == RECENT:
+            self._last_recent[actor] = key
+            if len(keys) > 1.1 * _RECENT_KEYS + len(self._last_recent):
+                self._forget_old_keys()
+
+    def _forget_old_keys(self) -> None:
+        """But not an actor's last: that may be a meeting, at which it still waits for the others' releases."""
+        for key in set(list(self._recent)[:-_RECENT_KEYS]) - set(self._last_recent.values()):
+            del self._recent[key]
 
     def _acquire(self, actor: int, key: object, lifetime: int) -> None:
         past = (
             self._keys.pop(key, None)
             if lifetime == ONCE
-            else (self._keys if lifetime == KEPT else self._recent).get(key)
+            else (self._recent if lifetime == RECENT else self._keys).get(key)
         )
         if past is not None:
             self._learn(actor, past)

@@ -37,7 +37,7 @@ Event = tuple[Any, ...]
 INNER = 16  # added to the kind of an event that happens within a collective's schedule
 
 READ, WRITE, REDUCE, SIGNAL = range(4)  # a signal is a write to a flag
-ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or soon, if released at all
+ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or then, if released at all
 
 _ALL_HOSTS = -1
 _CHUNK = struct.Struct("<III")  # rank, whether it has inner events, length

@@ -2,10 +2,25 @@
 
 import itertools
 
+import pytest
 from hypothesis import given, settings, strategies as st
 
 from emu.diagnose.checker import Checker
-from emu.job.journal import ACCESS, ACQUIRE, JOIN, KEPT, MADE, READ, RECORD, REDUCE, RELEASE, WAIT, WRITE
+from emu.job.journal import (
+    ACCESS,
+    ACQUIRE,
+    JOIN,
+    KEPT,
+    MADE,
+    OPTIONAL,
+    READ,
+    RECENT,
+    RECORD,
+    REDUCE,
+    RELEASE,
+    WAIT,
+    WRITE,
+)
 
 STEP = st.tuples(
     st.sampled_from(["access"] * 3 + ["record", "wait", "wait", "release", "acquire", "join"]),
@@ -57,3 +72,19 @@ def test_the_checker_agrees_with_reachability(steps):
     assert not checker.gave_up and found <= races
     # Later races can hide behind the first, which is always found.
     assert min((b for _, b in found), default=None) == min((b for _, b in races), default=None)
+
+
+@pytest.mark.parametrize("lifetime", [RECENT, OPTIONAL], ids=["barrier", "declared"])
+def test_order_survives_any_number_of_releases_in_between(lifetime):
+    def check(*order):
+        events = [
+            (MADE, 0, 0, "buffer", 7, "", 0, 0, 8), (ACCESS, 0, 1, "", [(7, 0, 0, 8, WRITE)]), (RELEASE, 0, "met", lifetime),
+            *((RELEASE, 1, number, RECENT) for number in range(120_000)),
+            (RELEASE, 1, "met", lifetime), *order, (ACCESS, 1, 2, "", [(7, 0, 0, 8, READ)]),
+        ]  # fmt: skip
+        checker = Checker().run((at, 0, (at, *event)) for at, event in enumerate(events))
+        return [hazard.kind for hazard in checker.hazards.values()], bool(checker.gave_up)
+
+    assert check((ACQUIRE, 1, "met", lifetime)) == ([], False)
+    assert check() == (["race"], False)
+    assert check((ACQUIRE, 1, 0, RECENT)) == ([], True)
