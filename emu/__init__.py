@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from emu.testing.functions import run as run
 
 __version__ = "0.1.0"
+_PACKAGES = ("acl", "aiv", "hcomm")
 _HOMES = {
     name: module
     for module, names in {
@@ -56,7 +57,7 @@ if not TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> object:
-    if name in ("acl", "aiv", "hcomm"):
+    if name in _PACKAGES:
         return __import__(f"emu.{name}", fromlist=["*"])
     if name not in _HOMES:
         raise AttributeError(f"module 'emu' has no attribute {name!r}")
@@ -65,7 +66,7 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "__version__"]
+    return [*_HOMES, *_PACKAGES, "__version__"]
 
 
 @_atexit.register  # at import, so that it runs after the exit functions of the program, which may use its device

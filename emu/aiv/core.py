@@ -23,7 +23,7 @@ from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.dtypes import as_dtype
 from emu.memory.flag import ADDED, SET, TAGGED, Flag, FlagWait
 from emu.memory.host import Private
-from emu.memory.reduce import Combine, combiner
+from emu.memory.reduce import ATOMIC_TYPES, Combine, combiner
 from emu.stream.engine import Engine
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 LOCAL_BYTES = 192 << 10
 _UNCHECKED = contextlib.nullcontext()
 _FLAG_BYTES = 4 * FLAG_WORDS
-_ATOMIC_TYPES = ("int8", "int16", "int32", "float16", "float32", "bfloat16")
 
 
 class Hardware:
@@ -195,8 +194,8 @@ class Core(Handle):
         return memory._region is self._local
 
     def _atomic(self, op: str | None, dst: Buffer) -> Combine | None:
-        if op is not None and (op not in ("sum", "max", "min") or dst.dtype.name not in _ATOMIC_TYPES):
-            message = f"an atomic copy does sum, max or min of {', '.join(_ATOMIC_TYPES)}; not {op} of {dst.dtype}"
+        if op is not None and (op not in ("sum", "max", "min") or dst.dtype.name not in ATOMIC_TYPES):
+            message = f"an atomic copy does sum, max or min of {', '.join(ATOMIC_TYPES)}; not {op} of {dst.dtype}"
             raise EmuError(message, Code.FEATURE_NOT_SUPPORT)
         return None if op is None else combiner(op, dst.dtype)
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 
 from emu.cli import emurun
-from emu.cli.options import add_topology_options, checked, topology_settings
+from emu.cli.options import add_topology_options, checked, rank_table, topology_settings
 from emu.errors import EmuError
 from emu.job.identity import identify
 from emu.job.settings import parse_bytes, parse_count
@@ -75,5 +75,5 @@ def _run(options: argparse.Namespace) -> int:
 
         return main(plan)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in topology_settings(options).items() if value]
-    count = ["-n", str(options.npus or 8)] if options.npus or not options.rank_table else []
+    count = ["-n", str(options.npus or 8)] if options.npus or not rank_table(options, {}) else []
     return emurun.main([*count, *flags, "-m", "emu.cli.bench_rank", plan])

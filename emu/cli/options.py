@@ -52,6 +52,11 @@ def topology_settings(options: argparse.Namespace) -> dict[str, object]:
     return {name: getattr(options, name) for name in ("rank_table", "servers", "pods", "soc")}
 
 
+def rank_table(options: argparse.Namespace, exported: dict[str, str]) -> str | None:
+    given: str | None = options.rank_table
+    return given or {**os.environ, **exported}.get("EMU_RANK_TABLE")
+
+
 def _variable(text: str) -> dict[str, str]:
     name, equals, value = text.partition("=")
     if not name:
@@ -131,8 +136,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
         if command in ([], ["-m"]):
             parser.error("no program to run" + (" on one side of ':'" if ":" in argv else ""))
         environment = {name: value for export in options.exports for name, value in export.items()}
-        if options.count is None and options.rank_table and ":" not in argv:
-            options.count = len(load_table(options.rank_table).seats)
+        if options.count is None and (table := rank_table(options, environment)) and ":" not in argv:
+            options.count = len(load_table(table).seats)
         sections.append(Section(options.count or 1, command, environment))
         if len(words) == len(rest):
             break

@@ -21,7 +21,9 @@ _ALGORITHMS = {
 _NOT_BUILT = ("nhr_v1", "ahc", "ahc_broke", "pipeline")
 _LEVELS = ("level0", "level1", "level2")
 _DETERMINISM = ("false", "true", "strict", "0", "1", "2")
+_MODES = ("AIV", "AIV_ONLY", "AI_CPU", "AICPU_TS", "AICPU_CacheDisable", "HOST", "HOST_TS", "CCU_MS", "CCU_SCHED")
 MAX_BUFFER_MB = 16384
+FINGERPRINTED = "HCCL_BUFFSIZE, HCCL_ALGO, HCCL_DETERMINISTIC and HCCL_OP_EXPANSION_MODE"
 
 Levels = tuple[str, ...]
 
@@ -49,8 +51,7 @@ class Config:
         exec_timeout: float | None = None,
         expansion_mode: str | None = None,
     ) -> Config:
-        level = _setting("HCCL_DETERMINISTIC", "deterministic", deterministic, "false", _determinism)
-        mode = _setting("HCCL_OP_EXPANSION_MODE", "expansion_mode", expansion_mode, "", str.upper)
+        level = determinism(deterministic)
         return cls(
             _setting("HCCL_BUFFSIZE", "buffer_size", buffer_size, "200", _megabytes),
             level == 2,
@@ -58,7 +59,7 @@ class Config:
             _setting("HCCL_EXEC_TIMEOUT", "exec_timeout", exec_timeout, "1836", _seconds),
             _setting("HCCL_CONNECT_TIMEOUT", "", None, "120", _seconds),
             bool(level),
-            mode if mode in ("AIV", "AIV_ONLY") else "",
+            _setting("HCCL_OP_EXPANSION_MODE", "expansion_mode", expansion_mode, "", _expansion),
         )
 
     @property
@@ -73,6 +74,11 @@ class Config:
             )
             & 0xFFFFFFFF
         )
+
+
+def determinism(given: object) -> int:
+    """0, 1, or 2 for strict. None stands for the environment's."""
+    return _setting("HCCL_DETERMINISTIC", "deterministic", given, "false", _determinism)
 
 
 def _setting(variable: str, argument: str, given: object, default: str, parse: Callable[[str], T]) -> T:
@@ -94,6 +100,12 @@ def _determinism(text: str) -> int:
     if text.lower() not in _DETERMINISM:
         raise ValueError("expected false, true or strict")
     return _DETERMINISM.index(text.lower()) % 3
+
+
+def _expansion(text: str) -> str:
+    if text and text.upper() not in map(str.upper, _MODES):
+        raise ValueError(f"expected one of {', '.join(_MODES)}")
+    return text.upper() if text.upper().startswith("AIV") else ""
 
 
 def _seconds(text: str) -> float:

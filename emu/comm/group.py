@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from emu.comm.config import Config
+from emu.comm.config import FINGERPRINTED, Config
 from emu.comm.waits import CONNECT_TAG, Connect
 from emu.diagnose.findings import Finding, Site
 from emu.diagnose.text import render
@@ -109,8 +109,7 @@ class Group:
             other = next(index for index, config in enumerate(configs) if config != configs[self.index])
             raise EmuError(
                 f"ranks {self.job_rank(self.index)} and {self.job_rank(other)} configure communicator {self.name!r} "
-                "differently (EI0005): HCCL_BUFFSIZE, HCCL_ALGO, HCCL_DETERMINISTIC and HCCL_OP_EXPANSION_MODE "
-                "must be the same for all",
+                f"differently (EI0005): {FINGERPRINTED} must be the same for all",
                 HcclCode.PARA,
             )
         self._connected = True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from emu.diagnose.history import Access, Clock, History, is_before
 from emu.job import journal
 from emu.job.conditions import TESTS
-from emu.job.journal import INNER, KEPT, ONCE, OPTIONAL, READ, RECENT, Event
+from emu.job.journal import INNER, ONCE, OPTIONAL, READ, RECENT, Event
 
 _RECENT_KEYS = 50_000
 _FREED_KEPT = 10_000

@@ -17,7 +17,7 @@ _VERBS = {READ: "reads", WRITE: "writes", REDUCE: "reduces into", SIGNAL: "signa
 _ORDER = ("use-after-free", "race", "uninitialized-read", "lost-signal", "unconsumed")
 _OUTSIDE = (
     "Order that is made outside the emulator, by a file, a lock or MPI_Barrier, is invisible; "
-    "declare it with emu.happens_before() and emu.happens_after()."
+    "declare it with emu.happens_before() and emu.happens_after(), or in C with emuHappensBefore and After."
 )
 
 
@@ -119,7 +119,7 @@ class Explainer:
             )
         if first is None:
             message = f"{who} {_VERBS[second.mode]} {_bytes(subject, second.start, second.end)}"
-            return f"{message}, not all of which were ever written", "Write them first, or allocate with dev.zeros()."
+            return f"{message}, not all of which were ever written", "Write or zero them first."
         if kind == "use-after-free":
             message = f"use after free: {self._who(first)} {first.what} {_label(subject)}, but {who} may still use it"
             return message, f"{self._missing(second, first)} {_OUTSIDE}"

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from emu.aiv.arguments import MAX_BLOCKS
+from emu.memory.reduce import ATOMIC_TYPES
 
 K, M = 1 << 10, 1 << 20
 MAX_RANKS = 16
 _BUILT = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "all_to_all_v", "all_to_all_vc", "broadcast")
-_REDUCIBLE = ("int8", "int16", "int32", "float16", "float32", "bfloat16")
 
 
 class Setting(NamedTuple):
@@ -37,7 +37,7 @@ def choose(setting: Setting, operation: str, nbytes: int, dtype: str, op: str | 
         return reason
     if operation not in _BUILT:
         return f"{operation} has no kernel"
-    if op is not None and (op == "prod" or dtype not in _REDUCIBLE):
+    if op is not None and (op == "prod" or dtype not in ATOMIC_TYPES):
         return f"no kernel does {op} of {dtype}"
     least = {"all_reduce": 16 * M * (setting.soc == "910B"), "broadcast": 16 * M}.get(operation, 0)
     if setting.buffer_bytes < (least := 8 * M if operation.startswith("all_to_all") else least):

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from emu.comm.config import FINGERPRINTED
 from emu.diagnose.findings import Finding, Site
 from emu.diagnose.mismatch import Party, explain_mismatch, mismatch_finding
 from emu.hccl.rules import DTYPES, NO_OP, OPS
@@ -76,7 +77,7 @@ class Call(NamedTuple):
             shown["op"] = OPS[self.op]
         if self.root != NO_ROOT:
             shown["root"] = str(self.root)
-        shown["the checksum of HCCL_BUFFSIZE, HCCL_ALGO and HCCL_DETERMINISTIC"] = f"{self.config:x}"
+        shown[f"the checksum of {FINGERPRINTED}"] = f"{self.config:x}"
         return shown
 
     def __str__(self) -> str:

@@ -143,9 +143,9 @@ class Communicator(Operations):
     @classmethod
     def for_devices(cls, devices: Iterable[int], **options: Any) -> list[Communicator]:
         """One communicator over devices of this process: an end for each, in order."""
-        process, listed = api.current(), list(devices)
+        process, listed = api.current(), list(devices) if isinstance(devices, Iterable) else []
         if not listed or len(set(listed)) < len(listed):
-            raise bad(f"devices must be distinct, and at least one, not {listed!r:.80}")
+            raise bad(f"devices must be a list of distinct ids, with at least one, not {listed or devices!r:.80}")
         member = process.member
         lot, before, here = (
             roster.create_segment(member.new_uid()),

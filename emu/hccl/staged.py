@@ -140,8 +140,7 @@ class Staged:
             timeout = float("inf") if is_local else group.timeout
             task = tasks.Blocking(TaskType.NOTIFY_WAIT, NotifyWait(notify, site, timeout, Limit.EXEC))
         else:
-            record = NotifyRecord(notify, site, group.timeout, Limit.EXEC)
-            record.recorder = engine.recorder
+            record = NotifyRecord(notify, site, group.timeout, Limit.EXEC, engine.recorder)
             task = tasks.Blocking(TaskType.NOTIFY_RECORD, record)
         return _Inner(task) if is_local else Guarded(group, task, signal.lane)
 

@@ -14,7 +14,7 @@ from emu.job.place import Handle
 from emu.job.tasklog import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.host import Pinned
-from emu.memory.reduce import combiner
+from emu.memory.reduce import ATOMIC_TYPES, combiner
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait, open_notify
 from emu.notify.pool import HOST, Recorder
 from emu.stream import tasks
@@ -22,7 +22,6 @@ from emu.stream.engine import Engine
 from emu.stream.stream import Stream
 
 MAX_TAG_LENGTH = 255
-_REDUCIBLE = ("int8", "int16", "int32", "float16", "float32", "bfloat16")
 _ALSO_ON_950 = ("uint8", "uint16", "uint32")
 
 
@@ -75,9 +74,8 @@ class Channel(Handle):
         """Set a notify of the peer's end, now."""
         member = self._group.member
         timeout, limit = host.wait_limit(self._group, None, on_host=True)
-        record = NotifyRecord(self._theirs(index), member.texts.caller(), timeout, limit)
-        record.recorder = Recorder(member.job.id, member.rank, HOST).pack()
-        self._block(record)
+        recorder = Recorder(member.job.id, member.rank, HOST).pack()
+        self._block(NotifyRecord(self._theirs(index), member.texts.caller(), timeout, limit, recorder))
 
     def wait(self, index: int, timeout: float | None = None) -> None:
         """Block until a notify of this end is set, and clear it."""
@@ -151,7 +149,7 @@ def moving(group: Group, verb: str, dst: Buffer, src: Buffer, op: str | None) ->
     check_pair(verb, dst, src)
     if op is None:
         return tasks.Copy(dst, src)
-    types = _REDUCIBLE + _ALSO_ON_950 * (group.soc == "950" and verb == "write")
+    types = ATOMIC_TYPES + _ALSO_ON_950 * (group.soc == "950" and verb == "write")
     if op not in ("sum", "max", "min") or dst.dtype.name not in types or isinstance(dst._region, Pinned):
         raise EmuError(
             f"a {verb} reduces {', '.join(types)} by sum, max or min; not {dst.dtype} by {op}", HcclCode.PARA
@@ -160,8 +158,7 @@ def moving(group: Group, verb: str, dst: Buffer, src: Buffer, op: str | None) ->
 
 
 def recording(group: Group, notify: Notify, engine: Engine) -> tasks.Task:
-    record = NotifyRecord(notify, group.member.texts.caller(), *host.wait_limit(group, None))
-    record.recorder = engine.recorder
+    record = NotifyRecord(notify, group.member.texts.caller(), *host.wait_limit(group, None), engine.recorder)
     return tasks.Blocking(TaskType.NOTIFY_RECORD, record)
 
 

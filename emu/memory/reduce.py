@@ -28,6 +28,7 @@ REDUCIBLE = (
     "float32",
     "float64",
 )
+ATOMIC_TYPES = ("int8", "int16", "int32", "float16", "float32", "bfloat16")  # what hardware reduces during a copy
 
 
 def _select(better: np.ufunc, exact: np.ufunc) -> Combine:

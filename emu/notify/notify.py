@@ -193,8 +193,12 @@ class NotifyRecord(_NotifyUse):
     """Sets the bit. If it is still set, that waits in stub mode and merges in hardware mode."""
 
     kind = WaitKind.NOTIFY_CLEAR
-    recorder = 0  # a packed Recorder
     _collided = False
+
+    def __init__(self, notify: Notify, site: int, timeout: float, limit: Limit, recorder: int) -> None:
+        """``recorder`` is a packed ``Recorder``."""
+        _NotifyUse.__init__(self, notify, site, timeout, limit)
+        self.recorder = recorder
 
     def advance(self) -> list[Sleeper] | None:
         facts, words, slot = self._notify._facts, self._notify._pool.words, self.index

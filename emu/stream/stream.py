@@ -71,8 +71,8 @@ class Stream(Handle):
         site = self._enter()
         if isinstance(signal, Notify):
             signal._check()
-            record = NotifyRecord(signal, site, self._timeout(None, self._settings.notify_timeout), Limit.NOTIFY)
-            record.recorder = self._engine.recorder
+            seconds = self._timeout(None, self._settings.notify_timeout)
+            record = NotifyRecord(signal, site, seconds, Limit.NOTIFY, self._engine.recorder)
             self._engine.push(tasks.Blocking(TaskType.NOTIFY_RECORD, record), site)
         else:
             event = _event("record", signal)._use()

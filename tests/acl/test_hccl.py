@@ -135,3 +135,10 @@ def _mismatch_between_devices():
 def test_a_mismatch_within_a_process_names_the_device():
     with pytest.raises(emu.EmuError, match="count is 3 on device 2 of rank 0, but 4 on devices 0, 1 of rank 0"):
         emu.run(_mismatch_between_devices)
+
+
+@pytest.mark.parametrize(("variable", "level"), [("", 2), ("1", 1), ("true", 1), ("false", 0), ("STRICT", 2)])
+def test_the_environment_beats_set_config(emu_device, monkeypatch, variable, level):
+    monkeypatch.setenv("HCCL_DETERMINISTIC", variable)
+    ok(hccl.set_config(0, 2))
+    assert ok(hccl.get_config(0)) == level

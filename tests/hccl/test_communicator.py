@@ -51,7 +51,8 @@ def test_world_root_info_and_overlapping_splits():
 @pytest.mark.parametrize(
     ("variable", "value", "code"),
     [("HCCL_ALGO", "level0:NA;level1:AHC", 5), ("HCCL_ALGO", "level1:tree", 1), ("HCCL_ALGO", "gather=ring", 1), ("HCCL_BUFFSIZE", "0", 1),
-     ("HCCL_EXEC_TIMEOUT", "-1", 1), ("HCCL_CONNECT_TIMEOUT", "soon", 1), ("HCCL_DETERMINISTIC", "yes", 1)],
+     ("HCCL_EXEC_TIMEOUT", "-1", 1), ("HCCL_CONNECT_TIMEOUT", "soon", 1), ("HCCL_DETERMINISTIC", "yes", 1),
+     ("HCCL_OP_EXPANSION_MODE", "AVI", 1)],
 )  # fmt: skip
 def test_a_bad_variable_is_named(emu_device, monkeypatch, variable, value, code):
     monkeypatch.setenv(variable, value)

@@ -140,6 +140,7 @@ def test_ranks_get_their_seats(program):
     assert sorted(run(EMURUN, "--rank-table", TABLE, path).stdout.splitlines()) == [
         f"{rank} {rank % 4} {rank % 4} {rank % 4} {TABLE}" for rank in range(8)
     ]
+    assert run(EMURUN, "sh", "-c", "echo $WORLD_SIZE", env={"EMU_RANK_TABLE": str(TABLE)}).stdout == "8\n" * 8
     for options, message in (
         (("-n", 2, "--rank-table", TABLE), "has 8 ranks"),
         (("--servers", 2), "cannot be on 2"),

@@ -8,6 +8,7 @@ from emu.acl.calls.devices import physical, set_device
 from emu.acl.calls.groups import submit
 from emu.acl.declarations import hccl_comm
 from emu.acl.state import Runtime, runtime
+from emu.comm.config import determinism
 from emu.errors import EmuError, HcclCode
 from emu.hccl.communicator import Communicator
 from emu.ipc.libc import getenv
@@ -226,5 +227,4 @@ def set_config(kind: int, value: int) -> None:
 def get_config(kind: int) -> int:
     if kind:
         raise EmuError("it gets HCCL_DETERMINISTIC", HcclCode.PARA)
-    from_environment = {"true": 1, "strict": 2}.get((getenv("HCCL_DETERMINISTIC") or "").lower(), 0)
-    return runtime().rank.part(_Settings).deterministic or from_environment
+    return determinism(runtime().rank.part(_Settings).deterministic)
