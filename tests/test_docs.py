@@ -33,7 +33,7 @@ ON_TWO_RANKS = {
         "s.synchronize(); assert sorted(seen) == [0, 1, 2]",
     ),
 }
-OTHERS = ("emuLaunchKernel", "emu_exec", "mark.ranks", "emu.run(")
+OTHERS = ("emuLaunchKernel", "emu_exec", "mark.ranks", "emu.run(", "def shift")
 
 
 def block(word):
@@ -80,9 +80,25 @@ def test_the_c_kernel_and_the_pytest_blocks(compiled, tmp_path):
         }}""")
     (tmp_path / "build").mkdir()
     shutil.copy(compiled(source), tmp_path / "build/all_reduce_test")
-    (tmp_path / "test_page.py").write_text(f"import emu, pytest\n{block('mark.ranks')}\n{block('emu_exec')}")
+    (tmp_path / "test_page.py").write_text(f"import emu, pytest\n{block('def test_gather')}\n{block('emu_exec')}")
     done = run(BIN / "pytest", "-q", cwd=tmp_path)
     assert "4 passed" in done.stdout, done.stdout
+
+
+def test_the_start_page(tmp_path):
+    page, source = (ROOT / "docs/start.md").read_text(), block("def shift")
+    record, wait = re.findall(r" +s\.(?:record|wait)\(.*\n", source)
+    for text, options, expected in (
+        (source.replace(record + wait, wait + record), [], "emurun: deadlock"),
+        (source.replace("s.copy(", "dev.stream().copy("), ["--check"], "emurun: race"),
+    ):
+        (tmp_path / "shift.py").write_text(text)
+        assert run(EMURUN, "-n", 3, *options, "shift.py", cwd=tmp_path).stderr.startswith(expected)
+    (tmp_path / "shift.py").write_text(source)
+    (tmp_path / "test_shift.py").write_text(block("from shift import"))
+    done = run(EMURUN, "-n", 3, "shift.py", cwd=tmp_path)
+    assert f"sort\n{''.join(sorted(done.stdout.splitlines(True)))}```" in page
+    assert "2 passed" in run(BIN / "pytest", "-q", cwd=tmp_path).stdout
 
 
 def test_links_and_named_scripts_exist():
