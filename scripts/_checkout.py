@@ -24,7 +24,9 @@ def venv_python(extra: str) -> str:
     if not (stamp.exists() and stamp.read_bytes() == wanted):
         print(f"setting up {VENV} ...", file=sys.stderr)
         install = [python, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]" if extra else "."]
-        for command in ([sys.executable, "-m", "venv", VENV], install):
+        # As a plain install does. Under PYTHONDONTWRITEBYTECODE, every launch would otherwise compile the package.
+        compile_all = [python, "-m", "compileall", "-q", "emu"]
+        for command in ([sys.executable, "-m", "venv", VENV], install, compile_all):
             if subprocess.call(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr):
                 sys.exit(f"could not set up {VENV}")
         stamp.write_bytes(wanted)
