@@ -95,6 +95,24 @@ class Flag:
         return self.label or f"the word at byte {self.offset - self.region.offset} of {self.region}"
 
 
+class _Terms(NamedTuple):
+    """What a posted wait's index says."""
+
+    until: Until
+    format: str
+    is_tag: bool
+    writer: int | None
+
+    def pack(self) -> int:
+        writer = 0 if self.writer is None else self.writer + 1
+        return self.until | _FORMATS.index(self.format) << 4 | self.is_tag << 7 | writer << 8
+
+    @staticmethod
+    def unpack(index: int) -> "_Terms":
+        writer = (index >> 8) - 1 if index >> 8 else None
+        return _Terms(Until(index & 15), _FORMATS[index >> 4 & 7], bool(index & 128), writer)
+
+
 class FlagWait(ParkedWait):
     """With ``clears``, the flag is zeroed as the wait ends. ``writer`` is the rank that is meant to end it."""
 
@@ -105,17 +123,17 @@ class FlagWait(ParkedWait):
         self, flag: Flag, until: Until, wanted: int, site: int, timeout: float, *, clears: bool = False,
         writer: int | None = None, is_tag: bool = False,
     ) -> None:  # fmt: skip
-        self._flag, self._test, self._wanted, self._clears = flag, TESTS[until], wanted, clears
+        self._flag, self._until, self._wanted, self._clears = flag, until, wanted, clears
         self.lot, self.home, self.ident = flag.arena.mutex, flag.arena.uid, flag.ident
         self.tag = self.offset = flag.offset
         self.value = wanted % 2**64
-        self.index = until | _FORMATS.index(flag.format) << 4 | is_tag << 7 | (0 if writer is None else writer + 1) << 8
+        self.index = _Terms(until, flag.format, is_tag, writer).pack()
         self.site, self.timeout = site, timeout
 
     def advance(self) -> list[Sleeper] | None:
         flag = self._flag
-        if self._test[1](flag.read(), self._wanted):
-            flag.note_seen(Until(self.index & 15), self._wanted)
+        if TESTS[self._until][1](flag.read(), self._wanted):
+            flag.note_seen(self._until, self._wanted)
             return flag.store(0, self.site, NO_BLOCK, SET) if self._clears else []
         if not self.target:
             self.target, self.name = 1, self.name or flag.member.texts.intern(str(flag))
@@ -127,7 +145,7 @@ class FlagWait(ParkedWait):
     after = before
 
     def describe(self) -> str:
-        return f"{self._flag} to {self._test[0].format(self._wanted)}"
+        return f"{self._flag} to {TESTS[self._until][0].format(self._wanted)}"
 
 
 class Seen(NamedTuple):
@@ -148,11 +166,8 @@ class Seen(NamedTuple):
 
 def observe(posted: Posted) -> Seen | None:
     """Values can fall again, so a wait also counts as over if its sleeper has left the lot."""
-    name, until, format = (
-        f"{DEVICE_MEMORY}{counter_home(posted)}",
-        posted.index_ & 15,
-        _FORMATS[posted.index_ >> 4 & 7],
-    )
+    name = f"{DEVICE_MEMORY}{counter_home(posted)}"
+    until, format, is_tag, meant = _Terms.unpack(posted.index_)
     word = files.read(name, posted.offset, struct.calcsize(format))
     entry, lot = files.read(name, _writer_at(posted.offset), _WRITER.size), files.read(name, 0, ParkingLot.size)
     if not (word and entry and lot):
@@ -161,8 +176,7 @@ def observe(posted: Posted) -> Seen | None:
     bell = Uid(posted.bell_job, posted.bell_rank, posted.bell_serial)
     stamp, job, rank, block, site = _WRITER.unpack(entry)
     return Seen(
-        Until(until), wanted, value, bool(TESTS[until][1](value, wanted)) or not is_parked(lot, bell),
-        (posted.index_ >> 8) - 1 if posted.index_ >> 8 else None, bool(posted.index_ & 128),
+        until, wanted, value, bool(TESTS[until][1](value, wanted)) or not is_parked(lot, bell), meant, is_tag,
         Writer(job, (rank >> 2) - 1, rank & 3, block, site) if rank and stamp == _stamp(posted.offset, value) else None,
     )  # fmt: skip
 
