@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -64,15 +64,22 @@ def collectives(ranks: int, gloo_python: str | None) -> Iterator[Sample]:
                 yield name_of(ranks, *case), who, seconds
                 if who == "emu" and case[2] != "float32":  # Open MPI has neither type
                     yield name_of(ranks, *case), "emu float32", times[0]
+    if ranks == 2:
+        halves = np.ones((2, 4, 2 * M), "float32")
+        yield name_of(2, *CASES[2][0]), "bare NumPy", on_two_threads(add_and_copy, halves)
     if ranks == 8:
-        yield name_of(8, *CASES[8][0]), "copy of 128 MiB", copy_on_two_threads()
+        yield name_of(8, *CASES[8][0]), "copy of 128 MiB", on_two_threads(np.copyto, np.ones((2, 2, 64 * M), "u1"))
 
 
-def copy_on_two_threads() -> float:
-    source, target = np.ones((2, 64 * M), "u1"), np.ones((2, 64 * M), "u1")
+def add_and_copy(first: np.ndarray, second: np.ndarray, total: np.ndarray, copy: np.ndarray) -> None:
+    """The least that an AllReduce between two ranks must do."""
+    copy[...] = np.add(first, second, out=total)
+
+
+def on_two_threads(function: Callable[..., object], arguments: np.ndarray) -> float:
     times = []
     for _ in range(9):
-        threads = [threading.Thread(target=np.copyto, args=pair) for pair in zip(target, source, strict=True)]
+        threads = [threading.Thread(target=function, args=tuple(each)) for each in arguments]
         started = time.perf_counter()
         for thread in threads:
             thread.start()
