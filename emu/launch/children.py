@@ -35,6 +35,9 @@ class Children:
 
     def __init__(self, size: int, output: Output, on_exit: Callable[[int, int], None], debug_rank: int | None) -> None:
         self._debug_rank = debug_rank
+        # A rank is exempt from job control, so in the background it would take what is typed for the shell.
+        is_behind = libc.quick.tcgetpgrp(0) not in (-1, os.getpgrp())
+        self._reader = 0 if debug_rank is None and not is_behind else debug_rank
         self.running: dict[int, int] = {}  # rank by pid
         self.stop_signal = 0  # the first one that the launcher got
         self.output_error: OSError | None = None
@@ -120,7 +123,7 @@ class Children:
         for fd in {out, err}:
             os.close(fd)
         self._restore_process()
-        if rank != (self._debug_rank or 0):
+        if rank != self._reader:
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), 0)
 

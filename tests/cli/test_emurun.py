@@ -130,3 +130,12 @@ def test_on_a_controlling_terminal_rank_0_can_read_and_only_the_launcher_gets_ct
         assert "status 9" not in launcher.stderr.read()
     os.close(ours)
     os.close(theirs)
+
+
+def test_a_background_job_leaves_the_terminals_input_alone():
+    ours, theirs = pty.openpty()
+    os.write(ours, b"typed\n")
+    done = run("setsid", "--ctty", "bash", "-mc", f"{EMURUN} cat & wait; read word; echo shell $word", stdin=theirs)
+    assert done.stdout == "shell typed\n"
+    os.close(ours)
+    os.close(theirs)

@@ -35,6 +35,13 @@ def test_a_forked_program_cannot_tell(program, tmp_path, how):
         assert (tmp_path / "unclosed.txt").read_text() == "flushed"
 
 
+@pytest.mark.parametrize("ending", ["", "import gc; gc.freeze()"])
+def test_a_modules_open_file_is_flushed(program, tmp_path, ending):
+    program("log = open('log.txt', 'w')", "helper.py")
+    assert run(EMURUN, program(f"import helper; helper.log.write('kept'); {ending}"), cwd=tmp_path).returncode == 0
+    assert (tmp_path / "log.txt").read_text() == "kept"
+
+
 @pytest.mark.parametrize("source", ["def f(): 1 / 0\nf()", "1 +", "sys.exit('why')", "sys.exit(256)", "sys.exit(-2)"])
 def test_it_ends_as_python_would(program, source):
     path = program(source)
