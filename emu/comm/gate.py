@@ -35,10 +35,10 @@ class Meeting(Protocol):
         """With the lot locked: write this member's call where the others can read it."""
 
     def decide(self) -> int:
-        """With the lot locked, once all have published: how many members are to work. With 0, the call is done."""
+        """With the lot locked, once all have published: how many members are to work. With 0, this one does it all."""
 
-    def work(self, workers: int) -> None:
-        """Do this member's share."""
+    def share(self) -> Callable[[], object]:
+        """This member's work, ready to run."""
 
 
 class Gate:
@@ -52,6 +52,7 @@ class Gate:
         self._rouses = 0  # the bits of the nappers to wake once the lot is unlocked
         self._yields_for = _YIELD_NS if group.size <= _YIELDERS_PER_CORE * (os.cpu_count() or 1) else 0
         self.is_worker = False
+        self.is_committed = False  # in a step that can be neither left nor repeated
         self.target = 0  # the phase that it waits for
 
     @functools.cached_property
@@ -121,13 +122,17 @@ class Gate:
         if row[ARRIVED] < number:
             meeting.publish()
             row[ARRIVED] = number
-            header[ARRIVALS] = arrivals = header[ARRIVALS] + 1
-            if arrivals == group.size:
-                header[ARRIVALS] = 0
-                workers = header[WORKERS] = header[WORKING] = meeting.decide()
-                sleepers = self._open(2 * number - bool(workers), workers or group.size)
-                if not workers:
-                    return sleepers
+            header[ARRIVALS] += 1
+        if header[ARRIVALS] == group.size:  # also on a second try, if Ctrl-C came during the first
+            workers = meeting.decide()
+            share = None if workers else meeting.share()
+            self.is_committed, header[ARRIVALS], header[WORKERS], header[WORKING] = True, 0, workers, workers
+            if share:
+                share()
+            sleepers = self._open(2 * number - bool(workers), workers or group.size)
+            self.is_committed = False
+            if share:
+                return sleepers
         if header[PHASE] < 2 * number - 1:
             self.target = 2 * number - 1
             return None
@@ -153,14 +158,16 @@ class Gate:
 
     def _work(self, meeting: Meeting) -> None:
         group, header, lot = self._group, self._header, self._lot
-        self.is_worker = False
-        meeting.work(header[WORKERS])
+        share = meeting.share()
+        self.is_committed, self.is_worker = True, False
+        share()
         try:
             if not lot.take(0.01):
                 group.member.lock(lot, meeting.site)
             self._row[WORKED] = meeting.number
             header[WORKING] -= 1
             sleepers = [] if header[WORKING] else self._open(2 * meeting.number, group.size)
+            self.is_committed = False
         finally:
             lot.give_if_held()
         self.rouse()

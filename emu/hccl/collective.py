@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from array import array
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from emu.hccl.order import Order
 from emu.hccl.rules import DTYPES, NO_OP, UFUNCS
 from emu.hccl.staged import Staged
 from emu.job import roster
+from emu.job.board import ENQUEUED
 from emu.job.journal import ACCESS, ACQUIRE, READ, RECENT, RELEASE, WRITE, Journal
 from emu.job.roster import CALL_BYTES
 from emu.job.tasklog import TaskType
@@ -72,7 +74,7 @@ class Collectives:
         self.slot = group.roster.calls[group.index * CALL_BYTES :][:CALL_BYTES]
         self.agreed: tuple[int, str, int] | None = None  # the last call's number, operation and site
         self._vectored: Vectored | None = None
-        self._issued = 0
+        self.issued = 0
         self._config = group.config.fingerprint
         self.ident = roster.ident_of(group.roster.uid)
         self.gate = Gate(group)
@@ -104,16 +106,19 @@ class Collectives:
             some, name = recv if send is None else send, self.group.member.texts.intern(operation)
             nbytes = 0 if some is None else some.nbytes
             recipe = Recipe(engine, operation, record, vectors, steps is None, (site, name, note, nbytes))
-            self.repeat(recipe, send, recv)
             if steps is None:
+                self.repeat(recipe, send, recv)
                 return recipe
-            if launch and self._vectored and self._vectored.buffers:
-                self._vectored.buffers.advance()
+            issued = self.issued
             try:
+                self.repeat(recipe, send, recv)
+                if launch and self._vectored and self._vectored.buffers:
+                    self._vectored.buffers.advance()
                 for lane, task in steps:
                     lane.push(task, site)
             except BaseException:
-                self.group.abandon()
+                if self.issued != issued:
+                    self.group.abandon()
                 raise
             self.order.mark(engine)
         return None
@@ -121,12 +126,15 @@ class Collectives:
     def repeat(self, recipe: Recipe, send: Buffer | None, recv: Buffer | None) -> None:
         engine, order = recipe.engine, self.order
         with self.lock:
-            task = _Collective(self, recipe, self._issued + 1, send, recv)
+            task = _Collective(self, recipe, self.issued + 1, send, recv)
             if order.engine is not engine:
                 order.follow(engine, task.site)
-            engine.push(task, task.site)
-            self._issued = task.number
-            order.mark(engine)
+            try:
+                engine.push(task, task.site)
+            finally:  # Ctrl-C can end the push before the task is queued, or after
+                if engine.counts[ENQUEUED] > task.position:
+                    self.issued = task.number
+                    order.mark(engine)
 
     def agree(self) -> _Agreed:
         """The calls that all members have published, if they agree. A loop finds them here again."""
@@ -183,7 +191,8 @@ class _Collective(Task):
 
     type = TaskType.COLLECTIVE
     moves_data = can_hurry = True
-    _is_moving = False
+    position: float = math.inf  # in its stream
+    _agreed: _Agreed | None = None
     _error: EmuError | None = None
 
     def __init__(
@@ -192,6 +201,11 @@ class _Collective(Task):
         self._owner, self._recipe, self.number, self._send, self._recv = owner, recipe, number, send, recv
         self.site, self.name, self.note, self.nbytes = recipe.logged
         self.ident = owner.ident + number
+
+    def accept(self, engine: Engine) -> None:
+        if self.number != self._owner.issued + 1:
+            raise EmuError("a signal handler made a call on this communicator in the middle of another")
+        self.position = engine.counts[ENQUEUED]
 
     def run(self, engine: Engine) -> None:
         if self._error:
@@ -212,10 +226,12 @@ class _Collective(Task):
             if not step(self):
                 return False
             check_both(send, recv)
-        except BaseException as error:
-            # Ctrl-C, or a signal handler's exception, does no harm unless data was on its way.
-            if isinstance(error, EmuError) or self._is_moving:
-                owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
+        except Exception as error:
+            owner.group.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
+            raise
+        except BaseException:  # Ctrl-C does no harm unless data was on its way
+            if owner.gate.is_committed:
+                owner.group.abandon()
             raise
         owner.agreed = (self.number, self._recipe.operation, self.site)
         return True
@@ -268,12 +284,8 @@ class _Collective(Task):
             )
 
     def decide(self) -> int:
-        self._is_moving = True
-        agreed = self._owner.agree()
-        if self._recipe.moves and not agreed.workers:
-            agreed.plan.run()
-        return agreed.workers if self._recipe.moves else 0
+        self._agreed = self._owner.agree()
+        return self._agreed.workers if self._recipe.moves else 0
 
-    def work(self, workers: int) -> None:
-        self._is_moving = True
-        self._owner.agree().plan.run()
+    def share(self) -> Callable[[], object]:
+        return (self._agreed or self._owner.agree()).plan.run if self._recipe.moves else lambda: None

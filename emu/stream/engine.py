@@ -22,14 +22,11 @@ from emu.job.place import Place
 from emu.job.tasklog import QUEUE_DEPTH, LogImage, StreamLabel, TaskLog
 from emu.job.waits import BACKSTOP
 from emu.notify.pool import Recorder
+from emu.stream.hurrying import Doze, has_signal_handlers
 from emu.stream.progress import Progress
 from emu.stream.tasks import Task
 from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
 
-# Waking the worker, and being woken by it, costs more than a small collective. So while a program synchronizes right
-# after each, the worker is not woken for them. It dozes instead, and picks up within a nap whatever nobody hurried.
-# A nap lasts for several of those calls, so that waking from it costs little beside them.
-_SHORTEST_NAP, _LONGEST_NAP, _CALLS_PER_NAP, _NAPS_PER_DOZE = 0.01, 0.1, 20, 5
 _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
 
 
@@ -66,10 +63,9 @@ class Engine(Worker):
         self._drop_until = 0  # tasks before this position were aborted
         self._tasks: collections.deque[Task] = collections.deque()
         self._enqueueing = threading.RLock()
-        self._idle = self._dozing = self._last_can_hurry = False
-        self._hurried = 0  # synchronizes that could, since the worker last looked
-        self._nap, self._naps_left = _SHORTEST_NAP, 0
-        self._running = threading.RLock()  # the worker's, except while it is idle
+        self._idle = self._last_can_hurry = False
+        self._doze = Doze()
+        self._running = threading.RLock()  # held by the thread that runs tasks
         self._sleepers: dict[Semaphore, int] = {}  # who waits for how many tasks to be done
         self.actor = member.board.take()
         self.counts = self.actor.words
@@ -99,7 +95,9 @@ class Engine(Worker):
                 self._await_room(site, timeout)
         finally:
             self._last_can_hurry = task.can_hurry
-            if self._idle and not (self._dozing and task.can_hurry):
+            if task.can_hurry and (doze := self._doze).is_on:
+                doze.unnoticed_since = doze.unnoticed_since or monotonic_ns()
+            elif self._idle:
                 self._idle = False
                 self.actor.bell.give()
 
@@ -119,14 +117,14 @@ class Engine(Worker):
             )  # fmt: skip
             task.accept(self)
             # No call comes between these two, so no KeyboardInterrupt can either.
-            counts[ENQUEUED] = position + 1
+            counts[ENQUEUED] += 1
             self._tasks += (task,)
             return True
 
     def _await_room(self, site: int, timeout: float) -> None:
         if self.member.thread.actor is self.actor:
             raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
-        if self._dozing:
+        if self._doze.is_on:
             self.actor.bell.give()
         room = Progress(self, WaitKind.QUEUE, self.counts[ENQUEUED] + 1 - QUEUE_DEPTH, site, timeout)
         room.limit, dropped = Limit.CALLER if timeout == math.inf else Limit.HCOMM, self._drop_until
@@ -140,14 +138,13 @@ class Engine(Worker):
 
     def drain(self, site: int | None = None, timeout: float = math.inf) -> None:
         """Wait for the tasks enqueued so far. The site is by default the caller's."""
-        if self.member.thread.actor is self.actor and not self.closed:
-            raise EmuError(f"a task of {self} cannot wait for its own stream")
+        if self._running._is_owned() and not self.closed:  # type: ignore[attr-defined]
+            raise EmuError(f"a task of {self}, or code that has interrupted one, cannot wait for its own stream")
         count = self.counts[ENQUEUED]
-        if self._last_can_hurry and self._tasks and timeout == math.inf:
-            self._hurried += 1
+        if self._last_can_hurry and self._tasks and timeout == math.inf and not has_signal_handlers():
             self._hurry(count)
         if not self.closed and self.counts[DONE] < count:
-            if self._dozing:
+            if self._doze.is_on:
                 self.actor.bell.give()
             site = self.member.texts.caller() if site is None else site
             self.member.block(Progress(self, WaitKind.STREAM, count, site, timeout))
@@ -168,10 +165,12 @@ class Engine(Worker):
 
     def _hurry(self, count: int) -> None:
         """Run the next tasks on this thread, which would only sleep, if the worker has not begun."""
-        if not self._running.acquire(False):
-            return
+        doze, tasks, log = self._doze, self._tasks, self._log
+        doze.hurried += 1
         try:
-            tasks, log = self._tasks, self._log
+            if not self._running.acquire(False):  # inside the try, since Ctrl-C can come right after it
+                return
+            doze.unnoticed_since = 0
             while (
                 tasks
                 and log
@@ -184,8 +183,11 @@ class Engine(Worker):
                     break
                 self._finish(log, started, 0, 0)
         finally:
-            self._running.release()
-            if self._tasks:
+            try:  # noqa: SIM105 (suppress() runs Python code, in which it can come too)
+                self._running.release()
+            except RuntimeError:
+                pass
+            if tasks:
                 self.actor.bell.give()
 
     def raise_error(self) -> None:
@@ -231,39 +233,27 @@ class Engine(Worker):
 
     def handler(self) -> None:
         assert self._log
-        thread, actor, tasks = self.member.thread, self.actor, self._tasks
+        thread, actor, tasks, doze = self.member.thread, self.actor, self._tasks, self._doze
         thread.actor, thread.device = actor, self.place.device
         if self.member.journal:
             self.member.journal.thread.actor = self.id
         actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial, self.block, self._parent)
         while self.interval or tasks:
+            doze.plan()
+            self._idle = True  # before looking, so that whoever adds a task after that rings
             if tasks and self._running.acquire(blocking=False):
+                self._idle = False
+                doze.take_over()
                 while tasks:
                     self._run_head(self._log)
                 self._running.release()
-            elif tasks:  # a thread is hurrying them
-                self._plan_nap()
-                actor.bell.sleep(self._nap)
-                continue
-            self._plan_nap()
-            self._idle = True
-            if not tasks and self.interval:
-                actor.bell.sleep(self._nap if self._dozing else BACKSTOP)
-            self._idle = False
+            elif self.interval or tasks:  # a thread that is hurrying them rings if it leaves any
+                actor.bell.sleep(doze.nap if doze.is_on else BACKSTOP)
         thread.actor = None
         for block in self._blocks:
             with contextlib.suppress(EmuError):  # it is in a kernel, and ends when that returns
                 block.close()
         self._release()
-
-    def _plan_nap(self) -> None:
-        hurried, self._hurried = self._hurried, 0
-        if hurried or self._naps_left:
-            self._nap = min(self._nap * 2, _LONGEST_NAP) if 0 < hurried < _CALLS_PER_NAP else self._nap
-            self._naps_left = _NAPS_PER_DOZE if hurried else self._naps_left - 1
-        else:
-            self._nap = _SHORTEST_NAP
-        self._dozing = bool(self._naps_left)
 
     def blocks(self, count: int) -> list[Engine]:
         """The helpers that run this stream's kernels."""
