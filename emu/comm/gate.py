@@ -22,6 +22,7 @@ from emu.job.roster import ARRIVALS, ARRIVED, BROKEN_BY, NAPPING, PHASE, WORKED,
 
 _YIELD_NS, _NAP_NS = 1_000_000, 200_000_000
 _YIELDERS_PER_CORE = 8  # with more, a rank is given the core many times before the last has come
+_YIELDS_PER_LOOK_AT_THE_CLOCK = range(16)
 _STORES_ARE_ORDERED = os.uname().machine == "x86_64"  # elsewhere, only taking the lock makes the results visible
 
 
@@ -102,7 +103,11 @@ class Gate:
         while (phase := header[PHASE]) < target:
             waited = monotonic_ns() - started
             if waited < self._yields_for and not header[WORKERS]:
-                self._yield()
+                give_way = self._yield
+                for _ in _YIELDS_PER_LOOK_AT_THE_CLOCK:
+                    give_way()
+                    if header[PHASE] >= target:
+                        return True
             elif waited > _NAP_NS or header[BROKEN_BY]:
                 return False
             else:
