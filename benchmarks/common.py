@@ -23,7 +23,9 @@ def emurun(ranks: int) -> list[str]:
 
 
 def output_of(argv: list[str]) -> str:
-    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, timeout=1200).stdout
+    """Not run in the checkout, whose own ``emu`` a ``python -c`` would import instead of the installed one."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, timeout=1200, cwd=here).stdout
 
 
 def interleave(rounds: int, unit: str, rows: dict[str, Callable[[], float]]) -> list[float]:
