@@ -31,11 +31,12 @@ def look_up(place: str, others: Iterable[str] = ()) -> Symbol:
     if place not in _known and (match := _PLACE.fullmatch(place)):
         matches = filter(None, map(_PLACE.fullmatch, {place, *others} - _known.keys()))
         offsets = [each[2] for each in matches if each[1] == match[1]]
-        _known.update((f"{match[1]}+{offset}", Symbol(f"{match[1]}+{offset}", 0, "")) for offset in offsets)
+        symbols = {f"{match[1]}+{offset}": Symbol(f"{match[1]}+{offset}", 0, "") for offset in offsets}
         answers = _addr2line(match[1], offsets)
         for offset, function, where in zip(offsets, answers[::2], answers[1::2], strict=False):
             if found := _LINE.fullmatch(where):
-                _known[f"{match[1]}+{offset}"] = Symbol(os.path.normpath(found[1]), int(found[2]), function)
+                symbols[f"{match[1]}+{offset}"] = Symbol(os.path.normpath(found[1]), int(found[2]), function)
+        _known.update(symbols)  # only now, since another thread may want the same place
     return _known.get(place) or Symbol(place, 0, "")
 
 
