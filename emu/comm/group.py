@@ -196,8 +196,8 @@ class Group:
         index = header[BROKEN_BY] - 1
         job, rank = roster.unpack_who(self.roster.row(index)[roster.WHO])
         finding = self.explain_mismatch() if header[roster.IS_MISMATCH] else None
-        fate = "was dropped or interrupted" if header[roster.BROKEN_CODE] == Code.STREAM_ABORT else "failed"
-        message = f"communicator {self.name!r} is unusable, because a call on it {fate} on rank {self.job_rank(index)}"
+        message = f"communicator {self.name!r} is unusable, because a call on it failed on rank {self.job_rank(index)}"
+        message += ", or was dropped or interrupted there" * (header[roster.BROKEN_CODE] == Code.STREAM_ABORT)
         error = _error_of(finding) if finding else EmuError(message, header[roster.BROKEN_CODE])
         if job == self.member.job.id:
             error._verdict, error._follows = (

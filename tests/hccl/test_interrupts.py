@@ -70,7 +70,7 @@ def test_after_ctrl_c_calls_are_right_or_say_why_not(emu_device, count):
             loop.check()
             survived += 1
         except emu.EmuError as error:
-            assert "was dropped or interrupted on rank 0" in str(error)
+            assert "on rank 0, or was dropped or interrupted there" in str(error)
             loop = Loop(emu_device, count)
     assert survived > 40
 
