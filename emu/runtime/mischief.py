@@ -18,7 +18,7 @@ from emu.job.roster import digest_of
 from emu.job.tasklog import TaskType
 from emu.job.waits import Wait
 from emu.runtime.checking import Journaled
-from emu.runtime.observer import Observer
+from emu.runtime.observer import Glance, Observer
 from emu.stream.engine import Engine
 from emu.stream.tasks import Sleep, Task, Wrapper
 
@@ -116,7 +116,8 @@ class _Hold(Wait):
     def attempt(self, bell: Semaphore) -> bool:
         held = time.monotonic() - self._since
         behind = moving = False
-        for rank, (phase, board) in enumerate(self._observer.glance()):
+        glances = self._observer.glance()
+        for rank, (phase, board) in enumerate(glances):
             if phase not in (Phase.STARTING, Phase.ALIVE):
                 continue
             moving |= not any(slot.wait and not slot.wait.is_task for slot in board.slots)
@@ -129,14 +130,14 @@ class _Hold(Wait):
                     moving |= slot.done < slot.enqueued
         if behind or moving:
             return held > (_HOLD_AT_MOST if behind else self._for_host)
-        return held > _HOLD_AT_MOST or self._all_is_quiet()
+        return held > _HOLD_AT_MOST or self._all_is_quiet(glances)
 
-    def _all_is_quiet(self) -> bool:
-        """A wait on a board may have been signalled already."""
-        snapshot = self._observer.snapshot()
-        return all(rank.steady for rank in snapshot.ranks) and not any(
-            wait.signalled and not wait.is_held for _, wait in snapshot.waiting()
-        )
+    def _all_is_quiet(self, glances: list[Glance]) -> bool:
+        """A wait that those showed may have been signalled already, or have ended since."""
+        if any(wait.signalled and not wait.is_held for _, wait in self._observer.snapshot().waiting()):
+            return False
+        pairs = zip(glances, self._observer.glance(), strict=True)
+        return all(then.phase == now.phase and then.board.raw_slots == now.board.raw_slots for then, now in pairs)
 
     def describe(self) -> str:
         return "its turn in the seeded schedule"

@@ -117,6 +117,27 @@ def test_one_of_two_paired_seeds_exposes_a_missing_wait_and_neither_harms_the_tw
     assert outcomes(waits=True) == [7, 7]
 
 
+def test_a_hold_lasts_while_a_peer_leaves_a_barrier_between_two_looks():
+    def with_slow_steps():
+        from emu.job.exchange import _Round
+        from emu.runtime import mischief
+
+        def slowed(function, seconds):
+            return lambda *arguments: (time.sleep(seconds), function(*arguments))[1]
+
+        mischief._HOLD_FOR_HOST = mischief._HOLD_AT_MOST = 60
+        if emu.rank() == 0:
+            mischief.Observer.snapshot, emu.barrier = (
+                slowed(mischief.Observer.snapshot, 0.03),
+                slowed(emu.barrier, 0.05),
+            )
+        else:
+            _Round.advance, emu.Stream.copy = slowed(_Round.advance, 0.015), slowed(emu.Stream.copy, 0.05)
+        return hand_over(waits=False)
+
+    assert sorted(emu.run(with_slow_steps, 2, seed=seed)[1] for seed in (0, 1)) == [0, 7]
+
+
 def test_the_ring_is_right_under_a_seed_and_a_polling_host_is_not_starved(program):
     assert run(EMURUN, "-n", 4, "--seed", 1, RING, "--mib", 0.01).stdout.startswith("ok:")
     path = program("s = emu.device().stream(); s.callback(list)\nwhile not s.query(): pass")
