@@ -7,6 +7,10 @@ import subprocess
 import sys
 from collections.abc import Callable
 
+# Out of the checkout's root, where a ``python -c`` would import that ``emu``, and so could not be forked.
+STARTED_IN = os.getcwd()
+os.chdir(os.path.dirname(os.path.abspath(__file__)))
+
 
 def command(name: str) -> str:
     """A command of this Python's environment."""
@@ -23,9 +27,7 @@ def emurun(ranks: int) -> list[str]:
 
 
 def output_of(argv: list[str]) -> str:
-    """Not run in the checkout, whose own ``emu`` a ``python -c`` would import instead of the installed one."""
-    here = os.path.dirname(os.path.abspath(__file__))
-    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, timeout=1200, cwd=here).stdout
+    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, timeout=1200).stdout
 
 
 def interleave(rounds: int, unit: str, rows: dict[str, Callable[[], float]]) -> list[float]:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from common import emurun, mpirun, output_of
+from common import STARTED_IN, emurun, mpirun, output_of
 from speed_plot import plot
 
 HERE = Path(__file__).parent
@@ -129,7 +129,7 @@ def main() -> None:
             ratio = statistics.median(theirs) / statistics.median(times["emu"])
             verdict = f"{ratio:.2f} times as fast" if ratio >= 1 else f"{1 / ratio:.2f} times the time"
             print(f"    {who:38} {spread(theirs):32} emu: {verdict}\n" * (who != "emu"), end="")
-    Path(options.plot).write_text(plot(rows))
+    Path(STARTED_IN, options.plot).write_text(plot(rows))
 
 
 main()
