@@ -96,7 +96,7 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     """Call ``body``, then end the process as the interpreter would: threads, atexit, flushing and all."""
     refresh_after_fork()
     gc.freeze()
-    witness = _Witness()
+    _witness = _Witness()  # alive until _needs_teardown has looked
     last_preloaded = next(reversed(sys.modules))
     status = _status_of(body)
     threading._shutdown()  # type: ignore[attr-defined]
@@ -105,7 +105,7 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     # short rank's life. So that is left out, unless something could tell.
     loaded = itertools.takewhile(lambda item: item[0] != last_preloaded, reversed(sys.modules.items()))
     with contextlib.suppress(Exception):  # such as a failed flush, which the interpreter knows how to report
-        if not _needs_teardown([module for _, module in loaded], witness):
+        if not _needs_teardown([module for _, module in loaded]):
             vars(sys.modules["__main__"]).clear()
             sys.stdout.flush()
             sys.stderr.flush()
@@ -114,12 +114,12 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     raise AssertionError("Py_Exit returned")
 
 
-def _needs_teardown(modules: Sequence[object], witness: _Witness) -> bool:
+def _needs_teardown(modules: Sequence[object]) -> bool:
     """Whether the program has a thread left, another package's compiled code, or an object with work at its end."""
     files = [str(getattr(module, "__dict__", {}).get("__file__")) for module in modules]
     kinds = set(map(type, gc.get_objects()))
     return (
-        type(witness) not in kinds
+        _Witness not in kinds
         or any(not isinstance(thread, EmulatorThread) for thread in threading.enumerate()[1:])
         or any(file.endswith(".so") and "/lib-dynload/" not in file and not file.startswith(_NUMPY) for file in files)
         or any(hasattr(kind, "__del__") and kind is not Allocation for kind in kinds)
