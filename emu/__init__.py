@@ -8,8 +8,8 @@ import sys as _sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from emu.collective.communicator import Communicator as Communicator, world as world
     from emu.errors import EmuError as EmuError
-    from emu.hccl.communicator import Communicator as Communicator, world as world
     from emu.memory.buffer import Buffer as Buffer
     from emu.notify.event import Event as Event
     from emu.notify.notify import Notify as Notify
@@ -39,7 +39,7 @@ _HOMES = {
     name: module
     for module, names in {
         "emu.errors": "EmuError",
-        "emu.hccl.communicator": "Communicator world",
+        "emu.collective.communicator": "Communicator world",
         "emu.memory.buffer": "Buffer",
         "emu.notify.event": "Event",
         "emu.notify.notify": "Notify",

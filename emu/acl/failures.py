@@ -6,11 +6,11 @@ import threading
 import traceback
 
 from emu.acl.declarations import Call
-from emu.diagnose.text import plain
 from emu.errors import Code, EmuError, HcclCode
+from emu.evidence.job_events import add_note
+from emu.evidence.strings import parse_line
 from emu.ipc.libc import getenv
-from emu.job.notes import add_note
-from emu.job.texts import parse_line
+from emu.report.text import plain
 from emu.runtime import api
 
 _TEXTS_KEPT, _NOTES_KEPT = 8, 1000

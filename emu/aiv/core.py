@@ -11,20 +11,20 @@ from numpy.typing import DTypeLike
 
 from emu.aiv.arguments import FLAG_WORDS, ROUND_BITS
 from emu.aiv.pipes import FLAGS, Pipes, checked_pipe
+from emu.core.device_context import Handle
 from emu.errors import Code, EmuError
+from emu.evidence.conditions import Until
+from emu.evidence.sync_trace import ACCESS, READ, REDUCE, WRITE
+from emu.evidence.wait_table import Limit
 from emu.ipc import libc
 from emu.ipc.segment import round_up
-from emu.job.board import Limit
-from emu.job.conditions import Until
-from emu.job.journal import ACCESS, READ, REDUCE, WRITE
-from emu.job.place import Handle
 from emu.memory import buffer
 from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.dtypes import as_dtype
 from emu.memory.flag import ADDED, SET, TAGGED, Flag, FlagWait
 from emu.memory.host import Private
 from emu.memory.reduce import ATOMIC_TYPES, Combine, combiner
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 
 if TYPE_CHECKING:
     from emu.aiv.launch import Launch

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from emu.aiv.arguments import AlgArgs, ExtraArgs, OpArgs, ResourceArgs, TopoArgs
 from emu.aiv.core import Core, Hardware
 from emu.errors import Code, EmuError
-from emu.job.board import ENQUEUED, WaitKind
-from emu.job.tasklog import TaskType
-from emu.stream.engine import Engine
+from emu.evidence.wait_table import ENQUEUED, WaitKind
+from emu.job.task_types import TaskType
+from emu.stream.executor import Engine
 from emu.stream.progress import Progress
 from emu.stream.tasks import Task, call_user_code
 

@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Iterator
 
 from emu.errors import EmuError
-from emu.job.journal import JOIN, MADE, Journal
-from emu.stream.engine import Engine
+from emu.evidence.sync_trace import JOIN, MADE, Journal
+from emu.stream.executor import Engine
 
 PIPES = ("S", "V", "MTE2", "MTE3")
 FLAGS = "MTE3, flags"

@@ -8,18 +8,18 @@ from numbers import Integral
 from emu.aiv.arguments import MAX_BLOCKS, MAX_TIMEOUT, TAGS, AlgArgs, ExtraArgs, OpArgs, ResourceArgs, TopoArgs
 from emu.aiv.core import Core
 from emu.aiv.launch import Kernel, Launch
-from emu.comm.group import Group, HasGroup, group_of
-from emu.comm.offers import Offer
+from emu.comm.handle_exchange import Offer
+from emu.comm.state import Group, HasGroup, group_of
+from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
-from emu.job import roster
-from emu.job.conditions import Until
-from emu.job.journal import ACCESS, WRITE
-from emu.job.place import Handle
+from emu.evidence import roster
+from emu.evidence.conditions import Until
+from emu.evidence.sync_trace import ACCESS, WRITE
 from emu.job.settings import check_timeout
-from emu.job.topology import DEV_TYPES
 from emu.memory.buffer import Buffer, check_buffer
 from emu.stream.options import checked_attributes
 from emu.stream.stream import Stream
+from emu.topology.model import DEV_TYPES
 
 MAX_RANKS = 64
 DATA_BYTES, FLAG_BYTES = 36 << 20, 4 << 20

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from emu.collective.communicator import Communicator, world
+from emu.collective.rules import OPS, UFUNCS, check_types
 from emu.errors import EmuError
-from emu.hccl.communicator import Communicator, world
-from emu.hccl.rules import OPS, UFUNCS, check_types
 from emu.memory.buffer import Buffer
 from emu.memory.dtypes import as_dtype
 from emu.memory.reduce import Array

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Sequence
 
 from emu.cli.options import Section, topology_settings
-from emu.diagnose.findings import Finding
-from emu.diagnose.text import render, wants_colour
 from emu.job.settings import Settings
 from emu.launch.output import STDERR, Terminal
 from emu.launch.programs import program_for
 from emu.launch.reports import check_writable, write_report, write_trace
 from emu.launch.supervisor import Outcome, Plan, run_job
+from emu.report.findings import Finding
+from emu.report.text import render, wants_colour
 
 _FINDINGS_SHOWN = 5
 

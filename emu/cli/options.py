@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import emu
-from emu.job.ranktable import load_table
-from emu.job.settings import MAX_RANKS, parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed
-from emu.job.topology import parse_soc
+from emu.job.settings import parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed
+from emu.topology.model import MAX_RANKS, parse_soc
+from emu.topology.ranktable import load_table
 
 T = TypeVar("T")
 

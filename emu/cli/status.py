@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from emu.diagnose.findings import name_ranks
-from emu.diagnose.sites import ended_sites, running_sites
-from emu.diagnose.snapshot import Actor, RankState
-from emu.diagnose.text import place_of, plain
 from emu.errors import EmuError
+from emu.evidence.snapshot import Actor, RankState
+from emu.hang.sites import ended_sites, running_sites
+from emu.hang.watchdog import Watcher
 from emu.ipc import namespace
 from emu.job.job import Job
 from emu.memory.heap import format_bytes
 from emu.notify.pool import NOTIFY_MAX
-from emu.runtime.watch import Watcher
+from emu.report.findings import name_ranks
+from emu.report.text import place_of, plain
 
 Json = dict[str, Any]
 

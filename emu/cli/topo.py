@@ -9,11 +9,11 @@ import os
 import signal
 
 from emu.cli.options import add_topology_options, checked, topology_settings
-from emu.diagnose.findings import name_ranks
 from emu.errors import EmuError
-from emu.job.ranktable import VERSIONS, table_for, topology_for
-from emu.job.settings import Settings, parse_count
-from emu.job.topology import Topology
+from emu.job.settings import Settings, parse_count, topology_for
+from emu.report.findings import name_ranks
+from emu.topology.model import Topology
+from emu.topology.ranktable import VERSIONS, table_for
 
 _MATRIX_UP_TO = 16
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from emu.errors import EmuError, HcclCode
+from emu.evidence.roster import ident_of
 from emu.ipc.libc import getenv
-from emu.job.roster import ident_of
 
 T = TypeVar("T")
 

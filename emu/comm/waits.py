@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from emu.core.waits import ParkedWait
 from emu.errors import HcclCode
+from emu.evidence.wait_table import Limit, WaitKind
 from emu.ipc.parking import Sleeper
 from emu.ipc.semaphore import Semaphore
-from emu.job.board import Limit, WaitKind
-from emu.job.waits import ParkedWait
 
 if TYPE_CHECKING:
-    from emu.comm.group import Group
+    from emu.comm.state import Group
 
 # A lot's tags: a member's index in a collective; that plus TRANSFER_TAGS in a send or recv; and one for connecting.
 TRANSFER_TAGS, CONNECT_TAG = 1 << 12, 1 << 13

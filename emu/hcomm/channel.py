@@ -4,21 +4,21 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from emu.comm.group import Group, HasGroup, group_of
-from emu.comm.offers import Offer
+from emu.comm.handle_exchange import Offer
+from emu.comm.state import Group, HasGroup, group_of
+from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
+from emu.evidence.sync_trace import MADE
 from emu.hcomm import host, memory
 from emu.hcomm.constants import MAX_NOTIFIES, CommEngine, CommProtocol, below, member_of
-from emu.job.journal import MADE
-from emu.job.place import Handle
-from emu.job.tasklog import TaskType
+from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.host import Pinned
 from emu.memory.reduce import ATOMIC_TYPES, combiner
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait, open_notify
 from emu.notify.pool import HOST, Recorder
 from emu.stream import tasks
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.stream import Stream
 
 MAX_TAG_LENGTH = 255

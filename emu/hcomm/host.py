@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
-from emu.comm.group import Group
+from emu.comm.state import Group
 from emu.errors import EmuError, HcclCode
-from emu.job.board import Limit
+from emu.evidence.wait_table import Limit
 from emu.job.settings import check_timeout
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.tasks import Task
 
 _NOTIFY_TIMEOUT, _HOST_EXTRA, _QUEUE_TIMEOUT = 1836.0, 27.0, 1856.0

@@ -6,12 +6,12 @@ import struct
 import numpy as np
 
 from emu.comm.config import Config
+from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
+from emu.evidence.conditions import Until
+from emu.evidence.wait_table import Limit
 from emu.hcomm.channel import check_tag
 from emu.hcomm.constants import below
-from emu.job.board import Limit
-from emu.job.conditions import Until
-from emu.job.place import Handle
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, check_buffer
 from emu.memory.flag import Flag, FlagWait

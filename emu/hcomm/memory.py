@@ -1,10 +1,10 @@
 """Memory that the members of a communicator share: each one's buffer, and symmetric windows."""
 
-from emu.comm.group import Group, HasGroup, group_of
-from emu.comm.offers import Offer
+from emu.comm.handle_exchange import Offer
+from emu.comm.state import Group, HasGroup, group_of
+from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
 from emu.hcomm.constants import below
-from emu.job.place import Handle
 from emu.memory.buffer import Buffer, check_buffer
 
 

@@ -5,19 +5,19 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from emu.comm.group import Group, HasGroup, group_of
+from emu.comm.state import Group, HasGroup, group_of
+from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
+from emu.evidence.sync_trace import Journal
+from emu.evidence.wait_table import ENQUEUED, WaitKind
 from emu.hcomm import host
 from emu.hcomm.channel import Channel, moving, recording
 from emu.hcomm.constants import MAX_NOTIFIES, HcommTransferType, below, member_of
-from emu.job.board import ENQUEUED, WaitKind
-from emu.job.journal import Journal
-from emu.job.place import Handle
-from emu.job.tasklog import TaskType
+from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer
 from emu.notify.notify import Notify, NotifyWait
 from emu.stream import tasks
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.progress import Progress
 from emu.stream.stream import Stream
 

@@ -1,1 +1,1 @@
-"""A job: its members, the evidence they keep in shared memory, and the one function in which they block."""
+"""A job's identity, membership, settings and keys."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emu.errors import EmuError
-from emu.job.tasklog import TaskType
+from emu.job.task_types import TaskType
 
 _TASK_FILTERS = ("rank", "device", "nth", "type", "name")
 _KEYS = {
@@ -75,32 +74,3 @@ class Fault:
 
     def __repr__(self) -> str:
         return f"<fault {self._spec!r}{', fired' * self.fired}>"
-
-
-class ArmedFaults:
-    """One rank's. Operations count as the program issues them, so the same one is hit in every run."""
-
-    def __init__(self, rank: int, on_fire: Callable[[str], None]) -> None:
-        self.waiting: list[Fault] = []
-        self._rank = rank
-        self._on_fire = on_fire
-        self._lock = threading.Lock()
-
-    def arm(self, fault: Fault) -> None:
-        if fault._values.get("rank", self._rank) == self._rank:
-            self.waiting.append(fault)
-
-    def due(self, kind: str, device: int, name: str) -> list[Fault]:
-        """Count an operation, and return the faults that are to hit it."""
-        facts = {"type": kind, "device": device, "name": name}
-        with self._lock:
-            for fault in self.waiting:
-                if all(fault._values.get(key, value) == value for key, value in facts.items()):
-                    fault._left -= (kind == ALLOCATION) == (fault._kind == "alloc")
-            hits = [fault for fault in self.waiting if not fault._left]
-            self.waiting = [fault for fault in self.waiting if fault._left]
-        return hits
-
-    def fire(self, fault: Fault) -> None:
-        fault.fired = True
-        self._on_fire(fault._spec)

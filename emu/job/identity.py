@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from emu.errors import Code, EmuError
-from emu.job.settings import MAX_RANKS
-from emu.job.topology import Seat
+from emu.topology.model import MAX_RANKS, Seat
 
 
 class Identity(NamedTuple):

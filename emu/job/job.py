@@ -19,9 +19,8 @@ from emu.ipc.namespace import Namespace, job_file
 from emu.ipc.parking import ParkingLot
 from emu.ipc.segment import Segment
 from emu.job.identity import Identity
-from emu.job.ranktable import topology_for
-from emu.job.settings import Settings
-from emu.job.topology import Topology
+from emu.job.settings import Settings, topology_for
+from emu.topology.model import Topology
 
 _LAYOUT = 2  # of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins

@@ -12,9 +12,9 @@ from typing import Any
 
 from emu.errors import EmuError
 from emu.job.faults import Fault
-from emu.job.topology import parse_soc
+from emu.topology.model import MAX_RANKS, Topology, parse_soc
+from emu.topology.ranktable import load_table
 
-MAX_RANKS = 1024
 MAX_FAULT_CHARACTERS = 2000
 NOTIFY_MODES = ("stub", "hardware")
 
@@ -117,3 +117,15 @@ class Settings:
     def check_size(self, size: int) -> None:
         for spec in self.faults:
             Fault(spec)._check_rank(size)
+
+
+def topology_for(settings: Settings, size: int | None) -> Topology:
+    """A job's. Without a ``size``, it is the rank table's, or 1."""
+    if not settings.rank_table:
+        return Topology.even(size or 1, settings.servers, settings.pods, settings.soc)
+    if settings.servers or settings.pods:
+        raise EmuError("a rank table already says how many servers and pods there are; give one or the other")
+    topology = load_table(settings.rank_table, settings.soc)
+    if size not in (None, len(topology.seats)):
+        raise EmuError(f"the rank table {settings.rank_table} has {len(topology.seats)} ranks, but the job has {size}")
+    return topology

@@ -21,10 +21,10 @@ from typing import NoReturn
 
 import numpy as np
 
+from emu.collective import communicator  # noqa: F401 (loaded once here, instead of in every rank)
 from emu.errors import EmuError
-from emu.hccl import communicator  # noqa: F401 (loaded once here, instead of in every rank)
+from emu.evidence.strings import PACKAGE_DIR
 from emu.ipc import libc
-from emu.job.texts import PACKAGE_DIR
 from emu.memory.region import Allocation
 from emu.runtime import api
 from emu.stream.worker import EmulatorThread

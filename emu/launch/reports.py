@@ -8,15 +8,15 @@ import time
 from collections.abc import Sequence
 from typing import IO, TextIO
 
-from emu.diagnose.findings import Finding, report_json
-from emu.diagnose.snapshot import Snapshot
-from emu.diagnose.trace import Track, trace_events
 from emu.errors import EmuError
+from emu.evidence.snapshot import Snapshot
+from emu.evidence.strings import TextReader
+from emu.evidence.task_log import Entry, LogImage, StreamLabel, read_spill
+from emu.evidence.wait_table import BoardImage
 from emu.ipc.names import Uid
-from emu.job.board import BoardImage
 from emu.job.job import Job, Row
-from emu.job.tasklog import Entry, LogImage, StreamLabel, read_spill
-from emu.job.texts import TextReader
+from emu.report.findings import Finding, report_json
+from emu.report.trace import Track, trace_events
 
 
 def check_writable(option: str, path: str) -> None:
@@ -39,7 +39,7 @@ def _create(path: str) -> TextIO:
 def write_report(path: str, findings: Sequence[Finding], snapshot: Snapshot, command: str) -> None:
     with _create(path) as file:
         if path.lower().endswith((".html", ".htm")):
-            from emu.diagnose.html import render_html
+            from emu.report.html import render_html
 
             file.write(render_html(findings, snapshot, command))
         else:

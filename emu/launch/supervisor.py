@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
-from emu.diagnose.findings import Finding
-from emu.diagnose.snapshot import Snapshot
-from emu.diagnose.trace import Track
+from emu.evidence.snapshot import Snapshot
+from emu.hang.stacks import ask_for_stacks
+from emu.hang.watchdog import Verdict, Watcher
 from emu.ipc import namespace
 from emu.ipc.files import path_for_others
 from emu.job.identity import rank_environment
@@ -24,9 +24,9 @@ from emu.launch.children import Children
 from emu.launch.output import Output
 from emu.launch.programs import Program
 from emu.launch.reports import gather_tracks
-from emu.runtime.checking import wrap_thread_methods
-from emu.runtime.stacks import ask_for_stacks
-from emu.runtime.watch import Verdict, Watcher
+from emu.report.findings import Finding
+from emu.report.trace import Track
+from emu.sanitizer.threads import wrap_thread_methods
 
 FOUND_ERROR, TIMED_OUT = 3, 124
 _ANNOUNCE_AFTER_NS = 1_500_000_000
@@ -75,7 +75,7 @@ def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = la
         stack.callback(job.space.leave)
         outcome = _Supervisor(plan, job, output, announce).run()
         if plan.check:
-            from emu.launch.check import check
+            from emu.sanitizer.analysis import check
 
             _add_check(outcome, check(job, journals, ended_well=outcome.status == 0))
         if plan.trace:

@@ -8,11 +8,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from emu.core.waits import LOCK_PATIENCE
+from emu.evidence.roster import ident_of
 from emu.ipc.names import DEVICE_MEMORY, Uid
 from emu.ipc.parking import ParkingLot, wake
 from emu.ipc.segment import PAGE, Segment, round_up
-from emu.job.roster import ident_of
-from emu.job.waits import LOCK_PATIENCE
 
 ARENA_BYTES = 256 << 20  # of address space; only what is allocated is backed
 ALIGNMENT = 64

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from emu.core.device_context import Handle, Place
 from emu.errors import Code, EmuError
-from emu.job.journal import ACCESS, READ, WRITE
-from emu.job.place import Handle, Place
+from emu.evidence.sync_trace import ACCESS, READ, WRITE
 from emu.memory.dtypes import as_dtype
 from emu.memory.heap import Heap
 from emu.memory.reduce import Array, Combine

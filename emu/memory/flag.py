@@ -8,13 +8,13 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from emu.core.waits import ParkedWait
+from emu.evidence.conditions import TESTS, Until
+from emu.evidence.sync_trace import ACCESS, OBSERVE, SIGNAL, SIGNALLED, Journal
+from emu.evidence.wait_table import Posted, WaitKind, counter_home
 from emu.ipc import files
 from emu.ipc.names import DEVICE_MEMORY, Uid
 from emu.ipc.parking import ParkingLot, Sleeper, is_parked, wake
-from emu.job.board import Posted, WaitKind, counter_home
-from emu.job.conditions import TESTS, Until
-from emu.job.journal import ACCESS, OBSERVE, SIGNAL, SIGNALLED, Journal
-from emu.job.waits import ParkedWait
 from emu.memory.arena import WRITERS, WRITERS_AT
 from emu.memory.buffer import Buffer
 

@@ -6,9 +6,9 @@ import collections
 import gc
 import threading
 
+from emu.core.device_context import Place
 from emu.errors import Code, EmuError
 from emu.ipc.segment import PAGE, round_up
-from emu.job.place import Place
 from emu.memory.arena import ALIGNMENT, OwnArena
 
 

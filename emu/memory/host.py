@@ -8,10 +8,10 @@ from ctypes import c_size_t, c_ssize_t, c_ulong, c_void_p
 
 import numpy as np
 
+from emu.core.device_context import Place
 from emu.errors import Code, EmuError
+from emu.evidence.sync_trace import ACCESS, ENDED, MADE, WRITE
 from emu.ipc import libc
-from emu.job.journal import ACCESS, ENDED, MADE, WRITE
-from emu.job.place import Place
 from emu.memory.arena import Arena
 from emu.memory.region import Region
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 
+from emu.core.device_context import Place
+from emu.core.exports import Grant, open_key, withdrawn
 from emu.errors import Code, EmuError
+from emu.evidence.strings import MAX_NAME_BYTES
+from emu.evidence.sync_trace import ACCESS, ENDED, FREE, MADE, READ
 from emu.ipc.names import MissingName, Uid, c_string
 from emu.job.faults import ALLOCATION
-from emu.job.journal import ACCESS, ENDED, FREE, MADE, READ
-from emu.job.keys import Grant, open_key, withdrawn
-from emu.job.place import MAX_NAME_BYTES, Place
 from emu.memory.arena import Arena
 from emu.memory.heap import Heap
 

@@ -12,18 +12,19 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from emu.core.device_context import Handle, Place
+from emu.core.exports import Grant, open_key, withdrawn
+from emu.core.waits import ParkedWait
 from emu.errors import Code, EmuError
+from emu.evidence.strings import MAX_NAME_BYTES
+from emu.evidence.sync_trace import ACQUIRE, RECENT, RELEASE, Journal
+from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
 from emu.ipc.names import EVENT, MissingName, Uid, c_string
 from emu.ipc.parking import ParkingLot, Sleeper, wake
 from emu.ipc.segment import Segment
 from emu.ipc.semaphore import Semaphore
-from emu.job.board import WaitKind
-from emu.job.journal import ACQUIRE, RECENT, RELEASE, Journal
-from emu.job.keys import Grant, open_key, withdrawn
-from emu.job.place import MAX_NAME_BYTES, Handle, Place
 from emu.job.settings import check_timeout
-from emu.job.waits import ParkedWait
 from emu.notify.pool import Recorder, open_lot
 
 MAX_LANES = 90

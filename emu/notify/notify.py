@@ -5,15 +5,16 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 
+from emu.core.device_context import Handle, Place
+from emu.core.exports import Grant, open_key, withdrawn
+from emu.core.waits import ParkedWait
 from emu.errors import Code, EmuError
+from emu.evidence.job_events import add_note
+from emu.evidence.strings import MAX_NAME_BYTES
+from emu.evidence.sync_trace import ENDED, MADE, RECORD, WAIT, Journal
+from emu.evidence.wait_table import Limit, WaitKind
 from emu.ipc.names import Uid, c_string
 from emu.ipc.parking import Sleeper, wake
-from emu.job.board import Limit, WaitKind
-from emu.job.journal import ENDED, MADE, RECORD, WAIT, Journal
-from emu.job.keys import Grant, open_key, withdrawn
-from emu.job.notes import add_note
-from emu.job.place import MAX_NAME_BYTES, Handle, Place
-from emu.job.waits import ParkedWait
 from emu.notify import pool as layout
 from emu.notify.pool import IDENT, MERGED, RECORD_CNT, RECORD_SITE, RECORDER, RECORDS, WAITS, Pool, Recorder
 

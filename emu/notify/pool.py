@@ -6,13 +6,13 @@ import struct
 import weakref
 from typing import NamedTuple
 
+from emu.core.device_context import Place
 from emu.errors import Code, EmuError
 from emu.ipc import files
 from emu.ipc.names import NOTIFY, Uid
 from emu.ipc.parking import ParkingLot
 from emu.ipc.segment import Segment
-from emu.job.place import Place
-from emu.job.settings import MAX_RANKS
+from emu.topology.model import MAX_RANKS
 
 NOTIFY_MAX = 1024
 

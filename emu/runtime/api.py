@@ -12,18 +12,18 @@ from collections.abc import Callable, Collection, Iterator
 from types import TracebackType
 from typing import TypeVar
 
-from emu.diagnose.text import plain, render, wants_colour
 from emu.errors import EmuError
+from emu.evidence.sync_trace import ACQUIRE, OPTIONAL, RELEASE
+from emu.hang.native import Program
+from emu.hang.stacks import arm_dumps, current_frames
 from emu.ipc import libc, namespace
 from emu.job.faults import FailedTask, Fault
 from emu.job.identity import identify
 from emu.job.job import Job, Row, State
-from emu.job.journal import ACQUIRE, OPTIONAL, RELEASE
 from emu.job.settings import Settings, check_timeout
+from emu.report.text import plain, render, wants_colour
 from emu.runtime.device import Device
-from emu.runtime.native import Program
 from emu.runtime.process import Rank
-from emu.runtime.stacks import arm_dumps, current_frames
 
 T = TypeVar("T")
 

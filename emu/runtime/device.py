@@ -8,10 +8,10 @@ import threading
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from emu.core.device_context import Handle, Place, checked_name
 from emu.errors import Code, EmuError
+from emu.evidence.sync_trace import WRITE
 from emu.ipc.parking import ParkingLot
-from emu.job.journal import WRITE
-from emu.job.place import Handle, Place, checked_name
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
 from emu.memory.dtypes import as_dtype
@@ -20,7 +20,7 @@ from emu.memory.heap import Heap
 from emu.notify.event import Event, create_event, open_event
 from emu.notify.notify import Notify, create_notify, open_notify
 from emu.notify.pool import Pool
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.rdma import MAX_QUEUE_PAIRS, QueuePair
 from emu.stream.stream import Stream, drain_all, raise_first
 

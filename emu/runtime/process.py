@@ -9,23 +9,23 @@ from collections.abc import Callable, Collection
 from numbers import Integral
 from typing import Any, TypeVar
 
-from emu.diagnose.conclusion import lost_signals
-from emu.diagnose.findings import Finding
+from emu.core.device_context import Place
+from emu.core.exchange import Exchange
+from emu.core.rank_context import Member
 from emu.errors import Code, EmuError
+from emu.evidence.job_events import add_note
+from emu.hang.agent import Monitor
+from emu.hang.conclusion import lost_signals
+from emu.hang.handler import RankJudge, note_failure
+from emu.hang.watchdog import Watcher
 from emu.ipc.namespace import Namespace
-from emu.job.exchange import Exchange
 from emu.job.faults import Fault
 from emu.job.job import Job
-from emu.job.member import Member
-from emu.job.notes import add_note
-from emu.job.place import Place
-from emu.runtime.checking import watch_threads
+from emu.report.findings import Finding
 from emu.runtime.device import Device
-from emu.runtime.judge import RankJudge, note_failure
-from emu.runtime.mischief import Mischief
-from emu.runtime.monitor import Monitor
-from emu.runtime.watch import Watcher
-from emu.stream.engine import Engine
+from emu.sanitizer.threads import watch_threads
+from emu.schedule.seeded import Mischief
+from emu.stream.executor import Engine
 from emu.stream.stream import drain_all, raise_first
 
 T = TypeVar("T")

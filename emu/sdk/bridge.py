@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import _cffi_backend
 
 from emu.acl.declarations import CALLS, Call
+from emu.evidence import symbols
+from emu.evidence.strings import origin
+from emu.hang.native import Caller, Program
+from emu.hang.stacks import open_dump
 from emu.ipc import libc
-from emu.job import symbols
-from emu.job.texts import origin
 from emu.runtime import api
-from emu.runtime.native import Caller, Program
-from emu.runtime.stacks import open_dump
 from emu.sdk.marshalling import Entry
 
 _RTLD_DL_LINKMAP = 2

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from emu.acl.declarations import CALLS
 from emu.errors import EmuError
-from emu.job.texts import PACKAGE_DIR
+from emu.evidence.strings import PACKAGE_DIR
 from emu.sdk import sources
 
 _MARK = ".hccl-emu"

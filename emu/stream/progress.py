@@ -5,13 +5,13 @@ from __future__ import annotations
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
+from emu.core.waits import Wait
 from emu.errors import Code
+from emu.evidence.wait_table import DONE, WaitKind
 from emu.ipc.semaphore import Semaphore
-from emu.job.board import DONE, WaitKind
-from emu.job.waits import Wait
 
 if TYPE_CHECKING:
-    from emu.stream.engine import Engine
+    from emu.stream.executor import Engine
 
 # After a wait has timed out, the waits behind it may each take as long. Synchronize does not sit those out: it
 # raises once the stream has been blocked again for this long.

@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from emu.core.device_context import Handle, Place
 from emu.errors import Code, EmuError
-from emu.job.journal import ACCESS, READ, WRITE, Journal
-from emu.job.place import Handle, Place
-from emu.job.tasklog import TaskType
+from emu.evidence.sync_trace import ACCESS, READ, WRITE, Journal
+from emu.job.task_types import TaskType
 from emu.memory import buffer
 from emu.memory.buffer import Buffer
 from emu.stream.tasks import Task
 
 if TYPE_CHECKING:
-    from emu.stream.engine import Engine
+    from emu.stream.executor import Engine
 
 MAX_QUEUE_PAIRS = 32
 MAX_WQES = 128

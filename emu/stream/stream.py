@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 
+from emu.core.device_context import Handle, Place
 from emu.errors import Code, EmuError
-from emu.job.board import Limit
-from emu.job.conditions import Until
-from emu.job.place import Handle, Place
+from emu.evidence.conditions import Until
+from emu.evidence.wait_table import Limit
 from emu.job.settings import check_timeout
-from emu.job.tasklog import TaskType
+from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.flag import Flag, FlagWait
 from emu.memory.reduce import combiner
 from emu.notify.event import Event, EventWait
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait
 from emu.stream import tasks
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.options import QosConfig, QosEngineType, QosStreamType, checked_attributes, describe_qos, timeout_of
 from emu.stream.rdma import RdmaSend, WorkRequest
 

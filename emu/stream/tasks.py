@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from emu.errors import Code, EmuError
-from emu.job.journal import ACCESS, READ, REDUCE, WRITE, Journal
-from emu.job.tasklog import TaskType
+from emu.evidence.sync_trace import ACCESS, READ, REDUCE, WRITE, Journal
+from emu.job.task_types import TaskType
 from emu.memory import buffer
 from emu.memory.buffer import Buffer
 from emu.memory.flag import Flag, FlagWait
@@ -18,7 +18,7 @@ from emu.notify.event import EventWait, SharedEvent, Ticket
 from emu.notify.notify import NotifyRecord, NotifyWait
 
 if TYPE_CHECKING:
-    from emu.stream.engine import Engine
+    from emu.stream.executor import Engine
 
 
 class Task:

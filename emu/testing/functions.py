@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from emu.diagnose.text import render
 from emu.errors import Code, EmuError
+from emu.report.text import render
 from emu.testing.client import ForkServer
 from emu.testing.protocol import JOB_OPTIONS, Reply, make_request
 

@@ -18,10 +18,10 @@ from typing import Any, NoReturn
 
 import pytest
 
-from emu.diagnose.findings import KINDS, Finding, name_ranks
-from emu.diagnose.text import render
 from emu.errors import EmuError
 from emu.job.settings import parse_seconds
+from emu.report.findings import KINDS, Finding, name_ranks
+from emu.report.text import render
 from emu.testing.client import ForkServer
 from emu.testing.plugin import SIZE_PARAMETER
 from emu.testing.protocol import JOB_OPTIONS, Reply, Request, make_request

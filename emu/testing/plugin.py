@@ -97,7 +97,7 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
             rank.drain()
             findings = rank.warnings()
             if rank.member.journal:
-                from emu.launch.check import check
+                from emu.sanitizer.analysis import check
 
                 rank.member.journal.end()
                 findings += check(rank.member.job, journals, ended_well=True)

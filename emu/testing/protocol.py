@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from emu.diagnose.findings import Finding
 from emu.errors import EmuError
-from emu.job.settings import MAX_RANKS, Settings, check_timeout
+from emu.job.settings import Settings, check_timeout
+from emu.report.findings import Finding
+from emu.topology.model import MAX_RANKS
 
 
 @dataclass

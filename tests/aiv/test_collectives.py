@@ -8,8 +8,8 @@ from oracle import Case, perform
 
 import emu
 from emu import aiv
-from emu.hccl.aiv_choice import Setting, choose
-from emu.hccl.aiv_kernels import KERNELS
+from emu.collective.aiv_choice import Setting, choose
+from emu.collective.aiv_kernels import KERNELS
 
 K, M = 1 << 10, 1 << 20
 # From the vendor's header: the chip, determinism, the operation, the last size of one choice, and both choices for 8 ranks.

@@ -7,7 +7,7 @@ import pytest
 from support import hold, is_blocked, names_of, refused, until
 
 import emu
-from emu.job.tasklog import LogImage
+from emu.evidence.task_log import LogImage
 
 
 def fail():

@@ -10,11 +10,11 @@ from typing import Any
 from emu.acl.declarations import rt
 from emu.acl.state import Runtime, runtime
 from emu.errors import Code, EmuError
-from emu.job.conditions import Until
-from emu.job.tasklog import TaskType
+from emu.evidence.conditions import Until
+from emu.job.task_types import TaskType
 from emu.memory.flag import Flag, FlagWait
 from emu.runtime.device import Device
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.tasks import Task
 
 MAX_SUBSCRIBERS = 1024

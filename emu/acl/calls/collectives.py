@@ -13,10 +13,10 @@ from emu.acl.calls.groups import Transfer, submit
 from emu.acl.declarations import hccl, hccl_comm
 from emu.acl.failures import NotEmulated, null
 from emu.acl.state import runtime
+from emu.collective.arguments import bad
+from emu.collective.communicator import Communicator
+from emu.collective.rules import DTYPES, OPS
 from emu.errors import EmuError, HcclCode
-from emu.hccl.arguments import bad
-from emu.hccl.communicator import Communicator
-from emu.hccl.rules import DTYPES, OPS
 from emu.memory import host
 from emu.memory.buffer import Buffer, allocate
 from emu.memory.dtypes import as_dtype

@@ -8,11 +8,11 @@ from emu.acl.calls.devices import physical, set_device
 from emu.acl.calls.groups import submit
 from emu.acl.declarations import hccl_comm
 from emu.acl.state import Runtime, runtime
+from emu.collective.communicator import Communicator
 from emu.comm.config import determinism
 from emu.errors import EmuError, HcclCode
-from emu.hccl.communicator import Communicator
+from emu.evidence.roster import BROKEN_BY
 from emu.ipc.libc import getenv
-from emu.job.roster import BROKEN_BY
 
 Config = dict[str, Any]
 _UNSET = 0xFFFFFFFF

@@ -10,12 +10,12 @@ from emu.acl.failures import null
 from emu.acl.pointers import is_pinned
 from emu.acl.state import Runtime, runtime
 from emu.errors import Code, EmuError
-from emu.job.journal import ACCESS, READ, WRITE, Journal
-from emu.job.tasklog import TaskType
+from emu.evidence.sync_trace import ACCESS, READ, WRITE, Journal
+from emu.job.task_types import TaskType
 from emu.memory import host
 from emu.memory.buffer import Buffer, finish
 from emu.memory.reduce import Array
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.tasks import Fill, Task
 
 _KINDS = 6

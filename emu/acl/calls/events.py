@@ -7,11 +7,11 @@ from emu.acl.declarations import OPAQUE_BYTES, rt
 from emu.acl.failures import NotEmulated
 from emu.acl.state import FROM_A2, Context, device_timeout, host_timeout, runtime
 from emu.errors import Code, EmuError
-from emu.job.board import DONE, ENQUEUED
-from emu.job.conditions import Until
+from emu.evidence.conditions import Until
+from emu.evidence.wait_table import DONE, ENQUEUED
 from emu.memory.flag import Flag
 from emu.notify.event import NOT_RECORDED, Event
-from emu.stream.engine import Engine
+from emu.stream.executor import Engine
 from emu.stream.tasks import FlagWrite
 
 _SYNC, _PROGRESS, _TIME_LINE, _DEVICE_USE_ONLY, _EXTERNAL, _IPC = 1, 2, 8, 0x10, 0x20, 0x40

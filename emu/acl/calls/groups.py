@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from emu.acl.declarations import hccl_comm
 from emu.acl.state import runtime
+from emu.collective.communicator import Communicator
 from emu.errors import EmuError, HcclCode
-from emu.hccl.communicator import Communicator
+from emu.evidence.strings import origin
 from emu.ipc import libc
-from emu.job.texts import origin
 from emu.memory.buffer import Buffer
 from emu.stream.stream import Stream
 

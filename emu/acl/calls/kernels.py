@@ -7,8 +7,8 @@ from typing import Any
 from emu.acl.declarations import own, rt
 from emu.acl.failures import null
 from emu.acl.state import Runtime, runtime
+from emu.core.device_context import checked_name
 from emu.errors import EmuError
-from emu.job.place import checked_name
 from emu.memory.buffer import Buffer
 from emu.runtime import api
 from emu.stream.options import ATTRIBUTES, checked_attributes, timeout_of

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from emu.acl.declarations import rt
 from emu.acl.state import FROM_A2, Runtime, device_timeout, runtime
 from emu.errors import Code, EmuError
-from emu.job.conditions import Until
+from emu.evidence.conditions import Until
 from emu.memory.flag import Flag
 from emu.notify.notify import Notify
 from emu.stream.tasks import FlagWrite

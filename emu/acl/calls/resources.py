@@ -11,7 +11,7 @@ from emu.acl.declarations import Header
 from emu.acl.failures import NotEmulated, Routine, null
 from emu.acl.pointers import address_of
 from emu.acl.state import runtime
-from emu.comm.group import Group, group_of
+from emu.comm.state import Group, group_of
 from emu.errors import EmuError, HcclCode
 from emu.hcomm.channel import Request, acquire, check_tag
 from emu.hcomm.constants import CommEngine, CommProtocol, below, member_of

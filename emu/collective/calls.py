@@ -1,0 +1,116 @@
+"""One member's call of a collective: what it says, how the others read it, and whether all calls agree."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from emu.collective.mismatch import Party, explain_mismatch, mismatch_finding
+from emu.collective.rules import DTYPES, NO_OP, OPS
+from emu.comm.config import FINGERPRINTED
+from emu.evidence.roster import CALL_BYTES
+from emu.report.findings import Finding, Site
+
+OPERATIONS = (
+    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "scatter", "all_to_all", "barrier",
+    "all_gather_v", "reduce_scatter_v", "all_to_all_v", "all_to_all_vc",
+)  # fmt: skip
+NO_ROOT = -1
+
+Location = tuple[int, int, int, int, int]  # the arena's job, rank and serial; an offset in it; a length in bytes
+NOWHERE: Location = (0, 0, 0, 0, 0)
+RECORD = struct.Struct("<BBBxiIQII" + "IIIQQ" * 2 + "12x")
+assert RECORD.size == CALL_BYTES
+
+
+class Vectors(NamedTuple):
+    """Of a V call, in elements. A gather has no send side, and a scatter no receive side; those are zeros."""
+
+    send_counts: Sequence[int]
+    send_displs: Sequence[int]
+    recv_counts: Sequence[int]
+    recv_displs: Sequence[int]
+
+
+class Call(NamedTuple):
+    operation: str
+    dtype: int
+    op: int
+    root: int
+    config: int
+    count_: int  # per member where the operation has blocks; for all_to_all_vc, a checksum of the matrix
+    site: int = 0
+    stream: int = 0
+    send: Location = NOWHERE
+    recv: Location = NOWHERE
+    vectors: Vectors | None = None
+
+    @classmethod
+    def unpack(cls, data: bytes, index: int, counts_of: Callable[[int], list[int]]) -> Call:
+        kind, *fields = RECORD.unpack_from(data, index * CALL_BYTES)
+        vectors = None
+        if OPERATIONS[kind].endswith(("_v", "_vc")):
+            words = counts_of(index)
+            size = len(words) // 4
+            vectors = Vectors(*(words[at : at + size] for at in range(0, len(words), size)))
+        dtype, op, root, config, count, site, stream = fields[:7]
+        send, recv = (
+            (fields[7], fields[8], fields[9], fields[10], fields[11]),
+            (fields[12], fields[13], fields[14], fields[15], fields[16]),
+        )
+        return cls(OPERATIONS[kind], dtype, op, root, config, count, site, stream, send, recv, vectors)
+
+    def parameters(self) -> dict[str, str]:
+        """Those that must be the same for all members."""
+        shown = {"the operation": self.operation}
+        if self.operation != "barrier":
+            shown["dtype"] = DTYPES[self.dtype]
+            if self.vectors is None:
+                shown["count"] = str(self.count_)
+            elif self.operation == "all_to_all_vc":
+                shown["the matrix"] = f"one with checksum {self.count_:x}"
+            elif self.operation != "all_to_all_v":
+                counts = self.vectors.recv_counts if self.operation == "all_gather_v" else self.vectors.send_counts
+                shown.update({f"counts[{index}]": str(count) for index, count in enumerate(counts)})
+        if self.op != NO_OP:
+            shown["op"] = OPS[self.op]
+        if self.root != NO_ROOT:
+            shown["root"] = str(self.root)
+        shown[f"the checksum of {FINGERPRINTED}"] = f"{self.config:x}"
+        return shown
+
+    def __str__(self) -> str:
+        shown = [
+            f"{key}={value}" for key, value in self.parameters().items() if key in ("dtype", "count", "op", "root")
+        ]
+        return f"{self.operation}({', '.join(shown)})"
+
+
+def compare(
+    comm: str, number: int, calls: Sequence[Call], site_of: Callable[[int], Site], agreed: Callable[[], str]
+) -> Finding | None:
+    first = calls[0]
+    if any(call[:6] != first[:6] for call in calls) or (first.vectors and _shared_counts_differ(calls)):
+        parties = [Party(site_of(index), call.parameters()) for index, call in enumerate(calls)]
+        return explain_mismatch(comm, number, parties, agreed())
+    vectors = [call.vectors for call in calls if call.vectors and first.operation == "all_to_all_v"]
+    for sender, ours in enumerate(vectors):
+        for receiver, theirs in enumerate(vectors):
+            if (sent := ours.send_counts[receiver]) != (wanted := theirs.recv_counts[sender]):
+                sites = [site_of(index) for index in range(len(calls))]
+                message = (
+                    f"call {number} on communicator {comm!r} differs between ranks: rank {sites[sender].rank} has "
+                    f"send_counts[{receiver}] = {sent}, "
+                    f"but rank {sites[receiver].rank} has recv_counts[{sender}] = {wanted}"
+                )
+                others = [site for index, site in enumerate(sites) if index not in (sender, receiver)]
+                return mismatch_finding(
+                    message, [sites[index] for index in sorted({sender, receiver})], others, agreed()
+                )
+    return None
+
+
+def _shared_counts_differ(calls: Sequence[Call]) -> bool:
+    side = {"all_gather_v": 2, "reduce_scatter_v": 0}.get(calls[0].operation)
+    return side is not None and len({tuple(call.vectors[side]) for call in calls if call.vectors}) > 1

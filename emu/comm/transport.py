@@ -1,0 +1,109 @@
+"""What the hardware's schedules run on: each member's buffer, and notifies to and from its peers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from emu.comm.state import Group
+from emu.errors import Code, EmuError
+from emu.evidence.sync_trace import ENDED, MADE
+from emu.ipc import files
+from emu.memory.arena import HEADER, Arena, OwnArena
+from emu.memory.buffer import Buffer
+from emu.memory.region import Region
+from emu.notify.notify import Notify
+from emu.stream.stream import Stream
+
+Link = tuple[str, int, int]  # "ready" or "done", the peer, and the lane
+
+
+class Links:
+    """The buffer has two halves of ``HCCL_BUFFSIZE``: the data, and room for what RDMA reads before it is reduced."""
+
+    def __init__(self, group: Group, links: Iterable[Link], lanes: int) -> None:
+        self._group = group
+        device, self._half = group.device, group.config.buffer_bytes
+        self._arena = OwnArena(group.member.new_uid(), 2 * self._half)
+        self._backed = [0, 0]
+        if journal := group.member.journal:
+            facts = (
+                self._arena.ident,
+                f"HCCL_BUFFSIZE of {group.name}",
+                device.id,
+                HEADER,
+                2 * self._half,
+            )
+            journal.add(MADE, group.member.texts.caller(), "stage", *facts)
+        self._peers: dict[int, tuple[Arena, dict[str, str]]] = {}
+        self._opened: dict[Link, Notify] = {}
+        self.incoming: dict[Link, Notify] = {}
+        self.aux: list[tuple[Stream, Notify, Notify]] = []
+        try:
+            for kind, peer, lane in links:
+                self.incoming[kind, peer, lane] = device.notify(
+                    f"{group.name[:100]}: {kind} from {peer}" + f", ring {lane}" * bool(lane)
+                )
+            for lane in range(1, lanes):
+                stream = device.stream(f"{group.name[:100]}: ring {lane}")
+                self.aux.append(
+                    (stream, device.notify(f"ringSignalAux[{lane - 1}]"), device.notify(f"ringSignal[{lane - 1}]"))
+                )
+            keys = {repr(link): notify.export() for link, notify in self.incoming.items()}
+            files.write(self._file(group.index), json.dumps([self._arena.segment.name, keys]).encode(), 0)
+        except BaseException:
+            self.destroy()
+            raise
+
+    def _file(self, index: int) -> str:
+        uid = self._group.roster.uid
+        return self._group.member.job.file(f"links-{uid.rank:x}-{uid.serial:x}-{index}", uid.job)
+
+    def _peer(self, index: int) -> tuple[Arena, dict[str, str]]:
+        if index not in self._peers:
+            if not (data := files.read(self._file(index))):
+                raise EmuError(
+                    f"rank {self._group.job_rank(index)} has destroyed the communicator", Code.INVALID_HANDLE
+                )
+            name, keys = json.loads(data)
+            self._peers[index] = (Arena.open(name), keys)
+        return self._peers[index]
+
+    def outgoing(self, link: Link) -> Notify:
+        """The peer's notify that this member records."""
+        if link not in self._opened:
+            kind, peer, lane = link
+            self._opened[link] = self._group.device.open_notify(
+                self._peer(peer)[1][repr((kind, self._group.index, lane))]
+            )
+        return self._opened[link]
+
+    def buffer(self, index: int, dtype: np.dtype[Any], *, half: int = 0) -> Buffer:
+        group = self._group
+        arena = self._arena if index == group.index else self._peer(index)[0]
+        region = Region(group.place, arena, HEADER + half * self._half, self._half, f"{group.name} of rank {index}")
+        region.ident = arena.ident
+        return Buffer(region, region.offset, self._half, dtype)
+
+    def back(self, half: int, nbytes: int) -> None:
+        """Make sure of memory for the first bytes of one of this member's halves."""
+        if nbytes > self._backed[half]:
+            self._arena.segment.reserve(HEADER + half * self._half + self._backed[half], nbytes - self._backed[half])
+            self._backed[half] = nbytes
+
+    def destroy(self) -> None:
+        for stream, *signals in self.aux:
+            self._group.device._forget_stream(stream)  # not destroy(), which needs the device to be current
+            stream._engine.close()
+            for signal in signals:
+                signal.destroy()
+        for notify in self.incoming.values():
+            notify.destroy()
+        if journal := self._group.member.journal:
+            journal.add(ENDED, "stage", self._arena.ident)
+        self._arena.segment.release(HEADER, 2 * self._half)
+        self._arena.segment.unlink()
+        files.unlink(self._file(self._group.index))

@@ -1,0 +1,64 @@
+"""What every object of a device needs to know about it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from emu.core.rank_context import Member
+from emu.errors import Code, EmuError
+from emu.evidence.strings import MAX_NAME_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One device of one process."""
+
+    member: Member
+    device: int
+
+    @property
+    def physical(self) -> int:
+        """Equal for all processes that open the same device."""
+        return self.member.server << 8 | self.device
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make it this thread's device for the length of the block."""
+        thread = self.member.thread
+        before, thread.device = thread.device, self.device
+        try:
+            yield
+        finally:
+            thread.device = before
+
+    def require_current(self, what: str) -> None:
+        """Refuse a thread whose device is not this one."""
+        self.member.check()
+        current = self.member.thread.device
+        if current != self.device:
+            has = "has no device" if current is None else f"is on device {current}"
+            raise EmuError(
+                f"this thread {has}, but {what} is on device {self.device}; call emu.device({self.device}) first",
+                Code.CONTEXT_NULL if current is None else Code.STREAM_CONTEXT,
+            )
+
+
+def checked_name(name: str | None) -> str:
+    if name is None:
+        return ""
+    if not isinstance(name, str) or len(name.encode(errors="backslashreplace")) > MAX_NAME_BYTES:
+        raise EmuError(f"a name is a string of at most {MAX_NAME_BYTES} bytes, not {name!r:.60}")
+    return name.replace("\0", " ").encode(errors="backslashreplace").decode()
+
+
+class Handle:
+    """An object that means something only in the process that made or opened it."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> str:
+        kind = type(self).__name__
+        hint = "; pass the key from its export() instead" if hasattr(self, "export") else ""
+        raise TypeError(f"a {kind} cannot be pickled or copied{hint}")

@@ -1,1 +1,0 @@
-"""Snapshots in, findings out, and their rendering. Nothing here touches a process or shared memory."""

@@ -1,0 +1,125 @@
+"""A communicator's shared state. It is in this layer so that observers can read it; ``emu.comm`` gives it meaning.
+
+The segment is a parking lot, which guards all that follows it: a header, a row for each member, each member's current
+call, the counts of V calls, and a mailbox for each ordered pair. The last two are backed only where used.
+"""
+
+from __future__ import annotations
+
+from _blake2 import blake2b  # hashlib would load OpenSSL, which costs every rank a tenth more to start and end
+from typing import NamedTuple
+
+from emu.evidence.strings import MAX_NAME_BYTES
+from emu.ipc import files
+from emu.ipc.names import COMMUNICATOR, Uid, c_string
+from emu.ipc.parking import ParkingLot
+from emu.ipc.segment import Segment
+from emu.topology.model import MAX_RANKS
+
+# The header's words. JOINED and LINKED count members.
+# PHASE is 2n - 1 once all have arrived at call n, and 2n once it is done.
+SIZE, JOINED, PHASE, ARRIVALS, WORKERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED, NAPPING = range(
+    12
+)
+_HEADER_WORDS = 16 + MAX_NAME_BYTES // 8
+# A row's words. WHO is 0 while it is not known which process the member is.
+WHO, STATE, PID, SERVER, DEVICE, POD, CONFIG, ARRIVED, WORKED, PROGRESS = range(10)
+_ROW_WORDS = 10
+ABSENT, PRESENT, DESTROYED = range(3)
+
+CALL_BYTES, MAILBOX_WORDS = 96, 24
+_ROWS_AT = ParkingLot.size + 8 * _HEADER_WORDS
+
+
+def ident_of(*parts: object) -> int:
+    """A number that every process derives alike."""
+    return digest_of(repr(parts), 7)
+
+
+def digest_of(text: str, nbytes: int) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=nbytes).digest(), "little")
+
+
+def pack_who(job: int, rank: int) -> int:
+    return job << 32 | rank + 1
+
+
+def unpack_who(who: int) -> tuple[int, int]:
+    return who >> 32, (who & 0xFFFFFFFF) - 1
+
+
+def _offsets(size: int) -> tuple[int, int, int, int]:
+    """Of the calls, the counts, the mailboxes and the end."""
+    calls = _ROWS_AT + 8 * _ROW_WORDS * size
+    counts = calls + CALL_BYTES * size
+    mailboxes = counts + 8 * 4 * size * size
+    return calls, counts, mailboxes, mailboxes + 8 * MAILBOX_WORDS * size * size
+
+
+def create_segment(uid: Uid) -> ParkingLot:
+    """For a communicator whose size is not known yet."""
+    return ParkingLot.initialize(Segment.create(f"{COMMUNICATOR}{uid}", _offsets(MAX_RANKS)[-1], reserve=_ROWS_AT))
+
+
+def open_segment(uid: Uid) -> ParkingLot:
+    return ParkingLot(Segment.open(f"{COMMUNICATOR}{uid}"))
+
+
+class Roster:
+    """Views of the segment."""
+
+    def __init__(self, lot: ParkingLot, size: int) -> None:
+        self.lot, self.size = lot, size
+        self.uid = Uid.find(lot.segment.name)
+        self._bytes = memory = lot.segment.bytes
+        calls, self._counts, self._mailboxes, _ = _offsets(size)
+        lot.segment.reserve(_ROWS_AT, self._counts - _ROWS_AT)
+        self.header = memory[ParkingLot.size : _ROWS_AT].cast("Q")
+        self.name = memory[_ROWS_AT - MAX_NAME_BYTES : _ROWS_AT]
+        self._rows = memory[_ROWS_AT:calls].cast("Q")
+        self.calls = memory[calls : self._counts]
+        self._backed: set[int] = set()
+
+    def address_of(self, word: int) -> int:
+        return self.lot.segment.address + ParkingLot.size + 8 * word
+
+    def row(self, member: int) -> memoryview:
+        return self._rows[member * _ROW_WORDS : (member + 1) * _ROW_WORDS]
+
+    def column(self, field: int) -> list[int]:
+        return self._rows[field::_ROW_WORDS].tolist()
+
+    def counts(self, member: int, *, to_write: bool = False) -> memoryview:
+        """Four lists, each with a word for every member."""
+        return self._words(self._counts + 32 * self.size * member, 32 * self.size, to_write)
+
+    def mailbox(self, sender: int, receiver: int) -> memoryview:
+        return self._words(
+            self._mailboxes + 8 * MAILBOX_WORDS * (sender * self.size + receiver), 8 * MAILBOX_WORDS, True
+        )
+
+    def _words(self, at: int, length: int, back: bool) -> memoryview:
+        if back and at not in self._backed:
+            self.lot.segment.reserve(at, length)
+            self._backed.add(at)
+        return self._bytes[at : at + length].cast("Q")
+
+
+class RosterImage(NamedTuple):
+    """An observer's copy."""
+
+    name: str
+    header: list[int]
+    rows: list[list[int]]
+
+    @classmethod
+    def read(cls, uid: Uid) -> RosterImage | None:
+        """The header is read last. So if it shows a call as unfinished, it was so when the rows were read too."""
+        name = f"{COMMUNICATOR}{uid}"
+        size = int.from_bytes(files.read(name, ParkingLot.size + 8 * SIZE, 8), "little")
+        words = memoryview(files.read(name, _ROWS_AT, 8 * _ROW_WORDS * size)).cast("Q").tolist()
+        header = files.read(name, ParkingLot.size, 8 * _HEADER_WORDS)
+        if not (header and words):
+            return None
+        rows = [words[at : at + _ROW_WORDS] for at in range(0, len(words), _ROW_WORDS)]
+        return cls(c_string(header[-MAX_NAME_BYTES:]), memoryview(header).cast("Q").tolist(), rows)

@@ -1,0 +1,132 @@
+"""Source lines and names, stored once per rank so that records can refer to them by number."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from emu.errors import EmuError
+from emu.evidence import symbols
+from emu.ipc import files
+
+PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIMIT = 4 << 20  # bytes per rank; texts past it read as unknown
+UNKNOWN = 0
+MAX_NAME_BYTES = 200  # of a name that the program gives to an object
+
+
+class Line(NamedTuple):
+    file: str
+    number: int  # 0 in a binary without debug information
+
+    def __str__(self) -> str:
+        return os.path.basename(self.file) + f":{self.number}" * bool(self.number)
+
+
+class _Origin(threading.local):
+    site = ""  # if set, the text of the site that this thread's calls are made for: in compiled code, or deferred
+
+
+origin = _Origin()
+
+
+class TextWriter:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._lock = threading.RLock()
+        self._end = 1  # no text starts at UNKNOWN
+        self._texts: dict[str, int] = {"": UNKNOWN}
+        self._sites: dict[tuple[str, int], int] = {}
+
+    def intern(self, text: str) -> int:
+        found = self._texts.get(text)
+        if found is not None:
+            return found
+        data = text.replace("\0", " ").encode(errors="backslashreplace") + b"\0"
+        with self._lock:
+            at = self._end
+            if at + len(data) > _LIMIT:
+                return UNKNOWN
+            self._end += len(data)
+        try:
+            files.write(self._name, data, at)
+        except EmuError:  # /dev/shm is full; an allocation will say so
+            return UNKNOWN
+        self._texts[text] = at
+        return at
+
+    def note(self, **facts: object) -> int:
+        """Facts about a task, for its event in a trace."""
+        return self.intern(json.dumps(facts)) if facts else UNKNOWN
+
+    def text(self, at: int) -> str:
+        return next(text for text, known in self._texts.copy().items() if known == at)
+
+    def line(self, site: int) -> Line | None:
+        return parse_line(self.text(site))
+
+    def caller(self, otherwise: int = UNKNOWN) -> int:
+        """The innermost line of this thread's stack that is the user's. A stream's own thread may have none."""
+        if origin.site:
+            return self.intern(origin.site)
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if not file.startswith(PACKAGE_DIR):
+                key = (file, frame.f_lineno)
+                site = self._sites.get(key)
+                if site is None:
+                    if file == threading.__file__:
+                        break
+                    if file == contextlib.__file__:  # it only passes calls on
+                        frame = frame.f_back
+                        continue
+                    site = self._sites[key] = self.intern(f"{absolute(file)}:{key[1]}")
+                return site
+            frame = frame.f_back
+        return otherwise
+
+
+class TextReader:
+    """A rank's texts as they stood at the first look."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._data: bytes | None = None
+
+    def text(self, at: int) -> str:
+        if at == UNKNOWN:
+            return ""
+        data = self.loaded()._data or b""
+        return data[at : max(at, data.find(b"\0", at))].decode(errors="replace")
+
+    def loaded(self) -> TextReader:
+        """Take that look now, while the job's names exist."""
+        if self._data is None:
+            self._data = files.read(self._name)
+        return self
+
+    def line(self, at: int) -> Line | None:
+        return parse_line(self.text(at), self._places())
+
+    def _places(self) -> Iterator[str]:
+        yield from (os.fsdecode(text[:-2]) for text in (self._data or b"").split(b"\0") if text.endswith(b":0"))
+
+
+def parse_line(text: str, other_places: Iterable[str] = ()) -> Line | None:
+    """A site's text is ``file:line``, or ``place:0`` in compiled code."""
+    file, _, number = text.rpartition(":")
+    if number == "0":
+        return Line(*symbols.look_up(file, other_places)[:2])
+    return Line(file, int(number)) if number.isdigit() else None
+
+
+def absolute(file: str) -> str:
+    """A code object's file name, made to mean the same in another process."""
+    return file if file.startswith("<") else os.path.abspath(file)

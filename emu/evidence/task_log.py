@@ -1,0 +1,131 @@
+"""The task log: a ring per stream, written at enqueue and at completion, readable whatever state the rank is in."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import IO, NamedTuple
+from zlib import crc32
+
+from emu.evidence.sealed import Sealed
+from emu.ipc import files
+from emu.ipc.names import EVIDENCE, Uid
+from emu.ipc.segment import Segment
+
+QUEUE_DEPTH = 2048
+_CHUNK = 128  # entries are backed with memory this many at a time
+_RING = QUEUE_DEPTH + 2 * _CHUNK  # every queued task, and at least a chunk of finished ones
+
+_ENQUEUED = Sealed("QQQQIIIIII")
+_FINISHED = Sealed("QQQQI")
+_ENTRY = _ENQUEUED.size + _FINISHED.size
+_IDENT_AND_TYPE = struct.Struct("<16xQ12xI")
+_PIECE = struct.Struct("<5I")  # in a spill file: a StreamLabel, and how many entries follow
+
+
+class Entry(NamedTuple):
+    position: int  # in its stream, from 0
+    enqueued_at: int
+    ident: int  # of the notify or event that it signals or waits on, else 0
+    nbytes: int
+    task_id: int
+    type: int
+    site: int
+    name: int
+    note: int = 0  # these two are texts with JSON objects, for a trace
+    qos: int = 0
+    started_at: int = 0  # the rest is 0 until the task has finished
+    finished_at: int = 0
+    ordinal: int = 0  # a record and the waits that it released share ident and ordinal
+    code: int = 0
+
+
+class StreamLabel(NamedTuple):
+    rank: int
+    stream: int
+    device: int
+    name: int
+
+
+class TaskLog:
+    """The writer. Enqueuers take turns under the stream's lock; only the worker writes completions.
+
+    With a ``spill`` file, entries are appended to it before the ring loses them.
+    """
+
+    def __init__(self, uid: Uid, label: StreamLabel, spill: str) -> None:
+        self.uid = uid
+        self._label, self._spill_path = label, spill
+        self._segment = Segment.create(f"{EVIDENCE}{uid}", _RING * _ENTRY, reserve=0, lasting=True)
+        self._bytes = self._segment.bytes
+
+    def enqueued(
+        self, position: int, ident: int, nbytes: int, task_id: int, kind: int, site: int, name: int, note: int, qos: int
+    ) -> None:
+        at = position % _RING * _ENTRY
+        if position % _CHUNK == 0:
+            if position < _RING:
+                self._segment.reserve(at, _CHUNK * _ENTRY)
+            else:
+                self._spill(at, _CHUNK)
+        body = _ENQUEUED.pack(position, monotonic_ns(), ident, nbytes, task_id, kind, site, name, note, qos)
+        _ENQUEUED.store(self._bytes, at, body, crc32(body))
+
+    def finished(self, position: int, started_at: int, ordinal: int, code: int) -> None:
+        body = _FINISHED.pack(position, started_at, monotonic_ns(), ordinal, code)
+        _FINISHED.store(self._bytes, position % _RING * _ENTRY + _ENQUEUED.size, body, crc32(body))
+
+    def remove(self, count: int) -> None:
+        """The stream has ended, after ``count`` tasks."""
+        self._spill(0, min(count, _RING))
+        self._segment.unlink()
+
+    def _spill(self, at: int, count: int) -> None:
+        if self._spill_path:
+            # A reader finds what is missing from the gaps in the positions.
+            with contextlib.suppress(OSError), open(self._spill_path, "ab", buffering=0) as file:
+                file.write(_PIECE.pack(*self._label, count) + self._bytes[at : at + count * _ENTRY])
+
+
+class LogImage:
+    """A copy of a ring, or of a piece of one."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    @classmethod
+    def read(cls, uid: Uid) -> LogImage:
+        return cls(files.read(f"{EVIDENCE}{uid}"))
+
+    def entry(self, position: int) -> Entry | None:
+        entry = self._entry_at(position % _RING * _ENTRY)
+        return entry if entry and entry.position == position else None
+
+    def entries(self) -> list[Entry]:
+        """Oldest first."""
+        used = range(0, len(self._data.rstrip(b"\0")), _ENTRY)
+        return sorted(filter(None, map(self._entry_at, used)))
+
+    def first_of_each(self, start: int, end: int) -> dict[tuple[int, int], int]:
+        """Where each pair of ident and type first occurs among some positions. Quick, and so not validated."""
+        if len(self._data) < _RING * _ENTRY:
+            return {}
+        unpack, data = _IDENT_AND_TYPE.unpack_from, self._data
+        return {unpack(data, position % _RING * _ENTRY): position for position in reversed(range(start, end))}
+
+    def _entry_at(self, at: int) -> Entry | None:
+        queued = _ENQUEUED.read(self._data, at)
+        if queued is None:
+            return None
+        done = _FINISHED.read(self._data, at + _ENQUEUED.size)
+        return Entry(*queued, *(done[1:] if done and done[0] == queued[0] else ()))
+
+
+def read_spill(file: IO[bytes]) -> Iterator[tuple[StreamLabel, list[Entry]]]:
+    file.seek(0)
+    while len(header := file.read(_PIECE.size)) == _PIECE.size:
+        *label, count = _PIECE.unpack(header)
+        if entries := LogImage(file.read(min(count, _RING) * _ENTRY)).entries():
+            yield StreamLabel(*label), entries

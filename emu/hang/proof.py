@@ -1,0 +1,38 @@
+"""Which waits can never end.
+
+It errs only towards "can": a rank in which anything can still run is taken to be able to do everything that the rank
+has the means for, because host code, kernels and callbacks can all enqueue new work.
+"""
+
+from __future__ import annotations
+
+from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, Wait
+
+
+def prove(snapshot: Snapshot) -> tuple[list[Actor], set[int]]:
+    """The actors that are stuck for good, and the ranks that can still act."""
+    live = {rank.rank for rank in snapshot.ranks if _acts_now(rank)}
+    stuck = dict(snapshot.waiting())
+
+    def can_end(actor: Actor, wait: Wait) -> bool:
+        if wait.signalled or wait.may_expire or wait.outsiders or not snapshot.ranks[actor.rank].steady:
+            return True
+        if wait.stream:
+            return not snapshot.ranks[wait.stream[0]].is_gone and snapshot.stream(*wait.stream) not in stuck
+        return wait.all_of <= live if wait.all_of else not wait.any_of.isdisjoint(live)
+
+    progressed = True
+    while progressed:
+        progressed = False
+        for actor, wait in list(stuck.items()):
+            if can_end(actor, wait):
+                del stuck[actor]
+                live.add(actor.rank)
+                progressed = True
+    return list(stuck), live
+
+
+def _acts_now(rank: RankState) -> bool:
+    if rank.phase == Phase.STARTING or not rank.steady:
+        return True
+    return not rank.is_gone and (rank.has_free_thread or any(actor.is_running for actor in rank.actors))

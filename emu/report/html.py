@@ -1,0 +1,142 @@
+"""Findings as one self-contained page."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from emu.evidence.snapshot import Snapshot
+from emu.report.findings import Finding, name_ranks
+from emu.report.text import Group, describe, fold, place_of, source_of
+
+_NODES_PER_ROLE = 8
+_RADIUS = 30
+
+_STYLE = """
+:root { color-scheme: light dark; --bad: #c62828; --warn: #a56200; --dim: #667; --line: #8884; --code: #8881 }
+@media (prefers-color-scheme: dark) { :root { --bad: #ff7b72; --warn: #e3b341; --dim: #9aa } }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.3rem; margin: 0 } h2 { font-size: 1.15rem; margin: 2rem 0 .3rem }
+h2.error, .culprit, .failed { color: var(--bad) } h2.warning { color: var(--warn) }
+.dim, .queued { color: var(--dim) } .current { font-weight: 600 }
+code { font: 13px ui-monospace, monospace; background: var(--code); padding: 1px 4px; overflow-wrap: anywhere }
+.finding { display: flex; flex-wrap: wrap; gap: 1.5rem; align-items: flex-start }
+.finding table { flex: 1 1 30rem } table { border-collapse: collapse }
+td, th { border-top: 1px solid var(--line); padding: .35rem .8rem .35rem 0; text-align: left; vertical-align: top }
+th { white-space: nowrap } summary { cursor: pointer; padding: .2rem 0 } details table { margin: 0 0 1rem 1.2rem }
+figure { margin: 0; text-align: center } svg { max-width: 100% } svg text { font-size: 12px; fill: currentColor }
+svg circle { fill: Canvas; stroke: currentColor; stroke-width: 2 } svg path { stroke: var(--dim); fill: none }
+svg marker path { fill: var(--dim) }
+"""
+
+
+def render_html(findings: Sequence[Finding], snapshot: Snapshot, command: str) -> str:
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>hccl-emu: {escape(command)}</title>',
+        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style><h1>hccl-emu report</h1>',
+        f'<p class="dim"><code>{escape(command)}</code> on {name_ranks(range(len(snapshot.ranks)))}</p>',
+    ]
+    for finding in findings:
+        parts += _finding(finding)
+    if not findings:
+        parts.append("<h2>Nothing was found</h2>")
+    parts += _streams(
+        snapshot, {rank for finding in findings[:1] for rank in finding.culprits[:4] + finding.victims[:1]}
+    )
+    return "\n".join(parts) + "</html>\n"
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    tags = [finding.kind, finding.severity, *filter(None, [finding.code])]
+    tags += [
+        f"{role}: {name_ranks(ranks)}"
+        for role, ranks in (("at fault", finding.culprits), ("held up", finding.victims))
+        if ranks
+    ]
+    yield f'<h2 class="{finding.severity}">{escape(finding.message)}</h2><p class="dim">{" · ".join(tags)}</p>'
+    yield f'<p>{escape(finding.fix)}</p><div class="finding"><table>'
+    causes, behind = fold(finding)
+    for group in causes + behind:
+        yield _row(group, group.site.rank in finding.culprits)
+    yield f"</table>{_graph(finding) if finding.waits_for else ''}</div>"
+
+
+def _row(group: Group, culprit: bool) -> str:
+    site = group.site
+    lines = [escape(("behind them: " if site.role == "behind" else "") + describe(site))]
+    lines += [_located(*frame[:2]) for frame in site.stack] or [_located(site.file, site.line)] * bool(site.file)
+    if site.details and len(set(group.ranks)) > 1:
+        lines.append(f'<span class="dim">on rank {site.rank}, for one:</span>')
+    lines += [f'<span class="dim">{escape(detail)}</span>' for detail in site.details]
+    return f'<tr><th class="{"culprit" * culprit}">{name_ranks(group.ranks)}</th><td>{"<br>".join(lines)}</td></tr>'
+
+
+def _located(file: str | None, line: int | None) -> str:
+    source = source_of(file, line)
+    return f'<span title="{escape(file or "")}">{escape(place_of(file, line))}</span> ' + (
+        f"<code>{escape(source)}</code>" if source else ""
+    )
+
+
+def _graph(finding: Finding) -> str:
+    """Ranks on a circle. Past a few of each role, the middle ones share a node."""
+    node_of: dict[int, tuple[int, ...]] = {}
+    for ranks in (finding.culprits, finding.victims):
+        node_of.update({rank: (rank,) for rank in ranks})
+        if len(ranks) > _NODES_PER_ROLE:
+            node_of.update(dict.fromkeys(ranks[4:-2], tuple(ranks[4:-2])))
+    nodes = sorted(set(node_of.values()))
+    ring = 0 if len(nodes) == 1 else max(70, 17 * len(nodes))
+    centre = ring + 2 * _RADIUS + 6
+    turn = 2 * math.pi / len(nodes)
+    where = {
+        node: complex(centre, centre) - ring * 1j * complex(math.cos(i * turn), math.sin(i * turn))
+        for i, node in enumerate(nodes)
+    }
+    parts = [
+        f'<figure><svg width="{2 * centre}" viewBox="0 0 {2 * centre} {2 * centre}" role="img">'
+        '<marker id="tip" viewBox="0 0 10 10" refX="9" refY="5" markerWidth="9" markerHeight="9" orient="auto">'
+        '<path d="M0 0L10 5L0 10z"/></marker>'
+    ]
+    for source, target in sorted(
+        {(node_of[a], node_of[b]) for a, b in finding.waits_for if a in node_of and b in node_of}
+    ):
+        if source != target or len(source) == 1:
+            parts.append(f'<path d="{_arrow(where[source], where[target])}" marker-end="url(#tip)"/>')
+    for node, point in where.items():
+        label = f"rank {node[0]}" if len(node) == 1 else f"{len(node)} more"
+        parts.append(
+            f'<g class="{"culprit" * (node[0] in finding.culprits)}" transform="translate({_xy(point)})">'
+            f'<title>{name_ranks(node)}</title><circle r="{_RADIUS}"/>'
+            f'<text text-anchor="middle" y="4">{label}</text></g>'
+        )
+    return "".join(parts) + '</svg><figcaption class="dim">An arrow means "waits for".</figcaption></figure>'
+
+
+def _arrow(start: complex, end: complex) -> str:
+    if start == end:
+        left, right = (start + _RADIUS * complex(side * 0.5, -0.87) for side in (-1, 1))
+        return f"M{_xy(left)}C{_xy(left + complex(-20, -45))} {_xy(right + complex(20, -45))} {_xy(right)}"
+    bend = (start + end) / 2 - (end - start) * 0.15j  # so that opposite arrows do not overlap
+    tail, tip = (point + _RADIUS * (bend - point) / abs(bend - point) for point in (start, end))
+    return f"M{_xy(tail)}Q{_xy(bend)} {_xy(tip)}"
+
+
+def _xy(point: complex) -> str:
+    return f"{point.real:.0f} {point.imag:.0f}"
+
+
+def _streams(snapshot: Snapshot, opened: set[int]) -> Iterator[str]:
+    streams = [actor for rank in snapshot.ranks for actor in rank.actors if actor.tasks]
+    if streams:
+        yield "<h2>Each stream's last tasks</h2>"
+    for actor in streams:
+        yield (
+            f"<details{' open' * (actor.rank in opened)}><summary>rank {actor.rank}, {escape(actor.label)} "
+            f'<span class="dim">{actor.finished} done, {actor.pending} to go</span></summary><table>'
+        )
+        for task in actor.tasks:
+            place = _located(*task.line) if task.line else ""
+            yield f'<tr class="{task.state}"><td>{task.state}</td><td>{escape(task.what)}</td><td>{place}</td></tr>'
+        yield "</table></details>"

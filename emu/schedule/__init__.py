@@ -1,0 +1,1 @@
+"""Seeded schedules, which hold tasks back to expose missing waits."""

@@ -1,0 +1,1 @@
+"""Chips, servers and rank tables."""
