@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 
-class Code(IntEnum):
+class AclCode(IntEnum):
     """The ``ACL_ERROR_*`` values in use. All but the first four are ``ACL_ERROR_RT_*``."""
 
     INVALID_PARAM = 100000
@@ -67,11 +67,13 @@ class EmuError(Exception):
     """
 
     __module__ = "emu"
-    _task: tuple[int, int, tuple[str, int] | None] | None = None  # the failed task's device, stream and source line
-    _verdict = ""  # the diagnosis that it carries
-    _follows: int | None = None  # the rank whose end caused it
+    failed_task: tuple[int, int, tuple[str, int] | None] | None = (
+        None  # the failed task's device, stream and source line
+    )
+    verdict = ""  # the diagnosis that it carries
+    follows_rank: int | None = None  # the rank whose end caused it
 
-    def __init__(self, message: str, code: int = Code.PARAM_INVALID) -> None:
+    def __init__(self, message: str, code: int = AclCode.PARAM_INVALID) -> None:
         super().__init__(message)
         self.code = int(code)
         self.findings: list[dict[str, Any]] = []

@@ -25,7 +25,7 @@ def victim(moment: str, chosen: str) -> None:
     for step in range(3) if moment == "teardown" else itertools.count():
         if step == 2 and rank == int(chosen) and moment not in ("start-up", "teardown"):
             if moment == "lock":
-                for lock in (comm._use()[0].lot, dev._lot, data._region.arena.mutex):
+                for lock in (comm.checked_state().lot, dev._lot, data.region.arena.mutex):
                     lock.take()
             print(os.getpid())
             while moment == "lock":

@@ -69,7 +69,7 @@ class Parameter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class VendorCall:
     header: str
     module: str  # under ``acl``; empty for ``acl`` itself
     result: str
@@ -103,7 +103,7 @@ class Call:
         return f"{self.result}{gap}{self.name}({', '.join(map(str, self.parameters)) or 'void'})"
 
 
-CALLS: dict[str, Call] = {}
+CALLS: dict[str, VendorCall] = {}
 
 
 class Header:
@@ -127,7 +127,7 @@ class Header:
         match = _PROTOTYPE.fullmatch(" ".join(prototype.split()))
         assert match and match[2] not in CALLS, prototype
         parameters = tuple(map(Parameter.parse, filter(None, match[3].split(","))))
-        CALLS[match[2]] = Call(self._header, self._module, match[1], match[2], parameters, function, note)
+        CALLS[match[2]] = VendorCall(self._header, self._module, match[1], match[2], parameters, function, note)
 
 
 top = Header("acl/acl_rt.h", "")

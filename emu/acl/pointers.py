@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from emu.acl.failures import null
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.memory.arena import Arena
 from emu.memory.buffer import Buffer
 from emu.memory.dtypes import as_dtype
@@ -21,11 +21,11 @@ _BYTE = np.dtype("u1")
 
 
 def address_of(buffer: Buffer) -> int:
-    return buffer._region.arena.address + buffer._offset
+    return buffer.region.arena.address + buffer.offset
 
 
 def is_pinned(buffer: Buffer) -> bool:
-    return isinstance(buffer._region, Pinned)
+    return isinstance(buffer.region, Pinned)
 
 
 class Pointers:
@@ -64,7 +64,7 @@ class Pointers:
 
     def find(self, address: int, nbytes: int) -> Buffer | None:
         """Those bytes, or None if the address is not the runtime's memory, and so is pageable host memory or wrong."""
-        region = self._region(address, nbytes)
+        region = self.region(address, nbytes)
         if region is None:
             return None
         region.check()
@@ -82,10 +82,10 @@ class Pointers:
         if buffer is None or is_pinned(buffer):
             raise EmuError(f"{argument}, {address:#x}, is not device memory")
         if address % kind.itemsize:
-            raise EmuError(f"{argument}, {address:#x}, is not a multiple of {kind.itemsize}", Code.ADDR_UNALIGNED)
-        return Buffer(buffer._region, buffer._offset, buffer.nbytes, kind)
+            raise EmuError(f"{argument}, {address:#x}, is not a multiple of {kind.itemsize}", AclCode.ADDR_UNALIGNED)
+        return Buffer(buffer.region, buffer.offset, buffer.nbytes, kind)
 
-    def _region(self, address: int, nbytes: int) -> Region | None:
+    def region(self, address: int, nbytes: int) -> Region | None:
         with self._lock:
             at = bisect.bisect(self._starts, address)
             if at and _holds(region := self._own[self._starts[at - 1]], address):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from emu.acl import calls  # noqa: F401 (it declares them)
-from emu.acl.declarations import CALLS, FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Call, Parameter, format_of
+from emu.acl.declarations import CALLS, FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
 from emu.acl.failures import null, returned
 from emu.errors import EmuError
 
@@ -25,7 +25,7 @@ def export(module: str, names: dict[str, Any]) -> None:
     names["__getattr__"] = missing
 
 
-def _wrap(call: Call) -> Callable[..., Any]:
+def _wrap(call: VendorCall) -> Callable[..., Any]:
     function, inputs, outputs = call.function, call.inputs, call.outputs
     assert function
     converters = [_converter(each) for each in inputs]

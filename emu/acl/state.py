@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from emu.acl.failures import null
 from emu.acl.pointers import Pointers
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.runtime import api
 from emu.runtime.device import Device
 from emu.stream.stream import Stream
@@ -18,21 +18,21 @@ _handles = itertools.count(0x7EE0_0000_0010, 16)  # never reused, so a dead one 
 
 
 class _Current(threading.local):
-    context: "Context | None" = None
+    context: "AclContext | None" = None
 
 
-class Runtime:
+class AclRuntime:
     """One for each rank."""
 
     def __init__(self) -> None:
         self.rank = api.current()
-        self.member = self.rank.member
-        self.soc = self.member.job.topology.soc
+        self.rank_context = self.rank.rank_context
+        self.soc = self.rank_context.job.topology.soc
         self.lock = threading.RLock()  # never held across a wait
         self.current = _Current()
         self.inits = 0
         self.finalized = False
-        self.defaults: dict[int, Context] = {}  # by physical device
+        self.defaults: dict[int, AclContext] = {}  # by physical device
         self.peers: set[tuple[int, int]] = set()  # the first has access to the second
         self.pointers = Pointers()
         self.event_timeout = math.inf
@@ -50,74 +50,74 @@ class Runtime:
             return thing
         if not handle:
             raise null(f"the {what}")
-        raise EmuError(f"{handle:#x} is no {what} of this process, or was destroyed", Code.INVALID_HANDLE)
+        raise EmuError(f"{handle:#x} is no {what} of this process, or was destroyed", AclCode.INVALID_HANDLE)
 
     def remove(self, handle: int) -> None:
         if self.objects.pop(handle, None) is None:
-            raise EmuError(f"another thread has just destroyed {handle:#x}", Code.INVALID_HANDLE)
+            raise EmuError(f"another thread has just destroyed {handle:#x}", AclCode.INVALID_HANDLE)
 
-    def context(self) -> "Context":
+    def context(self) -> "AclContext":
         """This thread's. Its device becomes the core's current one."""
         context = self.current.context
         if context is None or context.handle not in self.objects:
             problem = "has none" if context is None else "had one, which was destroyed or reset"
             raise EmuError(
-                f"this call needs a context, and this thread {problem}; set a device first", Code.CONTEXT_NULL
+                f"this call needs a context, and this thread {problem}; set a device first", AclCode.CONTEXT_NULL
             )
-        self.member.thread.device = context.device.id
+        self.rank_context.thread.device = context.device.id
         return context
 
-    def queue(self, handle: int) -> "Queue":
+    def queue(self, handle: int) -> "AclStream":
         """A stream of any context; 0 is the current one's default."""
-        return self.get(handle, Queue, "stream") if handle else self.context().default
+        return self.get(handle, AclStream, "stream") if handle else self.context().default
 
     def stream(self, handle: int) -> Stream:
         """A stream to enqueue on."""
         context, queue = self.context(), self.queue(handle)
         if queue.context is not context:
-            raise EmuError(f"{queue.stream._engine} is not of this thread's current context", Code.STREAM_CONTEXT)
+            raise EmuError(f"{queue.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT)
         context.check()
         return queue.stream
 
     def require(self, socs: tuple[str, ...], what: str) -> None:
         if self.soc not in socs:
             message = f"the {self.soc} has no {what}; --soc or EMU_SOC selects one of {', '.join(socs)}"
-            raise EmuError(message, Code.FEATURE_NOT_SUPPORT)
+            raise EmuError(message, AclCode.FEATURE_NOT_SUPPORT)
 
 
-def runtime() -> Runtime:
-    return api.current().part(Runtime)
+def runtime() -> AclRuntime:
+    return api.current().part(AclRuntime)
 
 
-class Context:
-    def __init__(self, owner: Runtime, device: Device, logical_id: int, *, is_default: bool) -> None:
+class AclContext:
+    def __init__(self, owner: AclRuntime, device: Device, logical_id: int, *, is_default: bool) -> None:
         self.owner, self.device, self.logical_id, self.is_default = owner, device, logical_id, is_default
         self.references = 0
-        self.queues: dict[int, Queue] = {}
+        self.queues: dict[int, AclStream] = {}
         self.stops = False  # on failure
         self.error: EmuError | None = None  # the one that stopped it
-        self._default: Queue | None = None
+        self.default_stream: AclStream | None = None
         self.handle = owner.add(self)
 
     @property
-    def default(self) -> "Queue":
+    def default(self) -> "AclStream":
         with self.owner.lock:
-            if self._default is None:
-                self._default = Queue(self, "default")
-            return self._default
+            if self.default_stream is None:
+                self.default_stream = AclStream(self, "default")
+            return self.default_stream
 
     def check(self) -> None:
         if self.error:
             for queue in list(self.queues.values()):  # so that the program counts as having been told
-                queue.stream._engine.error_was_raised = True
+                queue.stream.executor.error_was_raised = True
             raise self.error
 
     def on_failure(self, error: EmuError) -> None:
         """Called by a stream's worker."""
-        if self.stops and self.error is None and error.code != Code.STREAM_ABORT:
+        if self.stops and self.error is None and error.code != AclCode.STREAM_ABORT:
             self.error = error
             for queue in list(self.queues.values()):
-                queue.stream._engine.drop_tasks(error)
+                queue.stream.executor.drop_tasks(error)
 
     def destroy(self) -> None:
         """Wait for its streams, and end them."""
@@ -132,30 +132,30 @@ class Context:
             raise errors[0]
 
 
-class Queue:
+class AclStream:
     """A stream, with what ACL adds to it."""
 
-    def __init__(self, context: Context, name: str | None = None, priority: int = 0, flags: int = 0) -> None:
+    def __init__(self, context: AclContext, name: str | None = None, priority: int = 0, flags: int = 0) -> None:
         self.context, self.priority, self.flags = context, priority, flags
         self.stops = False
         self.aborts = 0
         self.subscriber: object = None  # what stands for the thread that runs its callbacks
-        with context.device._place.selected():
+        with context.device.device_context.selected():
             self.stream = context.device.stream(name)
-        self.stream._engine.on_failure = context.on_failure
+        self.stream.executor.on_failure = context.on_failure
         self.handle = context.owner.add(self)
         context.queues[self.handle] = self
 
     def destroy(self, *, force: bool) -> None:
         context = self.context
         try:
-            with context.device._place.selected():
+            with context.device.device_context.selected():
                 self.stream.destroy(force or bool(context.error))
         except EmuError:
             if not force:  # else a host function is still running, and the thread will end when that returns
                 raise
         finally:
-            if self.stream._engine.closed:
+            if self.stream.executor.closed:
                 context.queues.pop(self.handle, None)
                 context.owner.objects.pop(self.handle, None)
 

@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 from emu.aiv.arguments import FLAG_WORDS, ROUND_BITS
 from emu.aiv.pipes import FLAGS, Pipes, checked_pipe
 from emu.core.device_context import Handle
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
-from emu.evidence.sync_trace import ACCESS, READ, REDUCE, WRITE
-from emu.evidence.wait_table import Limit
+from emu.evidence.sync_trace import READ, REDUCE, WRITE, MemoryRange
+from emu.evidence.wait_table import TimeoutSource
 from emu.ipc import libc
 from emu.ipc.segment import round_up
 from emu.memory import buffer
@@ -24,7 +24,7 @@ from emu.memory.dtypes import as_dtype
 from emu.memory.flag import ADDED, SET, TAGGED, Flag, FlagWait
 from emu.memory.host import Private
 from emu.memory.reduce import ATOMIC_TYPES, Combine, combiner
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 
 if TYPE_CHECKING:
     from emu.aiv.launch import Launch
@@ -37,35 +37,35 @@ _FLAG_BYTES = 4 * FLAG_WORDS
 class Hardware:
     """What a core keeps from one kernel to the next."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.local = Private(engine.place, LOCAL_BYTES, f"local buffer of block {engine.block}")
-        self.pipes = Pipes(journal, engine) if (journal := engine.member.journal) else None
+    def __init__(self, executor: StreamExecutor) -> None:
+        self.local = Private(executor.device_context, LOCAL_BYTES, f"local buffer of block {executor.block}")
+        self.pipes = Pipes(sync_trace, executor) if (sync_trace := executor.rank_context.sync_trace) else None
 
 
 class Core(Handle):
     """One block of a launch. A kernel is called with one for each block, all at the same time."""
 
-    def __init__(self, launch: "Launch", engine: Engine, hardware: Hardware) -> None:
+    def __init__(self, launch: "Launch", executor: StreamExecutor, hardware: Hardware) -> None:
         self.op, self.topo, self.resource = launch.op, launch.topo, launch.resource
         self.alg, self.extra = launch.alg, launch.extra
-        self.block, self.blocks, self.tag = engine.block, launch.resource.num_blocks, launch.resource.aiv_tag
+        self.block, self.blocks, self.tag = executor.block, launch.resource.num_blocks, launch.resource.aiv_tag
         self.rank, self.size = launch.topo.rank, launch.topo.rank_size
-        self._launch, self._engine, self._member = launch, engine, engine.member
+        self._launch, self.executor, self._rank_context = launch, executor, executor.rank_context
         self._local, self._local_used = hardware.local, 0
-        self._pipes = None if launch.is_built_in else hardware.pipes
+        self.pipes = None if launch.is_built_in else hardware.pipes
 
     # Memory.
 
     def data(self, rank: int, dtype: DTypeLike = "u1") -> Buffer:
         """That rank's data buffer."""
-        return self.resource.buffers_in[self._member_index(rank)].view(dtype)
+        return self.resource.buffers_in[self._checked_rank(rank)].view(dtype)
 
     def flag(self, rank: int, index: int) -> Buffer:
         """One of that rank's flags: eight int32, of which the first is compared."""
-        flags = self.resource.buffers_out[self._member_index(rank)]
+        flags = self.resource.buffers_out[self._checked_rank(rank)]
         if not 0 <= index < flags.size // FLAG_WORDS:
             raise EmuError(f"a rank has flags 0 to {flags.size // FLAG_WORDS - 1}, not {index!r:.60}")
-        return Buffer(flags._region, flags._offset + _FLAG_BYTES * operator.index(index), _FLAG_BYTES, flags.dtype)
+        return Buffer(flags.region, flags.offset + _FLAG_BYTES * operator.index(index), _FLAG_BYTES, flags.dtype)
 
     def local(self, count: int, dtype: DTypeLike = "f4") -> Buffer:
         """Room in this core's own buffer, until the kernel returns."""
@@ -73,7 +73,7 @@ class Core(Handle):
         nbytes = operator.index(count) * kind.itemsize
         if not 0 <= nbytes <= LOCAL_BYTES - start:
             message = f"{nbytes} bytes do not fit the local buffer: {start} of its {LOCAL_BYTES} are in use"
-            raise EmuError(message, Code.MEMORY_ALLOCATION)
+            raise EmuError(message, AclCode.MEMORY_ALLOCATION)
         self._local_used += round_up(nbytes, _FLAG_BYTES)
         return Buffer(self._local, start, nbytes, kind)
 
@@ -83,26 +83,29 @@ class Core(Handle):
         pipe = {(True, False): "MTE2", (False, True): "MTE3", (True, True): "V"}.get((self._has(dst), self._has(src)))
         if pipe is None or (op and pipe != "MTE3"):
             raise EmuError("a copy has the local buffer on one side, and only one out of it takes op=; see move()")
-        self._move(dst, src, self._atomic(op, dst), pipe, pipe)
+        self.move_unchecked(dst, src, self._atomic(op, dst), pipe, pipe)
 
     def move(self, dst: Buffer, src: Buffer, op: str | None = None) -> None:
         """Within device memory: copies in on MTE2, and out on MTE3, that need no room in the local buffer."""
         check_pair("move", dst, src)
         if self._has(dst) or self._has(src):
             raise EmuError("move() is for device memory; copy() reaches the local buffer")
-        self._move(dst, src, self._atomic(op, dst), "MTE2", "MTE3")
+        self.move_unchecked(dst, src, self._atomic(op, dst), "MTE2", "MTE3")
 
     def compute(
         self, function: Callable[..., object], reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()
     ) -> None:
         """On V: ``function(*reads, *writes)``, with NumPy views of parts of the local buffer."""
-        site, ins, outs = self._enter(), list(reads), list(writes)
+        site, ins, outs = self.begin_instruction(), list(reads), list(writes)
         if not all(isinstance(each, Buffer) and self._has(each) for each in ins + outs):
             raise EmuError("compute() works on the local buffer only")
-        self._note(
-            "V", site, "a computation", [each._range(READ) for each in ins] + [each._range(WRITE) for each in outs]
+        self.trace_access(
+            "V",
+            site,
+            "a computation",
+            [each.trace_range(READ) for each in ins] + [each.trace_range(WRITE) for each in outs],
         )
-        function(*map(buffer.read_only, ins), *(each._use().view() for each in outs))
+        function(*map(buffer.read_only, ins), *(each.checked_array().view() for each in outs))
 
     # Order between the pipes.
 
@@ -111,17 +114,17 @@ class Core(Handle):
         first, _, then = str(event).partition("_")
         pipes = checked_pipe(first), checked_pipe(then)
         self._check_time()
-        if self._pipes:
-            self._pipes.order(*pipes)
+        if self.pipes:
+            self.pipes.order(*pipes)
 
     def barrier(self, pipe: str = "ALL") -> None:
         """``PipeBarrier``: later work on a pipe waits for its earlier work; by default, on any for that of all."""
         pipe = checked_pipe(pipe, "ALL")
         self._check_time()
-        if self._pipes and pipe == "ALL":
-            self._pipes.drain()
-        elif self._pipes:
-            self._pipes.order(pipe, pipe)
+        if self.pipes and pipe == "ALL":
+            self.pipes.drain()
+        elif self.pipes:
+            self.pipes.order(pipe, pipe)
 
     # Signals.
 
@@ -133,8 +136,8 @@ class Core(Handle):
                 raise EmuError("local= is eight int32 of the local buffer")
             if value is not None:
                 local[:1].write([_int32(value)])
-            self._note(FLAGS, self._enter(), "a signal", [local._range(READ)])
-            words = local._use().tolist()
+            self.trace_access(FLAGS, self.begin_instruction(), "a signal", [local.trace_range(READ)])
+            words = local.checked_array().tolist()
         words[0] = words[0] if value is None and local is not None else _int32(value)
         self._write(flag, lambda _: words, TAGGED if self._is_tag(words[0]) else SET)
 
@@ -148,7 +151,7 @@ class Core(Handle):
         """``SetFlagBatchValue``: up to eight adjacent flags, from the start of ``flags``."""
         if not 0 < count <= FLAG_WORDS:
             raise EmuError(f"a batch has 1 to {FLAG_WORDS} flags, not {count!r:.60}")
-        region, start = self._words(flags)._region, flags._offset
+        region, start = self._words(flags).region, flags.offset
         if start + count * _FLAG_BYTES > region.offset + region.nbytes:
             raise EmuError(f"{count} flags from there run past the end of {region}")
         for at in range(start, start + count * _FLAG_BYTES, _FLAG_BYTES):
@@ -156,109 +159,109 @@ class Core(Handle):
 
     def wait_signal(self, flag: Buffer, value: int, *, writer: int | None = None) -> None:
         """Block until the flag equals ``value``. ``writer`` is the rank that is to set it, for a report to blame."""
-        self._wait(flag, Until.EQUAL, value, writer)
+        self.wait_for_flag(flag, Until.EQUAL, value, writer)
 
     def wait_signal_ge(self, flag: Buffer, value: int, *, writer: int | None = None) -> None:
-        self._wait(flag, Until.AT_LEAST, value, writer)
+        self.wait_for_flag(flag, Until.AT_LEAST, value, writer)
 
     def get_signal(self, flag: Buffer) -> int:
         """One read. A loop of these looks like work, so a hang in it is found only by the timeout."""
         libc.sched_yield()
-        return self._reading(flag).peek(self._enter())
+        return self._reading(flag).peek(self.begin_instruction())
 
     def get_signal_expected(self, flag: Buffer, expected: int, *, writer: int | None = None) -> int:
         """In place of such a loop: block until the flag has reached ``expected``, and return that."""
-        self._wait(flag, Until.AT_LEAST, expected, writer)
+        self.wait_for_flag(flag, Until.AT_LEAST, expected, writer)
         return expected
 
-    def _enter(self) -> int:
+    def begin_instruction(self) -> int:
         """Before each instruction. Returns its line."""
         self._check_time()
-        return self._launch.site if self._launch.is_built_in else self._member.texts.caller(self._launch.site)
+        return self._launch.site if self._launch.is_built_in else self._rank_context.strings.caller(self._launch.site)
 
     def _check_time(self) -> None:
-        launch, interruption = self._launch, self._engine.actor.interruption
+        launch, interruption = self._launch, self.executor.actor.interruption
         if interruption:
             raise interruption
         if time.monotonic() > launch.deadline:
-            raise EmuError(f"it ran past the launch's timeout of {launch.timeout:g} s", Code.VECTOR_CORE_TIMEOUT)
+            raise EmuError(f"it ran past the launch's timeout of {launch.timeout:g} s", AclCode.VECTOR_CORE_TIMEOUT)
 
-    def _member_index(self, rank: int) -> int:
+    def _checked_rank(self, rank: int) -> int:
         if not 0 <= rank < self.size:
             raise EmuError(f"the communicator has ranks 0 to {self.size - 1}, not {rank!r:.60}")
         return rank
 
     def _has(self, memory: Buffer) -> bool:
-        if isinstance(memory._region, Private) and memory._region is not self._local:
-            raise EmuError(f"block {self.block} cannot reach {memory._region}")
-        return memory._region is self._local
+        if isinstance(memory.region, Private) and memory.region is not self._local:
+            raise EmuError(f"block {self.block} cannot reach {memory.region}")
+        return memory.region is self._local
 
     def _atomic(self, op: str | None, dst: Buffer) -> Combine | None:
         if op is not None and (op not in ("sum", "max", "min") or dst.dtype.name not in ATOMIC_TYPES):
             message = f"an atomic copy does sum, max or min of {', '.join(ATOMIC_TYPES)}; not {op} of {dst.dtype}"
-            raise EmuError(message, Code.FEATURE_NOT_SUPPORT)
+            raise EmuError(message, AclCode.FEATURE_NOT_SUPPORT)
         return None if op is None else combiner(op, dst.dtype)
 
-    def _move(
+    def move_unchecked(
         self, dst: Buffer, src: Buffer, combine: Combine | None, reader: str = "MTE2", writer: str = "MTE3"
     ) -> None:
-        site = self._enter()
-        if self._pipes:
-            self._note(reader, site, "a copy", [src._range(READ)])
+        site = self.begin_instruction()
+        if self.pipes:
+            self.trace_access(reader, site, "a copy", [src.trace_range(READ)])
             if reader != writer:
-                self._pipes.order(reader, writer)
-            self._note(writer, site, "a copy", [dst._range(REDUCE if combine else WRITE)])
+                self.pipes.order(reader, writer)
+            self.trace_access(writer, site, "a copy", [dst.trace_range(REDUCE if combine else WRITE)])
         if combine:
             buffer.reduce(dst, src, combine, site)
         else:
             buffer.copy(dst, src)
 
-    def _note(self, pipe: str, site: int, what: str, ranges: list[tuple[int, int, int, int, int]]) -> None:
-        if self._pipes:
-            with self._pipes.on(pipe) as journal:
-                journal.add(ACCESS, site, what, ranges)
+    def trace_access(self, pipe: str, site: int, what: str, ranges: list[MemoryRange]) -> None:
+        if self.pipes:
+            with self.pipes.on(pipe) as sync_trace:
+                sync_trace.access(site, what, ranges)
 
     def _words(self, memory: Buffer) -> Buffer:
         check_buffer("a signal", memory)
-        if memory.dtype != np.int32 or memory.size < FLAG_WORDS or memory._offset % _FLAG_BYTES:
+        if memory.dtype != np.int32 or memory.size < FLAG_WORDS or memory.offset % _FLAG_BYTES:
             raise EmuError(f"a flag is {FLAG_WORDS} int32 at a multiple of {_FLAG_BYTES} bytes, as flag() gives")
         return memory
 
     def _flag(self, memory: Buffer) -> Flag:
-        region = self._words(memory)._region
+        region = self._words(memory).region
         if self._has(memory):
             raise EmuError("a flag is in device memory, not in the local buffer")
-        label = f"flag {(memory._offset - region.offset) // _FLAG_BYTES} in {region.name or 'a buffer'}"
+        label = f"flag {(memory.offset - region.offset) // _FLAG_BYTES} in {region.name or 'a buffer'}"
         flag = Flag(memory, label, format="i")
-        if not self._pipes:
-            flag.journal = None
+        if not self.pipes:
+            flag.sync_trace = None
         return flag
 
     def _write(self, flag: Buffer, change: Callable[[list[int]], list[int]], how: int) -> None:
-        word, site, words = self._flag(flag), self._enter(), flag._array[:FLAG_WORDS]
+        word, site, words = self._flag(flag), self.begin_instruction(), flag.array[:FLAG_WORDS]
 
         def rewrite(_: int) -> int:
             first, *words[1:] = change(words.tolist())
             return first
 
-        with self._pipes.on(FLAGS) if self._pipes else _UNCHECKED:
+        with self.pipes.on(FLAGS) if self.pipes else _UNCHECKED:
             word.update(rewrite, site, self.block, how)
 
-    def _wait(self, flag: Buffer, until: Until, value: int, writer: int | None, label: str = "") -> None:
+    def wait_for_flag(self, flag: Buffer, until: Until, value: int, writer: int | None, label: str = "") -> None:
         word, launch, wanted = self._reading(flag), self._launch, _int32(value)
         word.label += f", {label}," * bool(label)
         wait = FlagWait(
-            word, until, wanted, self._enter(), round(max(0.001, launch.deadline - time.monotonic()), 3),
-            writer=None if writer is None else launch.job_ranks[self._member_index(writer)],
+            word, until, wanted, self.begin_instruction(), round(max(0.001, launch.deadline - time.monotonic()), 3),
+            writer=None if writer is None else launch.job_ranks[self._checked_rank(writer)],
             is_tag=not label and self._is_tag(wanted),
         )  # fmt: skip
-        wait.limit = Limit.LAUNCH
-        self._member.block(wait)
+        wait.timeout_source = TimeoutSource.LAUNCH
+        self._rank_context.block(wait)
 
     def _reading(self, flag: Buffer) -> Flag:
         """A flag is read on MTE2, and the scalar unit waits for that."""
-        if self._pipes:
-            self._pipes.order("MTE2", "S")
+        if self.pipes:
+            self.pipes.order("MTE2", "S")
         return self._flag(flag)
 
     def _is_tag(self, value: int) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from emu.aiv.arguments import AlgArgs, ExtraArgs, OpArgs, ResourceArgs, TopoArgs
 from emu.aiv.core import Core, Hardware
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.evidence.wait_table import ENQUEUED, WaitKind
 from emu.job.task_types import TaskType
-from emu.stream.executor import Engine
-from emu.stream.progress import Progress
+from emu.stream.executor import StreamExecutor
+from emu.stream.progress import StreamWait
 from emu.stream.tasks import Task, call_user_code
 
 Kernel = Callable[[Core], object]
@@ -36,29 +36,31 @@ class Launch(Task):
     timeout: float
     is_built_in: bool
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         self.job_ranks = self.connect()
         self.deadline = time.monotonic() + self.timeout
-        blocks = engine.blocks(self.resource.num_blocks)
+        blocks = executor.blocks(self.resource.num_blocks)
         if self.before_all:
-            self._on(blocks[:1], self.before_all, engine)
-        self._on(blocks, self.kernel, engine)
+            self._on(blocks[:1], self.before_all, executor)
+        self._on(blocks, self.kernel, executor)
         if time.monotonic() > self.deadline:
-            raise EmuError(f"it ran past the launch's timeout of {self.timeout:g} s", Code.VECTOR_CORE_TIMEOUT)
+            raise EmuError(f"it ran past the launch's timeout of {self.timeout:g} s", AclCode.VECTOR_CORE_TIMEOUT)
 
-    def _on(self, blocks: Sequence[Engine], kernel: Kernel, engine: Engine) -> None:
+    def _on(self, blocks: Sequence[StreamExecutor], kernel: Kernel, executor: StreamExecutor) -> None:
         errors: list[EmuError] = []
 
         def stop_all(error: EmuError) -> None:
             errors.append(error)
             for block in blocks if len(errors) == 1 else ():
-                block.drop_tasks(EmuError("another block has failed", Code.STREAM_ABORT))
+                block.drop_tasks(EmuError("another block has failed", AclCode.STREAM_ABORT))
 
         try:
             for block in blocks:
                 block.push(_Block(self, kernel, errors, stop_all), self.site)
             for block in blocks:
-                engine.member.block(Progress(block, WaitKind.BLOCK, block.counts[ENQUEUED], self.site, math.inf))
+                executor.rank_context.block(
+                    StreamWait(block, WaitKind.BLOCK, block.counts[ENQUEUED], self.site, math.inf)
+                )
                 block.note_done()
         except EmuError as error:  # the stream was aborted or destroyed
             stop_all(error)
@@ -74,18 +76,18 @@ class _Block(Task):
     ) -> None:
         self._launch, self._kernel, self._errors, self._fail, self.name = launch, kernel, errors, fail, launch.name
 
-    def run(self, engine: Engine) -> None:
-        if not isinstance(engine.hardware, Hardware):
-            engine.hardware = Hardware(engine)
-        core = Core(self._launch, engine, engine.hardware)
+    def run(self, executor: StreamExecutor) -> None:
+        if not isinstance(executor.hardware, Hardware):
+            executor.hardware = Hardware(executor)
+        core = Core(self._launch, executor, executor.hardware)
         try:
             if not self._errors:
-                call_user_code(self._kernel, [core], Code.VECTOR_CORE_EXCEPTION)
+                call_user_code(self._kernel, [core], AclCode.VECTOR_CORE_EXCEPTION)
         except EmuError as cause:
-            error = EmuError(f"block {engine.block}: {cause}")
+            error = EmuError(f"block {executor.block}: {cause}")
             vars(error).update(vars(cause))
             error.__cause__ = cause.__cause__ or cause
             self._fail(error)
         finally:
-            if core._pipes:
-                core._pipes.drain()
+            if core.pipes:
+                core.pipes.drain()

@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Iterator
 
 from emu.errors import EmuError
-from emu.evidence.sync_trace import JOIN, MADE, Journal
-from emu.stream.executor import Engine
+from emu.evidence.sync_trace import SyncTrace
+from emu.stream.executor import StreamExecutor
 
 PIPES = ("S", "V", "MTE2", "MTE3")
 FLAGS = "MTE3, flags"
@@ -25,23 +25,23 @@ def checked_pipe(name: str, *others: str) -> str:
 
 
 class Pipes:
-    def __init__(self, journal: Journal, engine: Engine) -> None:
-        self._journal = journal
-        self._actors = {pipe: engine.id + at * _ACTOR_STRIDE for at, pipe in enumerate((*PIPES, FLAGS))}
+    def __init__(self, sync_trace: SyncTrace, executor: StreamExecutor) -> None:
+        self._sync_trace = sync_trace
+        self._actors = {pipe: executor.id + at * _ACTOR_STRIDE for at, pipe in enumerate((*PIPES, FLAGS))}
         self._busy: set[str] = set()  # with work that the scalar unit has not waited for
         self._issued_at: dict[str, int] = {}
         self._progress = 0  # of the scalar unit, in journal versions
         self._version = -1
         for pipe, actor in self._actors.items():
-            label = f"block {engine.block}" + f" ({pipe.partition(',')[0]})" * (pipe != "S")
-            journal.add(MADE, 0, "pipe", actor, label, engine.place.device)
+            label = f"block {executor.block}" + f" ({pipe.partition(',')[0]})" * (pipe != "S")
+            sync_trace.created(0, "pipe", actor, label, executor.device_context.device)
 
     @contextlib.contextmanager
-    def on(self, pipe: str) -> Iterator[Journal]:
+    def on(self, pipe: str) -> Iterator[SyncTrace]:
         """Events in the block are that pipe's."""
-        journal, thread = self._journal, self._journal.thread
+        sync_trace, thread = self._sync_trace, self._sync_trace.thread
         if pipe == "S":
-            yield journal
+            yield sync_trace
             return
         self._progress += thread.version != self._version
         self._busy.add(pipe)
@@ -49,8 +49,8 @@ class Pipes:
         try:
             if self._issued_at.get(pipe) != self._progress:
                 self._issued_at[pipe] = self._progress
-                journal.add(JOIN, self._actors["S"])
-            yield journal
+                sync_trace.join(self._actors["S"])
+            yield sync_trace
         finally:
             thread.actor, self._version = self._actors["S"], thread.version
 
@@ -59,8 +59,8 @@ class Pipes:
         for earlier in _with_flags(first):
             for later in _with_flags(then) if earlier in self._busy else ():
                 if later != earlier:
-                    with self.on(later) as journal:
-                        journal.add(JOIN, self._actors[earlier])
+                    with self.on(later) as sync_trace:
+                        sync_trace.join(self._actors[earlier])
             if then == "S":
                 self._busy.discard(earlier)
 

@@ -28,7 +28,7 @@ def main(plan: str) -> int:
     try:
         dtype = as_dtype(options.datatype.replace("bfp16", "bf16"))
         check_types(
-            api.current().member.job.topology.soc, operation, dtype, options.op if "reduce" in operation else None
+            api.current().rank_context.job.topology.soc, operation, dtype, options.op if "reduce" in operation else None
         )
         if options.root >= comm.size:
             raise EmuError(f"-r {options.root}: there are ranks 0 to {comm.size - 1}")

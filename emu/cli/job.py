@@ -14,7 +14,7 @@ from emu.job.settings import Settings
 from emu.launch.output import STDERR, Terminal
 from emu.launch.programs import program_for
 from emu.launch.reports import check_writable, write_report, write_trace
-from emu.launch.supervisor import Outcome, Plan, run_job
+from emu.launch.supervisor import JobPlan, Outcome, run_job
 from emu.report.findings import Finding
 from emu.report.text import render, wants_colour
 
@@ -35,7 +35,7 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
         faults=";".join(options.fault) or None,
         **topology_settings(options),
     )
-    plan = Plan(
+    plan = JobPlan(
         [program_for(section.count, section.command, section.environment) for section in sections],
         settings,
         " : ".join(shlex.join(section.command) for section in sections),
@@ -70,7 +70,7 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
     return outcome.status or (2 if problems else 0)
 
 
-def _write_files(options: argparse.Namespace, plan: Plan, outcome: Outcome) -> list[str]:
+def _write_files(options: argparse.Namespace, plan: JobPlan, outcome: Outcome) -> list[str]:
     """Returns what went wrong."""
     problems = []
     for path in options.report:

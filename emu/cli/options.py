@@ -137,7 +137,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
             parser.error("no program to run" + (" on one side of ':'" if ":" in argv else ""))
         environment = {name: value for export in options.exports for name, value in export.items()}
         if options.count is None and (table := rank_table(options, environment)) and ":" not in argv:
-            options.count = len(load_table(table).seats)
+            options.count = len(load_table(table).placements)
         sections.append(Section(options.count or 1, command, environment))
         if len(words) == len(rest):
             break

@@ -13,13 +13,13 @@ from typing import Any
 from emu.errors import EmuError
 from emu.evidence.snapshot import Actor, RankState
 from emu.hang.sites import ended_sites, running_sites
-from emu.hang.watchdog import Watcher
+from emu.hang.watchdog import Watchdog
 from emu.ipc import namespace
 from emu.job.job import Job
 from emu.memory.heap import format_bytes
 from emu.notify.pool import NOTIFY_MAX
 from emu.report.findings import name_ranks
-from emu.report.text import place_of, plain
+from emu.report.text import location_of, plain
 
 Json = dict[str, Any]
 
@@ -52,7 +52,7 @@ def _jobs(wanted: str | None) -> list[Json]:
 
 
 def _job(job: Job) -> Json:
-    snapshot = Watcher(job, time.sleep).inspect(may_signal=False)
+    snapshot = Watchdog(job, time.sleep).inspect(may_signal=False)
     return {
         "id": f"{job.id:08x}",
         "name": job.name or None,
@@ -116,4 +116,4 @@ def _lines(job: Json) -> Iterator[str]:
 
 def _doing(activity: Json) -> str:
     waited = "" if activity["waited"] is None else f", for {activity['waited']:.1f} s"
-    return f"{activity['what'].splitlines()[0]}{waited}   {place_of(activity['file'], activity['line'])}".rstrip()
+    return f"{activity['what'].splitlines()[0]}{waited}   {location_of(activity['file'], activity['line'])}".rstrip()

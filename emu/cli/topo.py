@@ -36,8 +36,8 @@ def _run(options: argparse.Namespace) -> None:
     settings = Settings.from_environment(os.environ, **topology_settings(options))
     default = None if settings.rank_table else 8 * (settings.servers or settings.pods or 1)
     topology = topology_for(settings, options.count or default)
-    if not 0 <= options.rank < len(topology.seats):
-        raise EmuError(f"--rank {options.rank}: there are ranks 0 to {len(topology.seats) - 1}")
+    if not 0 <= options.rank < len(topology.placements):
+        raise EmuError(f"--rank {options.rank}: there are ranks 0 to {len(topology.placements) - 1}")
     if options.write:
         _write(options.write, topology, options.table_version or _version_for(topology))
     elif options.json:
@@ -64,20 +64,20 @@ def _write(path: str, topology: Topology, version: str) -> None:
 
 
 def _show(topology: Topology, rank: int) -> None:
-    seats = topology.seats
-    print(f"{len(seats)} rank{'s' * (len(seats) != 1)} on the {topology.soc}")
-    for server, members in itertools.groupby(range(len(seats)), lambda each: seats[each].server):
+    placements = topology.placements
+    print(f"{len(placements)} rank{'s' * (len(placements) != 1)} on the {topology.soc}")
+    for server, members in itertools.groupby(range(len(placements)), lambda each: placements[each].server):
         ranks = list(members)
-        pod = f"pod {seats[ranks[0]].pod}, " * topology.has_pods
-        devices = name_ranks(seats[each].device for each in ranks).replace("rank", "device")
+        pod = f"pod {placements[ranks[0]].pod}, " * topology.has_pods
+        devices = name_ranks(placements[each].device for each in ranks).replace("rank", "device")
         print(f"  {pod}server {server}: {name_ranks(ranks)} on {devices}")
-    if 1 < len(seats) <= _MATRIX_UP_TO:
+    if 1 < len(placements) <= _MATRIX_UP_TO:
         print("\nlinks")
-        print(" " * 6 + "".join(f"{each:<8}" for each in range(len(seats))).rstrip())
-        for a in range(len(seats)):
+        print(" " * 6 + "".join(f"{each:<8}" for each in range(len(placements))).rstrip())
+        for a in range(len(placements)):
             print(
                 f"  {a:<4}"
-                + "".join(f"{topology.link(a, b) if a != b else '-':<8}" for b in range(len(seats))).rstrip()
+                + "".join(f"{topology.link(a, b) if a != b else '-':<8}" for b in range(len(placements))).rstrip()
             )
     print(f"\nHcclTopoAttr of rank {rank}")
     for name, value in topology.attributes(rank).items():

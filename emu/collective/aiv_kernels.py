@@ -16,7 +16,7 @@ _READY, _DONE, _REDUCED, _TAKEN, _TURN = _KINDS = range(5)
 _BROADCAST_FLAGS = MAX_BLOCKS * len(_KINDS)  # after all the others
 
 
-class _Block:
+class _BlockShare:
     def __init__(self, core: Core, areas: int) -> None:
         """The group's share of each data buffer is cut into ``areas`` equal ones."""
         self.core, self.rank, self.size = core, core.rank, core.size
@@ -66,7 +66,7 @@ class _Block:
         core, ufunc = self.core, UFUNCS[OPS.index(self.core.op.op)]
         if self.peer:
             core.wait_signal(self._flag(self.rank, _TURN, self.peer - 1), self.value, writer=self.rank)
-        core._move(result, source, (lambda dst, src: ufunc(dst, src, out=dst)) if self.peer else None)
+        core.move_unchecked(result, source, (lambda dst, src: ufunc(dst, src, out=dst)) if self.peer else None)
         core.barrier()
         core.set_signal(self._flag(self.rank, _TURN, self.peer), self.value)
 
@@ -76,14 +76,14 @@ class _Block:
 
 
 def all_reduce(core: Core) -> None:
-    whole = _Block(core, 1)
+    whole = _BlockShare(core, 1)
     if core.alg.is_small_count and core.op.count <= whole.capacity:
         _all_reduce_whole(whole)
     else:
-        _all_reduce_by_slices(_Block(core, core.size + 1))
+        _all_reduce_by_slices(_BlockShare(core, core.size + 1))
 
 
-def _all_reduce_whole(b: _Block) -> None:
+def _all_reduce_whole(b: _BlockShare) -> None:
     """Every rank reduces everything, in one round."""
     everyone = range(b.size)
     for at, count in b.pieces(b.capacity):
@@ -97,7 +97,7 @@ def _all_reduce_whole(b: _Block) -> None:
             b.wait(_DONE, *everyone)
 
 
-def _all_reduce_by_slices(b: _Block) -> None:
+def _all_reduce_by_slices(b: _BlockShare) -> None:
     """Rank j reduces slice j, and then all fetch it."""
     for at, count in b.pieces(b.capacity * b.size):
         start, end = (at + count * each // b.size for each in (b.peer, b.peer + 1))
@@ -116,7 +116,7 @@ def _all_reduce_by_slices(b: _Block) -> None:
 
 
 def reduce_scatter(core: Core) -> None:
-    b = _Block(core, core.size)
+    b = _BlockShare(core, core.size)
     for at, count in b.pieces(b.capacity):
         b.core.move(b.area(b.rank, b.peer, count), b.input[b.peer * core.op.count + at :][:count])
         b.signal(_READY, b.peer)
@@ -130,7 +130,7 @@ def reduce_scatter(core: Core) -> None:
 
 
 def all_gather(core: Core) -> None:
-    b = _Block(core, 1)
+    b = _BlockShare(core, 1)
     stages = b.is_spare or (core.blocks == b.size and b.peer == b.rank)
     for at, count in b.pieces(b.capacity):
         if stages:
@@ -146,7 +146,7 @@ def all_gather(core: Core) -> None:
 
 def broadcast(core: Core) -> None:
     """Block j deals with slice j. A rank that is not the root can run ahead, so no other kernel shares these flags."""
-    b, root = _Block(core, core.size), core.op.root
+    b, root = _BlockShare(core, core.size), core.op.root
     others = [rank for rank in range(b.size) if rank != root]
 
     def flag(rank: int, kind: int, sender: int) -> Buffer:
@@ -169,7 +169,7 @@ def broadcast(core: Core) -> None:
 
 
 def all_to_all(core: Core) -> None:
-    b, extra, count = _Block(core, core.size), core.extra, core.op.count
+    b, extra, count = _BlockShare(core, core.size), core.extra, core.op.count
     sent, sent_at, wanted, wanted_at = (
         (each[b.peer] for each in extra) if extra.send_counts else (count, count * b.peer) * 2
     )

@@ -18,7 +18,7 @@ def buffer(operation: str, argument: str, value: Buffer | None) -> Buffer:
     if not isinstance(value, Buffer):
         code = HcclCode.PTR if value is None else HcclCode.PARA
         raise EmuError(f"{operation}: {argument} must be a device buffer, not {type(value).__name__} (EI0003)", code)
-    value._use()
+    value.checked_array()
     return value
 
 
@@ -27,7 +27,7 @@ def pair(
 ) -> tuple[Buffer, Buffer]:
     """Two buffers of one type, whose lengths are as ``ratio`` says."""
     send, recv = buffer(operation, "send", send), buffer(operation, "recv", recv)
-    sent, wanted = send._array, recv._array
+    sent, wanted = send.array, recv.array
     if sent.dtype != wanted.dtype:
         raise bad(f"{operation}: send holds {sent.dtype}, but recv holds {wanted.dtype}")
     if ratio and sent.size * ratio[1] != wanted.size * ratio[0]:
@@ -36,7 +36,7 @@ def pair(
     return send, recv
 
 
-def member(operation: str, argument: str, value: int, size: int) -> int:
+def rank_of(operation: str, argument: str, value: int, size: int) -> int:
     try:
         if 0 <= (index := operator.index(value)) < size:
             return index

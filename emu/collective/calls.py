@@ -33,7 +33,7 @@ class Vectors(NamedTuple):
     recv_displs: Sequence[int]
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     operation: str
     dtype: int
     op: int
@@ -47,7 +47,7 @@ class Call(NamedTuple):
     vectors: Vectors | None = None
 
     @classmethod
-    def unpack(cls, data: bytes, index: int, counts_of: Callable[[int], list[int]]) -> Call:
+    def unpack(cls, data: bytes, index: int, counts_of: Callable[[int], list[int]]) -> CollectiveCall:
         kind, *fields = RECORD.unpack_from(data, index * CALL_BYTES)
         vectors = None
         if OPERATIONS[kind].endswith(("_v", "_vc")):
@@ -88,7 +88,7 @@ class Call(NamedTuple):
 
 
 def compare(
-    comm: str, number: int, calls: Sequence[Call], site_of: Callable[[int], Site], agreed: Callable[[], str]
+    comm: str, number: int, calls: Sequence[CollectiveCall], site_of: Callable[[int], Site], agreed: Callable[[], str]
 ) -> Finding | None:
     first = calls[0]
     if any(call[:6] != first[:6] for call in calls) or (first.vectors and _shared_counts_differ(calls)):
@@ -111,6 +111,6 @@ def compare(
     return None
 
 
-def _shared_counts_differ(calls: Sequence[Call]) -> bool:
+def _shared_counts_differ(calls: Sequence[CollectiveCall]) -> bool:
     side = {"all_gather_v": 2, "reduce_scatter_v": 0}.get(calls[0].operation)
     return side is not None and len({tuple(call.vectors[side]) for call in calls if call.vectors}) > 1

@@ -13,9 +13,9 @@ from typing import Any
 
 from emu.collective import arguments
 from emu.collective.arguments import bad
-from emu.collective.methods import Operations
+from emu.collective.methods import CollectiveMethods
 from emu.comm.config import Config
-from emu.comm.state import Group
+from emu.comm.state import CommState
 from emu.core.device_context import checked_name
 from emu.errors import EmuError, HcclCode
 from emu.evidence import roster
@@ -27,7 +27,7 @@ from emu.job.identity import Identity, job_id
 from emu.job.job import Job
 from emu.runtime import api
 from emu.runtime.device import Device
-from emu.topology.model import MAX_RANKS, Seat, Topology
+from emu.topology.model import MAX_RANKS, Placement, Topology
 from emu.topology.ranktable import load_table
 
 ROOT_INFO_BYTES = 4108
@@ -49,7 +49,7 @@ def _registry() -> _Registry:
     return api.current().part(_Registry)
 
 
-class Communicator(Operations):
+class Communicator(CollectiveMethods):
     """One rank's end of a group of devices. It belongs to the device that was current when it was made.
 
     Each constructor takes ``name``, ``buffer_size``, ``deterministic``, ``algorithm``, ``exec_timeout`` and
@@ -75,14 +75,14 @@ class Communicator(Operations):
     @property
     def topology(self) -> dict[str, Any]:
         """The fields of ``HcclTopoAttr``."""
-        return self._use()[0].topology.attributes(self._rank)
+        return self.checked_state().topology.attributes(self._rank)
 
     @staticmethod
     def root_info() -> bytes:
         """For one rank to make, and to give to all that are to call ``from_root_info``."""
-        member = api.current().member
-        member.check()
-        uid = member.new_uid()
+        rank_context = api.current().rank_context
+        rank_context.check()
+        uid = rank_context.new_uid()
         _registry().roots[uid] = roster.create_segment(uid)
         return f"hccl-emu root info 1 {uid}".encode().ljust(ROOT_INFO_BYTES, b"\0")
 
@@ -95,7 +95,7 @@ class Communicator(Operations):
         if not (isinstance(size, int) and 1 <= size <= MAX_RANKS):
             raise bad(f"size must be from 1 to {MAX_RANKS}, not {size!r:.60}")
         rank, uid, process = (
-            arguments.member("from_root_info", "rank", rank, size),
+            arguments.rank_of("from_root_info", "rank", rank, size),
             Uid.find(match[1].decode()),
             api.current(),
         )
@@ -113,17 +113,17 @@ class Communicator(Operations):
     @classmethod
     def from_rank_table(cls, path: str | os.PathLike[str], rank: int, **options: Any) -> Communicator:
         """Blocks until every rank of the table has called it. They must be of one job."""
-        return cls._from_table(os.fspath(path), rank, options, by_hand=False)
+        return cls.join_table(os.fspath(path), rank, options, by_hand=False)
 
     @classmethod
-    def _from_table(cls, path: str, rank: int, options: dict[str, Any], *, by_hand: bool) -> Communicator:
+    def join_table(cls, path: str, rank: int, options: dict[str, Any], *, by_hand: bool) -> Communicator:
         """Programs that were started ``by_hand`` have a job each. They meet in one that the table's file names."""
         process = api.current()
-        job, foreign = process.member.job, None
+        job, foreign = process.rank_context.job, None
         topology = load_table(path, job.settings.soc)
-        rank = arguments.member("from_rank_table", "rank", rank, len(topology.seats))
+        rank = arguments.rank_of("from_rank_table", "rank", rank, len(topology.placements))
         key, known = ("table", topology.dumps(), topology.label), _registry().current
-        if (key, rank) in known and known[key, rank]._parts:
+        if (key, rank) in known and known[key, rank].parts:
             raise EmuError(
                 f"rank {rank} already has a communicator from this table; destroy it first", HcclCode.UNAVAIL
             )
@@ -132,7 +132,7 @@ class Communicator(Operations):
             job = Job.join(Identity(job_id(name), name))
             foreign = process.hold(job.id)
             job.space.leave()
-        members = [(0, seat) for seat in topology.seats]
+        members = [(0, placement) for placement in topology.placements]
         with _meeting_place(job.id, job.lot(), key, rank) as lot:
             comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
             comm._foreign = foreign
@@ -145,16 +145,17 @@ class Communicator(Operations):
         process, listed = api.current(), list(devices) if isinstance(devices, Iterable) else []
         if not listed or len(set(listed)) < len(listed):
             raise bad(f"devices must be a list of distinct ids, with at least one, not {listed or devices!r:.80}")
-        member = process.member
+        rank_context = process.rank_context
         lot, before, here = (
-            roster.create_segment(member.new_uid()),
-            member.thread.device,
-            member.job.topology.seats[member.rank],
+            roster.create_segment(rank_context.new_uid()),
+            rank_context.thread.device,
+            rank_context.job.topology.placements[rank_context.rank],
         )
         try:
             opened = [process.device(index) for index in listed]
             members = [
-                (roster.pack_who(member.job.id, member.rank), here._replace(device=device.id)) for device in opened
+                (roster.pack_who(rank_context.job.id, rank_context.rank), here._replace(device=device.id))
+                for device in opened
             ]
             return [
                 cls._create(process.device(device.id), lot, len(opened), rank, "devices", options, members)._connect(
@@ -163,79 +164,90 @@ class Communicator(Operations):
                 for rank, device in enumerate(opened)
             ]
         finally:
-            member.thread.device = before
+            rank_context.thread.device = before
 
     def split(self, ranks: Iterable[int], **options: Any) -> Communicator:
         """A communicator of these ranks, in this order. They alone call it, and it waits for none of them."""
-        group = self._use()[0]
+        comm_state = self.checked_state()
         chosen = [
-            arguments.member("split", "each rank", rank, self._size)
+            arguments.rank_of("split", "each rank", rank, self._size)
             for rank in (ranks if isinstance(ranks, Iterable) else [-1])
         ]
         if self._is_sub:
             raise EmuError("a sub-communicator cannot be split again; split its parent", HcclCode.NOT_SUPPORT)
         if len(set(chosen)) < len(chosen) or self._rank not in chosen:
             raise bad(f"split: {chosen!r:.80} must be distinct ranks that include the caller's, {self._rank}")
-        key, everyone = (group.roster.uid, options.get("name"), *chosen), group.members()
+        key, everyone = (comm_state.roster.uid, options.get("name"), *chosen), comm_state.members()
         members, options = [everyone[rank] for rank in chosen], {**self._options, "name": None, **options}
-        with _meeting_place(group.roster.uid.job, group.lot, key, self._rank) as lot:
+        with _meeting_place(comm_state.roster.uid.job, comm_state.lot, key, self._rank) as lot:
             name = f"{self._name[:40]}_sub_{'_'.join(map(str, chosen[:4]))}{'_etc' * (len(chosen) > 4)}"
             if (number := _registry().made[key, self._rank]) > 1:
                 name += f"#{number}"
             comm = self._create(
-                group.device, lot, len(chosen), chosen.index(self._rank), name, options, members, group.topology
+                comm_state.device,
+                lot,
+                len(chosen),
+                chosen.index(self._rank),
+                name,
+                options,
+                members,
+                comm_state.topology,
             )
-        comm._is_sub, comm._foreign = True, api.current().hold(group.roster.uid.job)
+        comm._is_sub, comm._foreign = True, api.current().hold(comm_state.roster.uid.job)
         return comm._connect(None)
 
     def destroy(self) -> None:
         """Wait for the calls that this rank has enqueued, and give back all that the communicator holds."""
-        group, collectives, transfers = self._use()
-        group.member.check()
-        site = group.member.texts.caller()
+        comm_state, collectives, transfers = self.checked_parts()
+        comm_state.rank_context.check()
+        site = comm_state.rank_context.strings.caller()
         for order in (collectives.order, *transfers.orders.values()):
             order.finish(site)
         try:
-            group.release()  # it raises the errors of HCOMM's own threads
+            comm_state.release()  # it raises the errors of HCOMM's own threads
         finally:
-            if group._has_left:
-                self._parts = None
-                self._recipes.clear()
-                group.leave()
+            if comm_state.has_left:
+                self.parts = None
+                self._cached_calls.clear()
+                comm_state.leave()
                 collectives.staged.destroy()
-                group.explain_mismatch = lambda: None  # the only cycle
+                comm_state.explain_mismatch = lambda: None  # the only cycle
                 if self._foreign:
                     self._foreign.leave()
 
     @classmethod
     def _create(
         cls, device: Device, lot: ParkingLot, size: int, rank: int, name: str, options: dict[str, Any],
-        members: Sequence[tuple[int, Seat]] | None, like: Topology | None = None,
+        members: Sequence[tuple[int, Placement]] | None, like: Topology | None = None,
     ) -> Communicator:  # fmt: skip
         """``members`` are known in advance unless they meet by root info. ``like`` gives the chip."""
         if unknown := options.keys() - {*_OPTIONS}:
             raise bad(f"a communicator's options are {', '.join(_OPTIONS)}, not {min(unknown)}")
         config = Config.resolve(**{key: value for key, value in options.items() if key != "name"})
-        group = Group(device, lot, size, rank, checked_name(options.get("name")) or name, config)
+        comm_state = CommState(device, lot, size, rank, checked_name(options.get("name")) or name, config)
         if like:
-            group.soc, group.has_pods = like.soc, like.has_pods
-        group.introduce(members)
-        comm = cls(group)
+            comm_state.soc, comm_state.has_pods = like.soc, like.has_pods
+        comm_state.introduce(members)
+        comm = cls(comm_state)
         comm._options = options
-        seat = members[rank][1] if members else group.member.job.topology.seats[group.member.rank]
-        group.join(seat._replace(device=device.id))
+        placement = (
+            members[rank][1]
+            if members
+            else comm_state.rank_context.job.topology.placements[comm_state.rank_context.rank]
+        )
+        comm_state.join(placement._replace(device=device.id))
         return comm
 
     def _connect(self, code: str | None) -> Communicator:
         """Wait for the others, unless there is no ``code`` for the timeout, and make the links."""
-        group, collectives, _ = self._use()
+        comm_state, collectives, _ = self.checked_parts()
         try:
             if code:
-                group.connect(code)
+                comm_state.connect(code)
             collectives.build_links()
         except BaseException:
             with contextlib.suppress(EmuError):
-                group.withdraw()
+                comm_state.withdraw()
                 self.destroy()
             raise
         return self
@@ -251,7 +263,7 @@ def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> Iterator[P
     made[key, rank] += 1
     ident = roster.ident_of(key, made[key, rank])
     uid = Uid(job, 0x80000000 | ident >> 32, ident & 0xFFFFFFFF)
-    with api.current().member.holding(guard):
+    with api.current().rank_context.holding(guard):
         try:
             lot = roster.open_segment(uid)
         except MissingName:
@@ -259,13 +271,13 @@ def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> Iterator[P
     try:
         yield lot
     except BaseException:
-        image = roster.RosterImage.read(uid)
+        image = roster.RosterCopy.read(uid)
         if not image or image.header[roster.JOINED] < len(image.rows):  # the others still expect us at this one
             made[key, rank] -= 1
         raise
 
 
-class _AllRanks(Sequence[tuple[int, Seat]]):
+class _AllRanks(Sequence[tuple[int, Placement]]):
     """Only the first to come lists them, so that the work of a large job does not grow with its square."""
 
     def __init__(self, job: Job) -> None:
@@ -275,19 +287,21 @@ class _AllRanks(Sequence[tuple[int, Seat]]):
         return self._job.size
 
     def __getitem__(self, rank: Any) -> Any:
-        return roster.pack_who(self._job.id, rank), self._job.topology.seats[rank]
+        return roster.pack_who(self._job.id, rank), self._job.topology.placements[rank]
 
 
 def world(**options: Any) -> Communicator:
     """The communicator of all the job's ranks. The first call blocks until every rank has made it."""
     process, registry = api.current(), _registry()
-    member, job = process.member, process.member.job
+    rank_context, job = process.rank_context, process.rank_context.job
     with registry.world_lock:
         comm = registry.current.get("world")
-        if comm is None or comm._parts is None:
+        if comm is None or comm.parts is None:
             members = _AllRanks(job)
-            with _meeting_place(job.id, job.lot(), "world", member.rank) as lot:
-                comm = Communicator._create(process.device(), lot, job.size, member.rank, "world", options, members)
+            with _meeting_place(job.id, job.lot(), "world", rank_context.rank) as lot:
+                comm = Communicator._create(
+                    process.device(), lot, job.size, rank_context.rank, "world", options, members
+                )
                 registry.current["world"] = comm._connect("EI0015")
         elif options and options != comm._options:
             raise bad("emu.world() was already made with other options; destroy it first, or use split()")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emu.collective import halves
-from emu.collective.calls import Call
+from emu.collective.calls import CollectiveCall
 from emu.memory.reduce import Array
 
 BLOCK_BYTES = 512 << 10  # a block of the result stays in the cache while every source is added to it
@@ -34,7 +34,7 @@ class Move(NamedTuple):
     count_: int
 
 
-def workers_for(calls: Sequence[Call]) -> int:
+def workers_for(calls: Sequence[CollectiveCall]) -> int:
     """How many members share the work; 0 if the last to arrive should do it all."""
     size = len(calls)
     nbytes = sum(call.send[-1] + call.recv[-1] for call in calls)
@@ -44,7 +44,7 @@ def workers_for(calls: Sequence[Call]) -> int:
     return max(1, min(wanted, size if size <= _ALL_WORK_UP_TO else _FEW_WORKERS))
 
 
-def moves(calls: Sequence[Call], worker: int, workers: int) -> Iterator[Move]:
+def moves(calls: Sequence[CollectiveCall], worker: int, workers: int) -> Iterator[Move]:
     """One worker's share. No two shares touch the same output, or the input that an in-place output replaces."""
     operation, count, root, everyone = calls[0].operation, calls[0].count_, calls[0].root, range(len(calls))
     if operation in ("all_reduce", "reduce", "broadcast"):
@@ -79,7 +79,7 @@ def moves(calls: Sequence[Call], worker: int, workers: int) -> Iterator[Move]:
                 )
 
 
-class Plan:
+class MovePlan:
     """Moves that are bound to memory and cut into blocks, ready to be run any number of times."""
 
     def __init__(

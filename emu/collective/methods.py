@@ -10,45 +10,45 @@ from numpy.typing import ArrayLike
 from emu.collective import arguments
 from emu.collective.arguments import bad
 from emu.collective.calls import NO_ROOT, Vectors
-from emu.collective.collectives import Collectives, Recipe, check_both
+from emu.collective.collectives import CachedCall, Collectives, check_both
 from emu.collective.rules import NO_OP, check_types
 from emu.collective.transfers import Item, Transfers
-from emu.comm.state import Group
+from emu.comm.state import CommState
 from emu.core.device_context import Handle
-from emu.errors import Code, EmuError, HcclCode
+from emu.errors import AclCode, EmuError, HcclCode
 from emu.evidence.roster import ident_of
 from emu.memory.buffer import Buffer, overlap
 from emu.stream.stream import Stream
 
-_RECIPES_KEPT = 256
+_CALLS_CACHED = 256
 
 
-class Operations(Handle):
-    def __init__(self, group: Group) -> None:
-        self._rank, self._size, self._name = group.index, group.size, group.name
-        collectives = Collectives(group)
-        self._parts: tuple[Group, Collectives, Transfers] | None = (group, collectives, Transfers(group))
-        self._member = group.member
-        self._recipes: dict[tuple[object, ...], Recipe] = {}
-        group.explain_mismatch = collectives.explain_mismatch
+class CollectiveMethods(Handle):
+    def __init__(self, comm_state: CommState) -> None:
+        self._rank, self._size, self._name = comm_state.index, comm_state.size, comm_state.name
+        collectives = Collectives(comm_state)
+        self.parts: tuple[CommState, Collectives, Transfers] | None = (comm_state, collectives, Transfers(comm_state))
+        self._rank_context = comm_state.rank_context
+        self._cached_calls: dict[tuple[object, ...], CachedCall] = {}
+        comm_state.explain_mismatch = collectives.explain_mismatch
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str = "sum", *, stream: Stream | None = None) -> None:
         """Every rank gets the reduction of all ranks' ``send``."""
         if not self._repeat("all_reduce", stream, send, recv, op):
             send, recv = arguments.pair("all_reduce", send, recv, (1, 1))
-            self._collective("all_reduce", stream, send, recv, send._array.size, str(op))
+            self._collective("all_reduce", stream, send, recv, send.array.size, str(op))
 
     def reduce(
         self, send: Buffer, recv: Buffer | None, op: str = "sum", root: int = 0, *, stream: Stream | None = None
     ) -> None:
         """Only ``root`` gets the reduction; elsewhere ``recv`` is ignored."""
-        root = arguments.member("reduce", "root", root, self._size)
+        root = arguments.rank_of("reduce", "root", root, self._size)
         send, recv = arguments.pair("reduce", send, recv if root == self._rank else send, (1, 1))
         self._collective("reduce", stream, send, recv if root == self._rank else None, send.size, str(op), root)
 
     def broadcast(self, buffer: Buffer, root: int = 0, *, stream: Stream | None = None) -> None:
         """Every rank gets ``root``'s ``buffer``."""
-        root = arguments.member("broadcast", "root", root, self._size)
+        root = arguments.rank_of("broadcast", "root", root, self._size)
         buffer = arguments.buffer("broadcast", "buffer", buffer)
         send, recv = (buffer, None) if root == self._rank else (None, buffer)
         self._collective("broadcast", stream, send, recv, buffer.size, None, root)
@@ -70,7 +70,7 @@ class Operations(Handle):
 
     def scatter(self, send: Buffer | None, recv: Buffer, root: int = 0, *, stream: Stream | None = None) -> None:
         """Rank i gets block i of ``root``'s ``send``; elsewhere ``send`` is ignored."""
-        root = arguments.member("scatter", "root", root, self._size)
+        root = arguments.rank_of("scatter", "root", root, self._size)
         recv = arguments.buffer("scatter", "recv", recv)
         send = arguments.pair("scatter", send, recv, (self._size, 1))[0] if root == self._rank else None
         self._collective("scatter", stream, send, recv, recv.size, None, root, in_place_at=-self._rank * recv.nbytes)
@@ -164,21 +164,21 @@ class Operations(Handle):
     def barrier(self, *, stream: Stream | None = None) -> None:
         """Hold the stream until every rank's has reached its barrier."""
         stream, site = self._enter(stream)
-        self._use()[1].enqueue(stream._engine, site, "barrier", (0, NO_OP), 0, None, None)
+        self.checked_parts()[1].enqueue(stream.executor, site, "barrier", (0, NO_OP), 0, None, None)
 
     def send(self, buffer: Buffer, peer: int, *, stream: Stream | None = None) -> None:
         """Holds the stream until ``peer`` has received."""
-        self._transfer("send", stream, [("send", buffer, peer)])
+        self.send_or_receive("send", stream, [("send", buffer, peer)])
 
     def recv(self, buffer: Buffer, peer: int, *, stream: Stream | None = None) -> None:
-        self._transfer("recv", stream, [("recv", buffer, peer)])
+        self.send_or_receive("recv", stream, [("recv", buffer, peer)])
 
     def batch_send_recv(self, items: Iterable[tuple[str, Buffer, int]], *, stream: Stream | None = None) -> None:
         """Several of ``("send", buffer, peer)`` and ``("recv", buffer, peer)`` that progress independently."""
-        self._transfer("batch_send_recv", stream, items)
+        self.send_or_receive("batch_send_recv", stream, items)
 
-    def _transfer(self, operation: str, stream: Stream | None, given: Iterable[tuple[str, Buffer, int]]) -> None:
-        group, _, transfers = self._use()
+    def send_or_receive(self, operation: str, stream: Stream | None, given: Iterable[tuple[str, Buffer, int]]) -> None:
+        comm_state, _, transfers = self.checked_parts()
         stream, site = self._enter(stream)
         items = []
         for each in given if isinstance(given, Iterable) else [given]:
@@ -186,11 +186,11 @@ class Operations(Handle):
                 raise bad(f"{operation}: an item is ('send', buffer, peer) or ('recv', buffer, peer), not {each!r:.80}")
             buffer, peer = (
                 arguments.buffer(operation, "buffer", each[1]),
-                arguments.member(operation, "peer", each[2], self._size),
+                arguments.rank_of(operation, "peer", each[2], self._size),
             )
             if buffer.size:
                 items.append(
-                    Item(each[0] == "send", buffer, peer, check_types(group.soc, operation, buffer.dtype, None)[0])
+                    Item(each[0] == "send", buffer, peer, check_types(comm_state.soc, operation, buffer.dtype, None)[0])
                 )
         sent, wanted = (
             [(item.dtype, item.buffer.size) for item in items if item.peer == self._rank and item.sends == side]
@@ -203,51 +203,60 @@ class Operations(Handle):
                 f"{operation}: a rank's sends to itself and its receives from itself must match in count and type"
             )
         if items:
-            transfers.enqueue(stream._engine, site, items)
+            transfers.enqueue(stream.executor, site, items)
 
     def _collective(
         self, operation: str, stream: Stream | None, send: Buffer | None, recv: Buffer | None, count: int,
         op: str | None = None, root: int = NO_ROOT, *, vectors: Vectors | None = None, in_place_at: int | None = 0,
     ) -> None:  # fmt: skip
         """``in_place_at`` is how far into ``recv`` an overlapping ``send`` should start; None forbids overlap."""
-        group, collectives, _ = self._use()
+        comm_state, collectives, _ = self.checked_parts()
         given, is_own = stream, True
         stream, site = self._enter(stream)
         if not (count or vectors):
             return
         some = recv if send is None else send
         assert some is not None
-        types = check_types(group.soc, operation, some._array.dtype, op)
+        types = check_types(comm_state.soc, operation, some.array.dtype, op)
         if send is not None and recv is not None and overlap(send, recv):
             if in_place_at is None:
                 raise bad(f"{operation} cannot work in place, but send and recv overlap")
-            if send._offset - recv._offset != in_place_at:  # results would land on input that is still needed
-                original, send, is_own = send, group.device.empty(send.size, send.dtype), False
+            if send.offset - recv.offset != in_place_at:  # results would land on input that is still needed
+                original, send, is_own = send, comm_state.device.empty(send.size, send.dtype), False
                 stream.copy(send, original)
-        recipe = collectives.enqueue(stream._engine, site, operation, types, count, send, recv, root, vectors)
-        if recipe and is_own and send is not None and recv is not None and root == NO_ROOT and not vectors:
-            if len(self._recipes) == _RECIPES_KEPT:
-                self._recipes.clear()
-            self._recipes[operation, given, send._number(), recv._number(), op, site] = recipe
+        cached = collectives.enqueue(stream.executor, site, operation, types, count, send, recv, root, vectors)
+        if cached and is_own and send is not None and recv is not None and root == NO_ROOT and not vectors:
+            if len(self._cached_calls) == _CALLS_CACHED:
+                self._cached_calls.clear()
+            self._cached_calls[operation, given, send._number(), recv._number(), op, site] = cached
 
     def _repeat(self, operation: str, stream: Stream | None, send: Buffer, recv: Buffer, op: str | None) -> bool:
         """Enqueue a call that this line has made before, with the same arguments, without checking them all again."""
-        member = self._member
+        rank_context = self._rank_context
         try:
-            recipe = self._recipes[operation, stream, send._serial, recv._serial, op, member.texts.caller()]
+            cached = self._cached_calls[
+                operation, stream, send._serial, recv._serial, op, rank_context.strings.caller()
+            ]
         except (KeyError, AttributeError, TypeError):
             return False
-        if self._parts is None or member.refusal or member.thread.device != recipe.engine.place.device:
+        if (
+            self.parts is None
+            or rank_context.refusal
+            or rank_context.thread.device != cached.executor.device_context.device
+        ):
             return False
         check_both(send, recv)
-        self._parts[1].repeat(recipe, send, recv)
+        self.parts[1].repeat(cached, send, recv)
         return True
 
     def _enter(self, stream: Stream | None) -> tuple[Stream, int]:
-        stream = self._use()[0].stream(stream)
+        stream = self.checked_state().stream(stream)
         return stream, stream._enter()
 
-    def _use(self) -> tuple[Group, Collectives, Transfers]:
-        if self._parts is None:
-            raise EmuError(f"communicator {self._name!r} was destroyed", Code.INVALID_HANDLE)
-        return self._parts
+    def checked_parts(self) -> tuple[CommState, Collectives, Transfers]:
+        if self.parts is None:
+            raise EmuError(f"communicator {self._name!r} was destroyed", AclCode.INVALID_HANDLE)
+        return self.parts
+
+    def checked_state(self) -> CommState:
+        return self.checked_parts()[0]

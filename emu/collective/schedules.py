@@ -15,7 +15,7 @@ from typing import NamedTuple
 from emu.topology.model import Topology
 
 
-class Transfer(NamedTuple):
+class BlockTransfer(NamedTuple):
     source: int
     target: int
     blocks: tuple[int, ...]
@@ -24,7 +24,7 @@ class Transfer(NamedTuple):
     lanes: int = 1
 
 
-Step = list[Transfer]  # these happen at once
+Step = list[BlockTransfer]  # these happen at once
 Schedule = list[Step]
 
 _RING_ORDERS = {
@@ -37,7 +37,7 @@ def ring(size: int, order: Sequence[int] | None = None, lane: int = 0, lanes: in
     order = order or range(size)
     return [
         [
-            Transfer(order[at], order[(at + 1) % size], (order[(at - step - 1) % size],), True, lane, lanes)
+            BlockTransfer(order[at], order[(at + 1) % size], (order[(at - step - 1) % size],), True, lane, lanes)
             for at in range(size)
         ]
         for step in range(size - 1)
@@ -56,7 +56,12 @@ def multi_ring(size: int, soc: str = "") -> Schedule:
 
 def mesh(size: int) -> Schedule:
     return [
-        [Transfer(source, target, (target,)) for target in range(size) for source in range(size) if source != target]
+        [
+            BlockTransfer(source, target, (target,))
+            for target in range(size)
+            for source in range(size)
+            if source != target
+        ]
     ]
 
 
@@ -65,13 +70,16 @@ def halving_doubling(size: int) -> Schedule:
     power = 1 << size.bit_length() - 1
     extra = size - power
     owned = [(2 * at, 2 * at + 1) if at < extra else (at + extra,) for at in range(power)]
-    steps = [[Transfer(2 * at + 1, 2 * at, tuple(range(size))) for at in range(extra)]]
+    steps = [[BlockTransfer(2 * at + 1, 2 * at, tuple(range(size))) for at in range(extra)]]
     for distance in (power >> shift for shift in range(1, power.bit_length())):
         halves = [(at, at ^ distance, (at ^ distance) // distance * distance) for at in range(power)]
         steps.append(
-            [Transfer(owned[at][0], owned[to][0], sum(owned[start : start + distance], ())) for at, to, start in halves]
+            [
+                BlockTransfer(owned[at][0], owned[to][0], sum(owned[start : start + distance], ()))
+                for at, to, start in halves
+            ]
         )
-    return [*steps, [Transfer(2 * at, 2 * at + 1, (2 * at + 1,), reduce=False) for at in range(extra)]]
+    return [*steps, [BlockTransfer(2 * at, 2 * at + 1, (2 * at + 1,), reduce=False) for at in range(extra)]]
 
 
 def nhr(size: int, direction: int = -1) -> Schedule:
@@ -82,7 +90,7 @@ def nhr(size: int, direction: int = -1) -> Schedule:
         targets = [(source, (source + direction * distance) % size) for source in range(size)]
         steps.append(
             [
-                Transfer(source, to, tuple((to + direction * j * 2 * distance) % size for j in range(count)))
+                BlockTransfer(source, to, tuple((to + direction * j * 2 * distance) % size for j in range(count)))
                 for source, to in targets
             ]
         )
@@ -107,11 +115,14 @@ class Level(NamedTuple):
 
 def levels_of(topology: Topology, requested: Sequence[str]) -> tuple[Level, ...]:
     """Within a server, across servers and across pods. What is uneven is flattened into the level above."""
-    seats = topology.seats
-    servers, pods = _ordinals([seat.server for seat in seats]), _ordinals([seat.pod for seat in seats])
+    placements = topology.placements
+    servers, pods = (
+        _ordinals([placement.server for placement in placements]),
+        _ordinals([placement.pod for placement in placements]),
+    )
     devices = _positions(servers)
     if len(set(collections.Counter(servers).values())) > 1:
-        positions = [(0,) * len(seats), tuple(range(len(seats)))]
+        positions = [(0,) * len(placements), tuple(range(len(placements)))]
         requested = ["NA", "ring" if requested[1] == "NA" else requested[1]]
     elif len(set(collections.Counter(pods).values())) > 1:
         positions = [devices, servers]
@@ -183,7 +194,7 @@ def towards(root: int, all_gather: Schedule, size: int) -> Schedule:
     """A gather: only the transfers of an all-gather by which each block first reaches ``root``."""
     lanes = max((each.lanes for step in all_gather for each in step), default=1)
 
-    def parts(each: Transfer) -> range:
+    def parts(each: BlockTransfer) -> range:
         return range(each.lane * lanes // each.lanes, (each.lane + 1) * lanes // each.lanes)
 
     needs = {(root, block, part) for block in range(size) if block != root for part in range(lanes)}

@@ -15,17 +15,17 @@ from emu.collective.collectives import location_of, memory_at
 from emu.collective.mismatch import mismatch_finding
 from emu.collective.order import Order
 from emu.collective.rules import DTYPES
-from emu.comm.state import Group
-from emu.comm.waits import TRANSFER_TAGS, GroupWait
+from emu.comm.state import CommState
+from emu.comm.waits import TRANSFER_TAGS, CommWait
 from emu.errors import EmuError
 from emu.evidence import roster
 from emu.evidence.roster import BROKEN_BY, PROGRESS
-from emu.evidence.sync_trace import ACCESS, ACQUIRE, ONCE, READ, RELEASE, WRITE, Journal
+from emu.evidence.sync_trace import ONCE, READ, WRITE, SyncTrace
 from emu.evidence.wait_table import WaitKind
 from emu.ipc.parking import Sleeper, wake
 from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 from emu.stream.tasks import Task
 
 # A mailbox: how many transfers are done; then for each side, how many it has posted, and the last of them.
@@ -43,20 +43,20 @@ class Item(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, comm_state: CommState) -> None:
+        self.comm_state = comm_state
         self._lock = threading.RLock()
         self.orders: dict[tuple[bool, int], Order] = collections.defaultdict(Order)
 
-    def enqueue(self, engine: Engine, site: int, items: Sequence[Item]) -> None:
+    def enqueue(self, executor: StreamExecutor, site: int, items: Sequence[Item]) -> None:
         with self._lock:
-            task = _Batch(self._group, items)
+            task = _Batch(self.comm_state, items)
             orders = [self.orders[key] for key in task.queues]
             for order in orders:
-                order.follow(engine, site)
-            engine.push(task, site)
+                order.follow(executor, site)
+            executor.push(task, site)
             for order in orders:
-                order.mark(engine)
+                order.mark(executor)
 
 
 class _Batch(Task):
@@ -65,12 +65,12 @@ class _Batch(Task):
     moves_data = True
     _keys: list[tuple[bool, tuple[int, int]]]  # under --check: for each item, whether it sends, and its key
 
-    def __init__(self, group: Group, items: Sequence[Item]) -> None:
-        self._group = group
+    def __init__(self, comm_state: CommState, items: Sequence[Item]) -> None:
+        self.comm_state = comm_state
         self.queues: dict[tuple[bool, int], collections.deque[Item]] = {}
         for item in items:
             self.queues.setdefault((item.sends, item.peer), collections.deque()).append(item)
-        self._mailboxes = {key: group.roster.mailbox(*self._route(*key)) for key in self.queues}
+        self._mailboxes = {key: comm_state.roster.mailbox(*self._route(*key)) for key in self.queues}
         self._items = items
         self._posted: dict[tuple[bool, int], int] = {}
         self.nbytes = sum(item.buffer.nbytes for item in items)
@@ -79,51 +79,54 @@ class _Batch(Task):
             sends, _, peer, _ = items[0]
             self.type = TaskType.SEND if sends else TaskType.RECV
             self.ident = self._ident(sends, peer, of_sender=sends)
-            self.name = group.member.texts.intern(f"{'to' if sends else 'from'} rank {group.job_rank(peer)}")
+            self.name = comm_state.rank_context.strings.intern(
+                f"{'to' if sends else 'from'} rank {comm_state.job_rank(peer)}"
+            )
 
     def _route(self, sends: bool, peer: int) -> Route:
-        return (self._group.index, peer) if sends else (peer, self._group.index)
+        return (self.comm_state.index, peer) if sends else (peer, self.comm_state.index)
 
     def _ident(self, sends: bool, peer: int, *, of_sender: bool) -> int:
-        return roster.ident_of(self._group.roster.uid, self._route(sends, peer), of_sender)
+        return roster.ident_of(self.comm_state.roster.uid, self._route(sends, peer), of_sender)
 
-    def run(self, engine: Engine) -> None:
-        group = self._group
+    def run(self, executor: StreamExecutor) -> None:
+        comm_state = self.comm_state
         try:
             while self.queues:
-                wait = _Counterpart(self, group, engine.id)
-                group.member.block(wait)
+                wait = _Counterpart(self, comm_state, executor.id)
+                comm_state.rank_context.block(wait)
                 for key in wait.matched:
                     self._copy(self._mailboxes[key], self._route(*key))
         except EmuError as error:
-            group.break_down(error)
+            comm_state.break_down(error)
             raise
 
     def discard(self) -> None:
-        self._group.abandon()
+        self.comm_state.abandon()
 
-    def before(self, journal: Journal) -> None:
-        self._note_accesses(journal)
+    def before(self, sync_trace: SyncTrace) -> None:
+        self._note_accesses(sync_trace)
         self._keys = []
         for (sends, peer), queue in self.queues.items():
             first = _side(self._mailboxes[sends, peer], sends)[_POSTED]
             route = self._ident(sends, peer, of_sender=True)
             self._keys += [(sends, (route, first + index)) for index in range(len(queue))]
         for key in (key for sends, key in self._keys if sends):
-            journal.add(RELEASE, key, ONCE)
+            sync_trace.release(key, ONCE)
 
-    def after(self, journal: Journal) -> None:
+    def after(self, sync_trace: SyncTrace) -> None:
         for key in (key for sends, key in self._keys if not sends):
-            journal.add(ACQUIRE, key, ONCE)
-        self._note_accesses(journal)
+            sync_trace.acquire(key, ONCE)
+        self._note_accesses(sync_trace)
 
-    def _note_accesses(self, journal: Journal) -> None:
-        ranges = [item.buffer._range(READ if item.sends else WRITE) for item in self._items]
+    def _note_accesses(self, sync_trace: SyncTrace) -> None:
+        ranges = [item.buffer.trace_range(READ if item.sends else WRITE) for item in self._items]
         ranges += [
-            (self._group.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE) for sends, peer in self._mailboxes
+            (self.comm_state.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE)
+            for sends, peer in self._mailboxes
         ]
-        ranges.append((self._group.ident, 0, 0, 1, READ))  # at odds with a collective, but not with other transfers
-        journal.add(ACCESS, self.site, self.type.name.lower(), ranges)
+        ranges.append((self.comm_state.ident, 0, 0, 1, READ))  # at odds with a collective, but not with other transfers
+        sync_trace.access(self.site, self.type.name.lower(), ranges)
 
     def post(self, stream: int) -> list[tuple[bool, int]]:
         """With the lot locked: drop what is done, and post what is next. Returns those whose other side was there."""
@@ -134,12 +137,12 @@ class _Batch(Task):
                 if mailbox[_DONE] < self._posted[key]:
                     continue
                 del self._posted[key]
-                queue.popleft().buffer._region.check()
+                queue.popleft().buffer.region.check()
             if not queue:
                 del self.queues[key]
                 continue
             item = queue[0]
-            item.buffer._region.check()
+            item.buffer.region.check()
             ours, theirs = _side(mailbox, item.sends), _side(mailbox, not item.sends)
             number = self._posted[key] = ours[_POSTED] + 1
             ours[:] = array("Q", [number, *location_of(item.buffer), item.dtype, item.buffer.size, self.site, stream])
@@ -148,27 +151,27 @@ class _Batch(Task):
         return matched
 
     def _copy(self, mailbox: memoryview, route: Route) -> None:
-        group = self._group
+        comm_state = self.comm_state
         sides = [_side(mailbox, sends).tolist() for sends in (True, False)]
         shapes = [f"{side[_COUNT]} {DTYPES[side[_DTYPE]]}" for side in sides]
         if shapes[0] != shapes[1]:
             calls = zip(route, sides, ("sends", "receives"), shapes, strict=True)
             sites = [
-                group.site_of(index, side[_SITE], side[_STREAM], f"{verb} {shape}")
+                comm_state.site_of(index, side[_SITE], side[_STREAM], f"{verb} {shape}")
                 for index, side, verb, shape in calls
             ]
-            message = f"on communicator {group.name!r}, " + ", but ".join(
+            message = f"on communicator {comm_state.name!r}, " + ", but ".join(
                 f"rank {each.rank} {each.what}" for each in sites
             )
-            raise group.refuse(mismatch_finding(message, sites, []), is_collective=False)
-        source, target = (memory_at(group, side[_LOCATION], np.dtype("u1")) for side in sides)
+            raise comm_state.refuse(mismatch_finding(message, sites, []), is_collective=False)
+        source, target = (memory_at(comm_state, side[_LOCATION], np.dtype("u1")) for side in sides)
         target[...] = source
         sleepers = []
-        with group.member.holding(group.lot, self.site):
+        with comm_state.rank_context.holding(comm_state.lot, self.site):
             mailbox[_DONE] += 1
             for index in set(route):
-                group.roster.row(index)[PROGRESS] += 1
-                sleepers += group.lot.unpark(TRANSFER_TAGS + index)
+                comm_state.roster.row(index)[PROGRESS] += 1
+                sleepers += comm_state.lot.unpark(TRANSFER_TAGS + index)
         wake(sleepers)
 
 
@@ -176,32 +179,32 @@ def _side(mailbox: memoryview, sends: bool) -> memoryview:
     return mailbox[1 + (not sends) * _SIDE_WORDS :][:_SIDE_WORDS]
 
 
-class _Counterpart(GroupWait):
+class _Counterpart(CommWait):
     """Until the batch is done, or has something to copy."""
 
     kind = WaitKind.TRANSFER
 
-    def __init__(self, batch: _Batch, group: Group, stream: int) -> None:
-        super().__init__(group, batch.site)
-        self._batch, self._stream, self.tag = batch, stream, TRANSFER_TAGS + group.index
+    def __init__(self, batch: _Batch, comm_state: CommState, stream: int) -> None:
+        super().__init__(comm_state, batch.site)
+        self._batch, self._stream, self.tag = batch, stream, TRANSFER_TAGS + comm_state.index
         self.matched: list[tuple[bool, int]] = []
 
     def advance(self) -> list[Sleeper] | None:
-        batch, group = self._batch, self.group
+        batch, comm_state = self._batch, self.comm_state
         self.matched = batch.post(self._stream)
-        if batch.queues and group.header[BROKEN_BY]:
-            raise group.broken()
+        if batch.queues and comm_state.header[BROKEN_BY]:
+            raise comm_state.broken()
         if self.matched or not batch.queues:
             return []
         peers = [sorted(peer for sends, peer in batch.queues if sends == side) for side in (True, False)]
-        self.name = group.member.texts.intern(json.dumps(peers))
+        self.name = comm_state.rank_context.strings.intern(json.dumps(peers))
         sends, peer = next(iter(batch.queues))
         self.ident = batch._ident(sends, peer, of_sender=not sends) if len(batch.queues) == 1 else 0
-        self.target = group.row[PROGRESS] + 1
+        self.target = comm_state.row[PROGRESS] + 1
         return None
 
     def awaited(self) -> Iterable[int]:
         return {peer for _, peer in self._batch.queues}
 
     def describe(self) -> str:
-        return f"the other side of a send or recv on communicator {self.group.name!r}"
+        return f"the other side of a send or recv on communicator {self.comm_state.name!r}"

@@ -4,57 +4,62 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from emu.comm.state import Group
-from emu.comm.waits import TRANSFER_TAGS, GroupWait
+from emu.comm.state import CommState
+from emu.comm.waits import TRANSFER_TAGS, CommWait
 from emu.errors import EmuError, HcclCode
 from emu.evidence.roster import BROKEN_BY, MAILBOX_WORDS, PROGRESS
-from emu.evidence.wait_table import Limit, WaitKind
+from emu.evidence.wait_table import TimeoutSource, WaitKind
 from emu.ipc import files
 from emu.ipc.parking import Sleeper, wake
 
 _OFFERS = MAILBOX_WORDS - 1  # the word of a mailbox that counts them
 
 
-class Offer:
+class HandleExchange:
     """Making one does not block. ``what`` names the call that the peers must make too."""
 
-    def __init__(self, group: Group, what: str, values: Mapping[int, object]) -> None:
-        self._group, self._what, self._site = group, what, group.member.texts.caller()
+    def __init__(self, comm_state: CommState, what: str, values: Mapping[int, object]) -> None:
+        self.comm_state, self._what, self._site = comm_state, what, comm_state.rank_context.strings.caller()
         self._numbers: dict[int, int] = {}
         sleepers = []
-        with group.member.holding(group.lot, self._site):
+        with comm_state.rank_context.holding(comm_state.lot, self._site):
             for peer, value in values.items():
-                mailbox = group.roster.mailbox(group.index, peer)
+                mailbox = comm_state.roster.mailbox(comm_state.index, peer)
                 number = self._numbers[peer] = mailbox[_OFFERS] + 1
-                files.write(self._file(group.index, peer, number), json.dumps([what, value]).encode(), 0)
+                files.write(self._file(comm_state.index, peer, number), json.dumps([what, value]).encode(), 0)
                 mailbox[_OFFERS] = number
-                group.roster.row(peer)[PROGRESS] += 1
-                sleepers += group.lot.unpark(TRANSFER_TAGS + peer)
+                comm_state.roster.row(peer)[PROGRESS] += 1
+                sleepers += comm_state.lot.unpark(TRANSFER_TAGS + peer)
         wake(sleepers)
 
     def _file(self, sender: int, receiver: int, number: int) -> str:
-        uid = self._group.roster.uid
-        return self._group.member.job.file(f"offer-{uid.rank:x}-{uid.serial:x}-{sender}-{receiver}-{number}", uid.job)
+        uid = self.comm_state.roster.uid
+        return self.comm_state.rank_context.job.file(
+            f"offer-{uid.rank:x}-{uid.serial:x}-{sender}-{receiver}-{number}", uid.job
+        )
 
     def arrived(self) -> list[int]:
         """With the lot locked: of the peers whose answers are yet to be read."""
-        group = self._group
-        return [peer for peer, n in self._numbers.items() if group.roster.mailbox(peer, group.index)[_OFFERS] >= n]
+        comm_state = self.comm_state
+        return [
+            peer for peer, n in self._numbers.items() if comm_state.roster.mailbox(peer, comm_state.index)[_OFFERS] >= n
+        ]
 
     def answers(self) -> Iterator[tuple[int, Any]]:
         """Each peer's own offer, as it comes."""
-        group = self._group
+        comm_state = self.comm_state
         while self._numbers:
             wait = _Answers(self)
-            group.member.block(wait)
+            comm_state.rank_context.block(wait)
             for peer in wait.arrived:
-                name = self._file(peer, group.index, self._numbers.pop(peer))
+                name = self._file(peer, comm_state.index, self._numbers.pop(peer))
                 what, answer = json.loads(files.read(name) or b'["nothing", null]')
                 files.unlink(name)
                 if what != self._what:
                     raise EmuError(
-                        f"on communicator {group.name!r}, rank {group.job_rank(group.index)} came to {self._what}, "
-                        f"but rank {group.job_rank(peer)} to {what} (EI0005)",
+                        f"on communicator {comm_state.name!r}, "
+                        f"rank {comm_state.job_rank(comm_state.index)} came to {self._what}, "
+                        f"but rank {comm_state.job_rank(peer)} to {what} (EI0005)",
                         HcclCode.PARA,
                     )
                 yield peer, answer
@@ -64,33 +69,33 @@ class Offer:
         receipts = []
         for peer, answer in self.answers():
             take(peer, answer)
-            receipts.append(Offer(self._group, f"finish: {self._what}", {peer: None}))
+            receipts.append(HandleExchange(self.comm_state, f"finish: {self._what}", {peer: None}))
         for receipt in receipts:
             list(receipt.answers())
 
     def discard(self) -> None:
         """Remove the answers that were never read."""
         for peer, number in self._numbers.items():
-            files.unlink(self._file(peer, self._group.index, number))
+            files.unlink(self._file(peer, self.comm_state.index, number))
 
 
-class _Answers(GroupWait):
-    kind, code, limit = WaitKind.OFFER, HcclCode.TIMEOUT, Limit.CONNECT
+class _Answers(CommWait):
+    kind, code, timeout_source = WaitKind.OFFER, HcclCode.TIMEOUT, TimeoutSource.CONNECT
 
-    def __init__(self, offer: Offer) -> None:
-        group = offer._group
-        super().__init__(group, offer._site)
-        self._offer, self.tag, self.timeout = offer, TRANSFER_TAGS + group.index, group.connect_timeout
+    def __init__(self, offer: HandleExchange) -> None:
+        comm_state = offer.comm_state
+        super().__init__(comm_state, offer._site)
+        self._offer, self.tag, self.timeout = offer, TRANSFER_TAGS + comm_state.index, comm_state.connect_timeout
         self.arrived: list[int] = []
 
     def advance(self) -> list[Sleeper] | None:
-        group, self.arrived = self.group, self._offer.arrived()
+        comm_state, self.arrived = self.comm_state, self._offer.arrived()
         if self.arrived:
             return []
-        if group.header[BROKEN_BY]:
-            raise group.broken()
-        self.name = group.member.texts.intern(json.dumps([self._offer._what, list(self.awaited())]))
-        self.target = group.row[PROGRESS] + 1
+        if comm_state.header[BROKEN_BY]:
+            raise comm_state.broken()
+        self.name = comm_state.rank_context.strings.intern(json.dumps([self._offer._what, list(self.awaited())]))
+        self.target = comm_state.row[PROGRESS] + 1
         return None
 
     def awaited(self) -> Iterable[int]:

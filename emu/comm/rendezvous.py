@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic_ns
 from typing import Protocol
 
-from emu.comm.state import Group
-from emu.comm.waits import GroupWait
+from emu.comm.state import CommState
+from emu.comm.waits import CommWait
 from emu.evidence import roster
 from emu.evidence.roster import ARRIVALS, ARRIVED, BROKEN_BY, NAPPING, PHASE, WORKED, WORKERS, WORKING
 from emu.evidence.wait_table import WaitKind
@@ -42,16 +42,21 @@ class Meeting(Protocol):
         """This member's work, ready to run."""
 
 
-class Gate:
+class Rendezvous:
     """One member's side. Its calls come here one at a time."""
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._lot, self._header, self._row = group, group.lot, group.header, group.row
-        self._phase_at = group.roster.address_of(PHASE)
+    def __init__(self, comm_state: CommState) -> None:
+        self.comm_state, self._lot, self._header, self._row = (
+            comm_state,
+            comm_state.lot,
+            comm_state.header,
+            comm_state.row,
+        )
+        self._phase_at = comm_state.roster.address_of(PHASE)
         self._sleep = futex.sleep_on(self._phase_at)
-        self._bit = 1 << min(group.index, 31)
+        self._bit = 1 << min(comm_state.index, 31)
         self._rouses = 0  # the bits of the nappers to wake once the lot is unlocked
-        self._yields_for = _YIELD_NS if group.size <= _YIELDERS_PER_CORE * (os.cpu_count() or 1) else 0
+        self._yields_for = _YIELD_NS if comm_state.size <= _YIELDERS_PER_CORE * (os.cpu_count() or 1) else 0
         self.is_worker = False
         self.is_committed = False  # in a step that can be neither left nor repeated
         self.target = 0  # the phase that it waits for
@@ -59,15 +64,15 @@ class Gate:
     @functools.cached_property
     def _yield(self) -> Callable[[], object]:
         """Python's own is quicker, but keeps the GIL from members that are threads of this process."""
-        whos = self._group.roster.column(roster.WHO)
+        whos = self.comm_state.roster.column(roster.WHO)
         return os.sched_yield if all(whos) and whos.count(self._row[roster.WHO]) == 1 else libc.sched_yield
 
     def pass_through(self, meeting: Meeting) -> bool:
-        wait = _GateWait(self, meeting)
-        self._group.member.block(wait)
+        wait = _RendezvousWait(self, meeting)
+        self.comm_state.rank_context.block(wait)
         if self.is_worker:
             self._work(meeting)
-            self._group.member.block(wait)
+            self.comm_state.rank_context.block(wait)
         return True
 
     def hurry(self, meeting: Meeting) -> bool:
@@ -120,28 +125,28 @@ class Gate:
         header, row, number = self._header, self._row, meeting.number
         if header[PHASE] >= 2 * number:
             return []
-        group = self._group
+        comm_state = self.comm_state
         if header[BROKEN_BY]:
-            raise group.broken()
+            raise comm_state.broken()
         sleepers = []
         if row[ARRIVED] < number:
             meeting.publish()
             row[ARRIVED] = number
             header[ARRIVALS] += 1
-        if header[ARRIVALS] == group.size:  # also on a second try, if Ctrl-C came during the first
+        if header[ARRIVALS] == comm_state.size:  # also on a second try, if Ctrl-C came during the first
             workers = meeting.decide()
             share = None if workers else meeting.share()
             self.is_committed, header[ARRIVALS], header[WORKERS], header[WORKING] = True, 0, workers, workers
             if share:
                 share()
-            sleepers = self._open(2 * number - bool(workers), workers or group.size)
+            sleepers = self._open(2 * number - bool(workers), workers or comm_state.size)
             self.is_committed = False
             if share:
                 return sleepers
         if header[PHASE] < 2 * number - 1:
             self.target = 2 * number - 1
             return None
-        if group.index < header[WORKERS] and row[WORKED] < number:
+        if comm_state.index < header[WORKERS] and row[WORKED] < number:
             self.is_worker = True
             return sleepers
         wake(sleepers)
@@ -162,16 +167,16 @@ class Gate:
             futex.wake(self._phase_at, bits)
 
     def _work(self, meeting: Meeting) -> None:
-        group, header, lot = self._group, self._header, self._lot
+        comm_state, header, lot = self.comm_state, self._header, self._lot
         share = meeting.share()
         self.is_committed, self.is_worker = True, False
         share()
         try:
             if not lot.take(0.01):
-                group.member.lock(lot, meeting.site)
+                comm_state.rank_context.lock(lot, meeting.site)
             self._row[WORKED] = meeting.number
             header[WORKING] -= 1
-            sleepers = [] if header[WORKING] else self._open(2 * meeting.number, group.size)
+            sleepers = [] if header[WORKING] else self._open(2 * meeting.number, comm_state.size)
             self.is_committed = False
         finally:
             lot.give_if_held()
@@ -179,26 +184,26 @@ class Gate:
         wake(sleepers)
 
 
-class _GateWait(GroupWait):
+class _RendezvousWait(CommWait):
     kind = WaitKind.COLLECTIVE
 
-    def __init__(self, gate: Gate, meeting: Meeting) -> None:
-        super().__init__(gate._group, meeting.site)
-        self._gate, self._meeting = gate, meeting
-        self.name, self.ident, self.tag = meeting.name, meeting.ident, self.group.index
+    def __init__(self, rendezvous: Rendezvous, meeting: Meeting) -> None:
+        super().__init__(rendezvous.comm_state, meeting.site)
+        self._rendezvous, self._meeting = rendezvous, meeting
+        self.name, self.ident, self.tag = meeting.name, meeting.ident, self.comm_state.index
 
     def advance(self) -> list[Sleeper] | None:
-        sleepers = self._gate.advance(self._meeting)
-        self._gate.rouse()
-        self.target = self._gate.target
+        sleepers = self._rendezvous.advance(self._meeting)
+        self._rendezvous.rouse()
+        self.target = self._rendezvous.target
         return sleepers
 
     def awaited(self) -> Iterable[int]:
-        return range(self.group.size)
+        return range(self.comm_state.size)
 
     def describe(self) -> str:
         number = self._meeting.number
-        late = [index for index, at in enumerate(self.group.roster.column(roster.ARRIVED)) if at < number]
-        return f"call {number} on communicator {self.group.name!r}" + (
+        late = [index for index, at in enumerate(self.comm_state.roster.column(roster.ARRIVED)) if at < number]
+        return f"call {number} on communicator {self.comm_state.name!r}" + (
             f", to which its rank {late[0]} has not come" if late else ""
         )

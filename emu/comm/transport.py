@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from emu.comm.state import Group
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ENDED, MADE
+from emu.comm.state import CommState
+from emu.errors import AclCode, EmuError
 from emu.ipc import files
 from emu.memory.arena import HEADER, Arena, OwnArena
 from emu.memory.buffer import Buffer
@@ -21,23 +20,23 @@ from emu.stream.stream import Stream
 Link = tuple[str, int, int]  # "ready" or "done", the peer, and the lane
 
 
-class Links:
+class Transport:
     """The buffer has two halves of ``HCCL_BUFFSIZE``: the data, and room for what RDMA reads before it is reduced."""
 
-    def __init__(self, group: Group, links: Iterable[Link], lanes: int) -> None:
-        self._group = group
-        device, self._half = group.device, group.config.buffer_bytes
-        self._arena = OwnArena(group.member.new_uid(), 2 * self._half)
+    def __init__(self, comm_state: CommState, links: Iterable[Link], lanes: int) -> None:
+        self.comm_state = comm_state
+        device, self._half = comm_state.device, comm_state.config.buffer_bytes
+        self._arena = OwnArena(comm_state.rank_context.new_uid(), 2 * self._half)
         self._backed = [0, 0]
-        if journal := group.member.journal:
+        if sync_trace := comm_state.rank_context.sync_trace:
             facts = (
                 self._arena.ident,
-                f"HCCL_BUFFSIZE of {group.name}",
+                f"HCCL_BUFFSIZE of {comm_state.name}",
                 device.id,
                 HEADER,
                 2 * self._half,
             )
-            journal.add(MADE, group.member.texts.caller(), "stage", *facts)
+            sync_trace.created(comm_state.rank_context.strings.caller(), "stage", *facts)
         self._peers: dict[int, tuple[Arena, dict[str, str]]] = {}
         self._opened: dict[Link, Notify] = {}
         self.incoming: dict[Link, Notify] = {}
@@ -45,28 +44,28 @@ class Links:
         try:
             for kind, peer, lane in links:
                 self.incoming[kind, peer, lane] = device.notify(
-                    f"{group.name[:100]}: {kind} from {peer}" + f", ring {lane}" * bool(lane)
+                    f"{comm_state.name[:100]}: {kind} from {peer}" + f", ring {lane}" * bool(lane)
                 )
             for lane in range(1, lanes):
-                stream = device.stream(f"{group.name[:100]}: ring {lane}")
+                stream = device.stream(f"{comm_state.name[:100]}: ring {lane}")
                 self.aux.append(
                     (stream, device.notify(f"ringSignalAux[{lane - 1}]"), device.notify(f"ringSignal[{lane - 1}]"))
                 )
             keys = {repr(link): notify.export() for link, notify in self.incoming.items()}
-            files.write(self._file(group.index), json.dumps([self._arena.segment.name, keys]).encode(), 0)
+            files.write(self._file(comm_state.index), json.dumps([self._arena.segment.name, keys]).encode(), 0)
         except BaseException:
             self.destroy()
             raise
 
     def _file(self, index: int) -> str:
-        uid = self._group.roster.uid
-        return self._group.member.job.file(f"links-{uid.rank:x}-{uid.serial:x}-{index}", uid.job)
+        uid = self.comm_state.roster.uid
+        return self.comm_state.rank_context.job.file(f"links-{uid.rank:x}-{uid.serial:x}-{index}", uid.job)
 
     def _peer(self, index: int) -> tuple[Arena, dict[str, str]]:
         if index not in self._peers:
             if not (data := files.read(self._file(index))):
                 raise EmuError(
-                    f"rank {self._group.job_rank(index)} has destroyed the communicator", Code.INVALID_HANDLE
+                    f"rank {self.comm_state.job_rank(index)} has destroyed the communicator", AclCode.INVALID_HANDLE
                 )
             name, keys = json.loads(data)
             self._peers[index] = (Arena.open(name), keys)
@@ -76,15 +75,21 @@ class Links:
         """The peer's notify that this member records."""
         if link not in self._opened:
             kind, peer, lane = link
-            self._opened[link] = self._group.device.open_notify(
-                self._peer(peer)[1][repr((kind, self._group.index, lane))]
+            self._opened[link] = self.comm_state.device.open_notify(
+                self._peer(peer)[1][repr((kind, self.comm_state.index, lane))]
             )
         return self._opened[link]
 
     def buffer(self, index: int, dtype: np.dtype[Any], *, half: int = 0) -> Buffer:
-        group = self._group
-        arena = self._arena if index == group.index else self._peer(index)[0]
-        region = Region(group.place, arena, HEADER + half * self._half, self._half, f"{group.name} of rank {index}")
+        comm_state = self.comm_state
+        arena = self._arena if index == comm_state.index else self._peer(index)[0]
+        region = Region(
+            comm_state.device_context,
+            arena,
+            HEADER + half * self._half,
+            self._half,
+            f"{comm_state.name} of rank {index}",
+        )
         region.ident = arena.ident
         return Buffer(region, region.offset, self._half, dtype)
 
@@ -96,14 +101,14 @@ class Links:
 
     def destroy(self) -> None:
         for stream, *signals in self.aux:
-            self._group.device._forget_stream(stream)  # not destroy(), which needs the device to be current
-            stream._engine.close()
+            self.comm_state.device.forget_stream(stream)  # not destroy(), which needs the device to be current
+            stream.executor.close()
             for signal in signals:
                 signal.destroy()
         for notify in self.incoming.values():
             notify.destroy()
-        if journal := self._group.member.journal:
-            journal.add(ENDED, "stage", self._arena.ident)
+        if sync_trace := self.comm_state.rank_context.sync_trace:
+            sync_trace.ended("stage", self._arena.ident)
         self._arena.segment.release(HEADER, 2 * self._half)
         self._arena.segment.unlink()
-        files.unlink(self._file(self._group.index))
+        files.unlink(self._file(self.comm_state.index))

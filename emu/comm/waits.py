@@ -8,31 +8,31 @@ from typing import TYPE_CHECKING
 
 from emu.core.waits import ParkedWait
 from emu.errors import HcclCode
-from emu.evidence.wait_table import Limit, WaitKind
+from emu.evidence.wait_table import TimeoutSource, WaitKind
 from emu.ipc.parking import Sleeper
 from emu.ipc.semaphore import Semaphore
 
 if TYPE_CHECKING:
-    from emu.comm.state import Group
+    from emu.comm.state import CommState
 
 # A lot's tags: a member's index in a collective; that plus TRANSFER_TAGS in a send or recv; and one for connecting.
 TRANSFER_TAGS, CONNECT_TAG = 1 << 12, 1 << 13
 _HEARTBEAT_NS = 1_000_000_000
 
 
-class GroupWait(ParkedWait):
+class CommWait(ParkedWait):
     """A wait on the communicator's state. It fails if that breaks, or if a peer of another job has gone."""
 
-    limit = Limit.EXEC
+    timeout_source = TimeoutSource.EXEC
     _since = 0
 
-    def __init__(self, group: Group, site: int) -> None:
-        self.group = group
+    def __init__(self, comm_state: CommState, site: int) -> None:
+        self.comm_state = comm_state
         self.lot, self.home, self.index, self.timeout, self.site = (
-            group.lot,
-            group.roster.uid,
-            group.index,
-            group.timeout,
+            comm_state.lot,
+            comm_state.roster.uid,
+            comm_state.index,
+            comm_state.timeout,
             site,
         )
 
@@ -40,33 +40,33 @@ class GroupWait(ParkedWait):
         """The members that it waits for."""
         raise NotImplementedError
 
-    def attempt(self, bell: Semaphore) -> bool:
-        if super().attempt(bell):
+    def attempt(self, semaphore: Semaphore) -> bool:
+        if super().attempt(semaphore):
             return True
         now = time.monotonic_ns()
         if not self._since:
             self._since = now
         elif now - self._since > _HEARTBEAT_NS:
-            self.group.check_heartbeats(self.awaited())
+            self.comm_state.check_heartbeats(self.awaited())
         return False
 
 
-class Connect(GroupWait):
-    kind, code, limit, tag = WaitKind.CONNECT, HcclCode.TIMEOUT, Limit.CONNECT, CONNECT_TAG
+class ConnectWait(CommWait):
+    kind, code, timeout_source, tag = WaitKind.CONNECT, HcclCode.TIMEOUT, TimeoutSource.CONNECT, CONNECT_TAG
 
-    def __init__(self, group: Group, code: str, counter: int) -> None:
+    def __init__(self, comm_state: CommState, code: str, counter: int) -> None:
         self._counter = counter
-        texts = group.member.texts
-        super().__init__(group, texts.caller())
-        self.name = texts.intern(code)
-        self.timeout = group.connect_timeout
+        strings = comm_state.rank_context.strings
+        super().__init__(comm_state, strings.caller())
+        self.name = strings.intern(code)
+        self.timeout = comm_state.connect_timeout
 
     def advance(self) -> list[Sleeper] | None:
-        self.target = self.group.size
-        return [] if self.group.header[self._counter] >= self.target else None
+        self.target = self.comm_state.size
+        return [] if self.comm_state.header[self._counter] >= self.target else None
 
     def awaited(self) -> Iterable[int]:
-        return range(self.group.size)
+        return range(self.comm_state.size)
 
     def describe(self) -> str:
-        return f"the other members of communicator {self.group.name!r}"
+        return f"the other members of communicator {self.comm_state.name!r}"

@@ -6,27 +6,27 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from emu.core.rank_context import Member
-from emu.errors import Code, EmuError
+from emu.core.rank_context import RankContext
+from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class DeviceContext:
     """One device of one process."""
 
-    member: Member
+    rank_context: RankContext
     device: int
 
     @property
     def physical(self) -> int:
         """Equal for all processes that open the same device."""
-        return self.member.server << 8 | self.device
+        return self.rank_context.server << 8 | self.device
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
         """Make it this thread's device for the length of the block."""
-        thread = self.member.thread
+        thread = self.rank_context.thread
         before, thread.device = thread.device, self.device
         try:
             yield
@@ -35,13 +35,13 @@ class Place:
 
     def require_current(self, what: str) -> None:
         """Refuse a thread whose device is not this one."""
-        self.member.check()
-        current = self.member.thread.device
+        self.rank_context.check()
+        current = self.rank_context.thread.device
         if current != self.device:
             has = "has no device" if current is None else f"is on device {current}"
             raise EmuError(
                 f"this thread {has}, but {what} is on device {self.device}; call emu.device({self.device}) first",
-                Code.CONTEXT_NULL if current is None else Code.STREAM_CONTEXT,
+                AclCode.CONTEXT_NULL if current is None else AclCode.STREAM_CONTEXT,
             )
 
 

@@ -7,26 +7,26 @@ import re
 from collections.abc import Iterable
 from numbers import Integral
 
-from emu.core.rank_context import Member
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ACQUIRE, KEPT, RELEASE
+from emu.core.rank_context import RankContext
+from emu.errors import AclCode, EmuError
+from emu.evidence.sync_trace import KEPT
 from emu.ipc import namespace
 from emu.ipc.names import MissingName, Uid
 from emu.ipc.segment import Segment
-from emu.job.job import Row, seat_of
+from emu.job.job import Row, lease_of
 from emu.job.keys import CLOSED, IMPORTERS, IN_JOB, KEY_PATTERN, OUTSIDERS, PIDS, RESTRICTED, allowed_pids, segment_name
 from emu.topology.model import MAX_RANKS
 
 _KEY_IN_BYTES = re.compile(KEY_PATTERN.encode())
 
 
-class Grant:
+class Export:
     """The exporter's side of a key."""
 
-    def __init__(self, member: Member, kind: str, record: bytes, allow: Iterable[int] | None) -> None:
+    def __init__(self, rank_context: RankContext, kind: str, record: bytes, allow: Iterable[int] | None) -> None:
         pids = _checked(allow)
-        self._journal = member.journal
-        self.uid = member.new_uid()
+        self._sync_trace = rank_context.sync_trace
+        self.uid = rank_context.new_uid()
         self.key = f"{self.uid}-{kind}"
         size = 4 * (PIDS + (0 if pids is None else MAX_RANKS) + 1)
         self.segment = Segment.create(segment_name(kind, self.uid), size)
@@ -45,11 +45,11 @@ class Grant:
             known = allowed_pids(self._cells)
             added = [pid for pid in pids if pid not in known]
             if len(known) + len(added) > MAX_RANKS:
-                raise EmuError(f"a key can allow at most {MAX_RANKS} pids", Code.MEMORY_ALLOCATION)
+                raise EmuError(f"a key can allow at most {MAX_RANKS} pids", AclCode.MEMORY_ALLOCATION)
             for at, pid in enumerate(added, PIDS + len(known)):
                 self._cells[at] = pid
-        if self._journal:
-            self._journal.add(RELEASE, self.key, KEPT)
+        if self._sync_trace:
+            self._sync_trace.release(self.key, KEPT)
         return self.key
 
     @property
@@ -68,9 +68,9 @@ class Grant:
         self.segment.unlink()
 
 
-def open_key(member: Member, kind: str, key: str | bytes) -> Segment:
+def open_key(rank_context: RankContext, kind: str, key: str | bytes) -> Segment:
     """The segment that ``key`` names, if this process may open it."""
-    member.check()
+    rank_context.check()
     text = key.decode(errors="replace") if isinstance(key, bytes) else key
     match = re.fullmatch(KEY_PATTERN, text.strip("\0 \t\r\n")) if isinstance(text, str) else None
     if match is None:
@@ -78,35 +78,35 @@ def open_key(member: Member, kind: str, key: str | bytes) -> Segment:
     if match[1] != kind:
         raise EmuError(f"this key is for open_{match[1]}(), not open_{kind}()")
     uid = Uid.find(match[0])
-    ours = uid.job == member.job.id
+    ours = uid.job == rank_context.job.id
     exporter = f"rank {uid.rank}" if ours else f"rank {uid.rank} of job {uid.job:08x}"
     try:
         segment = Segment.open(segment_name(kind, uid))
     except MissingName:
         segment = None
-    if not (member.job.is_alive(uid.rank) if ours else namespace.is_seated(uid.job, seat_of(uid.rank))):
+    if not (rank_context.job.is_alive(uid.rank) if ours else namespace.is_leased(uid.job, lease_of(uid.rank))):
         error = EmuError(
             f"cannot open this {kind} key: its exporter, {exporter}, has exited or died. "
             "An exporter must stay until its importers are done; end with emu.barrier()"
         )
-        error._follows = uid.rank if ours else None
+        error.follows_rank = uid.rank if ours else None
         raise error
     if segment is None:
         raise withdrawn(kind, exporter)
     cells = segment.bytes.cast("I")
     if cells[CLOSED]:
         raise EmuError(f"cannot open this {kind} key: {exporter} has closed it")
-    if cells[RESTRICTED] and member.row[Row.PID] not in (allowed := allowed_pids(cells)):
+    if cells[RESTRICTED] and rank_context.row[Row.PID] not in (allowed := allowed_pids(cells)):
         raise EmuError(
             f"cannot open this {kind} key: pid {os.getpid()} is not allowed; "
             f"{exporter} exported it with allow={allowed}"
         )
     if ours:
-        segment.bytes[IMPORTERS][member.rank] = 1
-    if not ours or uid.rank != member.rank:
+        segment.bytes[IMPORTERS][rank_context.rank] = 1
+    if not ours or uid.rank != rank_context.rank:
         cells[IN_JOB if ours else OUTSIDERS] = 1
-    if ours and member.journal:
-        member.journal.add(ACQUIRE, match[0], KEPT)
+    if ours and rank_context.sync_trace:
+        rank_context.sync_trace.acquire(match[0], KEPT)
     return segment
 
 
@@ -115,11 +115,11 @@ def withdrawn(kind: str, exporter: str) -> EmuError:
     return EmuError(f"cannot open this {kind} key: {exporter} has {verb} the {kind}")
 
 
-def mark_sent_in_job(member: Member, payload: bytes) -> None:
+def mark_sent_in_job(rank_context: RankContext, payload: bytes) -> None:
     """Note which of this rank's notify keys travel in an exchange: those are meant for the job's own ranks."""
     for match in _KEY_IN_BYTES.finditer(payload):
         uid = Uid.find(match[0].decode())
-        if match[1] == b"notify" and uid[:2] == (member.job.id, member.rank):
+        if match[1] == b"notify" and uid[:2] == (rank_context.job.id, rank_context.rank):
             try:
                 Segment.open(segment_name("notify", uid)).bytes.cast("I")[IN_JOB] = 1
             except MissingName:

@@ -16,7 +16,7 @@ class ArmedFaults:
         self._lock = threading.Lock()
 
     def arm(self, fault: Fault) -> None:
-        if fault._values.get("rank", self._rank) == self._rank:
+        if fault.values.get("rank", self._rank) == self._rank:
             self.waiting.append(fault)
 
     def due(self, kind: str, device: int, name: str) -> list[Fault]:
@@ -24,12 +24,12 @@ class ArmedFaults:
         facts = {"type": kind, "device": device, "name": name}
         with self._lock:
             for fault in self.waiting:
-                if all(fault._values.get(key, value) == value for key, value in facts.items()):
-                    fault._left -= (kind == ALLOCATION) == (fault._kind == "alloc")
-            hits = [fault for fault in self.waiting if not fault._left]
-            self.waiting = [fault for fault in self.waiting if fault._left]
+                if all(fault.values.get(key, value) == value for key, value in facts.items()):
+                    fault.left -= (kind == ALLOCATION) == (fault.kind == "alloc")
+            hits = [fault for fault in self.waiting if not fault.left]
+            self.waiting = [fault for fault in self.waiting if fault.left]
         return hits
 
     def fire(self, fault: Fault) -> None:
         fault.fired = True
-        self._on_fire(fault._spec)
+        self._on_fire(fault.spec)

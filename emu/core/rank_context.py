@@ -14,11 +14,11 @@ from typing import Any, ClassVar, Protocol
 
 from emu.core.faults import ArmedFaults
 from emu.core.waits import LockWait, Wait
-from emu.errors import Code, EmuError
-from emu.evidence.job_events import add_note
-from emu.evidence.strings import TextWriter
-from emu.evidence.sync_trace import Journal
-from emu.evidence.wait_table import Actor, Board
+from emu.errors import AclCode, EmuError
+from emu.evidence.job_events import add_job_event
+from emu.evidence.strings import StringTable
+from emu.evidence.sync_trace import SyncTrace
+from emu.evidence.wait_table import ActorSlot, WaitTable
 from emu.ipc import libc
 from emu.ipc.mutex import Mutex
 from emu.ipc.names import UidSource
@@ -28,56 +28,56 @@ _YIELD_NS = 100_000
 _VERDICTS = int(Shared.VERDICTS)
 
 
-class Judge(Protocol):
+class HangHook(Protocol):
     """The hook through which waits are diagnosed."""
 
-    def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
+    def verdict(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
         """The error to end the actor's posted wait with, if it was found unable to finish."""
 
-    def timed_out(self, actor: Actor, wait: Wait) -> EmuError | None:
+    def timed_out(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
         """Explain why a stream's posted wait expired. None if it was signalled in the meantime."""
 
     def recall(self, error: EmuError) -> EmuError:
         """``error``, with the findings of the verdict that it names."""
 
 
-class _NoJudge:
+class _NoHangHook:
     def recall(self, error: EmuError) -> EmuError:
         return error
 
-    def verdict(self, actor: Actor, wait: Wait) -> EmuError | None:
+    def verdict(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
         return None
 
-    def timed_out(self, actor: Actor, wait: Wait) -> EmuError:
+    def timed_out(self, actor: ActorSlot, wait: Wait) -> EmuError:
         return wait.expired()
 
 
 class _ThreadState(threading.local):
-    actor: Actor | None = None  # on a stream's worker
+    actor: ActorSlot | None = None  # on a stream's worker
     device: int | None = None
 
 
-class Member:
-    _all: ClassVar[weakref.WeakSet[Member]] = weakref.WeakSet()
+class RankContext:
+    _all: ClassVar[weakref.WeakSet[RankContext]] = weakref.WeakSet()
 
     def __init__(self, job: Job, rank: int) -> None:
         job.claim(rank)
         self.job = job
         self.rank = rank
-        self.server = job.topology.seats[rank].server
+        self.server = job.topology.placements[rank].server
         self.pid = os.getpid()
         self.row = job.row(rank)
         self.new_uid = UidSource(job.id, rank)
-        self.texts = TextWriter(job.file(f"texts-{rank}"))
+        self.strings = StringTable(job.file(f"strings-{rank}"))
         try:
-            self.board = Board(job.file(f"board-{rank}"), self.new_uid)
+            self.wait_table = WaitTable(job.file(f"waits-{rank}"), self.new_uid)
         except EmuError:
             job.space.leave()
             raise
-        self.judge: Judge = _NoJudge()
-        self.faults = ArmedFaults(rank, lambda spec: add_note(job, "fault-fired", spec=spec, rank=rank))
+        self.hang_handler: HangHook = _NoHangHook()
+        self.faults = ArmedFaults(rank, lambda spec: add_job_event(job, "fault-fired", spec=spec, rank=rank))
         self.interpose: Callable[[Any, Any], Any] | None = None  # given each task and its stream, returns a task
-        self.journal = Journal(job.settings.journal, rank) if job.settings.journal else None
+        self.sync_trace = SyncTrace(job.settings.sync_trace, rank) if job.settings.sync_trace else None
         self.thread = _ThreadState()
         self.stream_ids = itertools.count()
         self.task_ids = itertools.count()
@@ -93,58 +93,60 @@ class Member:
 
     def check(self) -> None:
         if self.refusal:
-            raise EmuError(self.refusal, Code.INVALID_HANDLE)
+            raise EmuError(self.refusal, AclCode.INVALID_HANDLE)
 
     def block(self, wait: Wait) -> None:
         """Wait. Every wait of the emulator comes here, so each shows on the board and can time out or be ended."""
         own = self.thread.actor
-        actor = own or self.board.take()
+        actor = own or self.wait_table.take()
         try:
             if wait.looks_blocked():
                 _yield_briefly(actor, wait)
-            if not wait.attempt(actor.bell):
+            if not wait.attempt(actor.semaphore):
                 if own is None:
                     actor.introduce()
                 self._sleep(actor, wait)
         except BaseException:
-            wait.abandon(actor.bell)
+            wait.abandon(actor.semaphore)
             raise
         finally:
             if own is None:
-                self.board.give_back(actor)
+                self.wait_table.give_back(actor)
 
-    def _sleep(self, actor: Actor, wait: Wait) -> None:
+    def _sleep(self, actor: ActorSlot, wait: Wait) -> None:
         words = self.job.words
         verdicts = words[_VERDICTS]
         since = monotonic_ns()
         left = timeout = wait.timeout
-        is_task = wait.code == Code.TASK_TIMEOUT
+        is_task = wait.code == AclCode.TASK_TIMEOUT
         posted = -1
         try:
             while True:
                 if posted != wait.target:
                     # Posting only on a change lets observers tell "still the same wait" from the board alone.
                     posted = wait.target
-                    bell = actor.sleeps_on = wait.semaphore or actor.bell
+                    semaphore = actor.sleeps_on = wait.shared_semaphore or actor.semaphore
                     actor.post(
-                        since, timeout, wait.kind, is_task, wait.limit, wait.site, wait.name, wait.ident,
-                        posted, wait.value, wait.offset, *wait.home, wait.index, *bell.uid,
+                        since, timeout, wait.kind, is_task, wait.timeout_source, wait.site, wait.name, wait.ident,
+                        posted, wait.value, wait.offset, *wait.home, wait.index, *semaphore.uid,
                     )  # fmt: skip
                 if actor.interruption:
                     raise actor.interruption
-                bell.sleep(min(left, wait.backstop if posted else wait.retry))
+                semaphore.sleep(min(left, wait.backstop if posted else wait.retry))
                 if words[_VERDICTS] != verdicts:
                     # Before the attempt: a peer that fails on the same verdict goes on, and may release us.
                     verdicts = words[_VERDICTS]
-                    if error := self.judge.verdict(actor, wait):
+                    if error := self.hang_handler.verdict(actor, wait):
                         raise error
-                if wait.attempt(actor.bell):
+                if wait.attempt(actor.semaphore):
                     return
                 left = timeout - (monotonic_ns() - since) / 1e9
                 if left <= 0 and (
-                    error := self.judge.timed_out(actor, wait) if is_task or wait.limit else wait.expired()
+                    error := self.hang_handler.timed_out(actor, wait)
+                    if is_task or wait.timeout_source
+                    else wait.expired()
                 ):
-                    if wait.abandon(actor.bell):
+                    if wait.abandon(actor.semaphore):
                         return
                     raise error
         finally:
@@ -167,18 +169,18 @@ class Member:
         """Stop being the rank. Mappings stay valid, here and in importers."""
         if not self.refusal:
             self.refusal = f"rank {self.rank} has left its job"
-            if self.journal:
-                self.journal.end()
+            if self.sync_trace:
+                self.sync_trace.end()
             self.row[Row.LEFT_AT] = time.monotonic_ns()
             self.row[Row.STATE] = State.FAILED if failed else State.LEFT
             if not (
                 self.job.launcher_pid or self.ends_with_process
             ):  # nobody else would end them, and they keep the process alive
-                self.board.interrupt_hosts(EmuError(self.refusal, Code.INVALID_HANDLE))
+                self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.INVALID_HANDLE))
             self.job.space.leave()
 
 
-def _yield_briefly(actor: Actor, wait: Wait) -> None:
+def _yield_briefly(actor: ActorSlot, wait: Wait) -> None:
     """Put off sleeping for a moment: a peer's answer often comes sooner than the kernel could wake us.
 
     On a busy machine a yield costs a whole time slice, so each failure doubles the number of waits that skip this.
@@ -199,9 +201,9 @@ def _yield_briefly(actor: Actor, wait: Wait) -> None:
 
 
 def _disown_in_child() -> None:
-    for member in Member._all:
-        member.refusal = (
-            f"this process was forked from rank {member.rank}, and cannot use its devices, streams or buffers"
+    for rank_context in RankContext._all:
+        rank_context.refusal = (
+            f"this process was forked from rank {rank_context.rank}, and cannot use its devices, streams or buffers"
         )
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from emu.errors import Code, EmuError
-from emu.evidence.wait_table import Limit, WaitKind
+from emu.errors import AclCode, EmuError
+from emu.evidence.wait_table import TimeoutSource, WaitKind
 from emu.ipc.mutex import Mutex
 from emu.ipc.names import Uid
 from emu.ipc.parking import ParkingLot, Sleeper, wake
@@ -21,9 +21,9 @@ class Wait:
     """The fields are those of ``board.Posted``."""
 
     kind: WaitKind
-    code: int = Code.TASK_TIMEOUT  # of the error when it times out or is found stuck
+    code: int = AclCode.TASK_TIMEOUT  # of the error when it times out or is found stuck
     timeout = math.inf
-    limit = Limit.CALLER
+    timeout_source = TimeoutSource.CALLER
     site = 0
     name = 0
     ident = 0
@@ -35,20 +35,20 @@ class Wait:
     # Sleepers are woken by whoever ends their wait. This only covers one that died, or got Ctrl-C, before its post.
     backstop = BACKSTOP
     retry = 0.005  # seconds between attempts while target is 0
-    semaphore: Semaphore | None = None  # to sleep on instead of the actor's own
+    shared_semaphore: Semaphore | None = None  # to sleep on instead of the actor's own
 
     def looks_blocked(self) -> bool:
         """A guess, without the lock, that an attempt would fail now but might not in some microseconds."""
         return False
 
-    def attempt(self, bell: Semaphore) -> bool:
+    def attempt(self, semaphore: Semaphore) -> bool:
         """Finish the wait if that is possible. If not, set ``target`` and see to it that ``bell`` will be posted.
 
         With ``target`` 0, nothing need be posted: the next attempt follows shortly.
         """
         raise NotImplementedError
 
-    def abandon(self, bell: Semaphore) -> bool:
+    def abandon(self, semaphore: Semaphore) -> bool:
         """Undo what the attempts arranged. True if it is too late for that, because the wait has succeeded."""
         return False
 
@@ -75,18 +75,18 @@ class ParkedWait(Wait):
         """With the lot locked: ``abandon`` what ``advance`` did."""
         return False
 
-    def attempt(self, bell: Semaphore) -> bool:
+    def attempt(self, semaphore: Semaphore) -> bool:
         lot = self.lot
         try:
             if not lot.take(LOCK_PATIENCE):
                 self.target = 0
                 return False
             if self._parked:
-                lot.leave(self.semaphore or bell)
+                lot.leave(self.shared_semaphore or semaphore)
             sleepers = self.advance()
             if sleepers is None:
                 self._parked = True
-                lot.park(self.tag, self.semaphore or bell)
+                lot.park(self.tag, self.shared_semaphore or semaphore)
                 return False
         finally:
             lot.give_if_held()
@@ -94,14 +94,14 @@ class ParkedWait(Wait):
             wake(sleepers)
         return True
 
-    def abandon(self, bell: Semaphore) -> bool:
+    def abandon(self, semaphore: Semaphore) -> bool:
         if not self._parked:
             return False
         try:
             if not self.lot.take(10 * LOCK_PATIENCE):
                 return False
             self._parked = False
-            self.lot.leave(self.semaphore or bell)
+            self.lot.leave(self.shared_semaphore or semaphore)
             return self.withdraw()
         finally:
             self.lot.give_if_held()
@@ -115,7 +115,7 @@ class LockWait(Wait):
         self.site = site
         self.home = Uid.find(mutex.segment.name)
 
-    def attempt(self, bell: Semaphore) -> bool:
+    def attempt(self, semaphore: Semaphore) -> bool:
         return self._mutex.take(LOCK_PATIENCE)
 
     def describe(self) -> str:

@@ -12,33 +12,33 @@ from emu.errors import EmuError
 from emu.ipc import files
 from emu.job.job import Job
 
-Note = dict[str, Any]
+JobEvent = dict[str, Any]
 
 
-def add_note(job: Job, kind: str, **facts: Any) -> None:
+def add_job_event(job: Job, kind: str, **facts: Any) -> None:
     """Best effort: a full ``/dev/shm`` loses the note, never the caller's own error."""
-    line = json.dumps({"note": kind, "at": time.monotonic_ns(), **facts})
+    line = json.dumps({"kind": kind, "at": time.monotonic_ns(), **facts})
     if not job.space.close.alive:  # we have left, and the job's names may be gone
         return
     with contextlib.suppress(EmuError):
         # The first newline cuts this note off from one that a dying writer left unfinished.
-        files.write(job.file("notes"), f"\n{line}\n".encode())
+        files.write(job.file("events"), f"\n{line}\n".encode())
 
 
-class NoteReader:
+class JobEventReader:
     def __init__(self, job: Job) -> None:
-        self._name = job.file("notes")
+        self._name = job.file("events")
         self._offset = 0
-        self._notes: dict[str, list[Note]] = {}
+        self._job_events: dict[str, list[JobEvent]] = {}
         self._lock = threading.Lock()
 
-    def read(self, kind: str) -> list[Note]:
+    def read(self, kind: str) -> list[JobEvent]:
         """All notes of a kind so far, oldest first."""
         with self._lock:
             whole, newline, _ = files.read(self._name, self._offset).rpartition(b"\n")
             self._offset += len(whole + newline)
             for line in filter(None, whole.split(b"\n")):
                 with contextlib.suppress(ValueError):
-                    note = json.loads(line)
-                    self._notes.setdefault(note["note"], []).append(note)
-            return list(self._notes.get(kind, ()))
+                    job_event = json.loads(line)
+                    self._job_events.setdefault(job_event["kind"], []).append(job_event)
+            return list(self._job_events.get(kind, ()))

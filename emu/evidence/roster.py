@@ -105,7 +105,7 @@ class Roster:
         return self._bytes[at : at + length].cast("Q")
 
 
-class RosterImage(NamedTuple):
+class RosterCopy(NamedTuple):
     """An observer's copy."""
 
     name: str
@@ -113,7 +113,7 @@ class RosterImage(NamedTuple):
     rows: list[list[int]]
 
     @classmethod
-    def read(cls, uid: Uid) -> RosterImage | None:
+    def read(cls, uid: Uid) -> RosterCopy | None:
         """The header is read last. So if it shows a call as unfinished, it was so when the rows were read too."""
         name = f"{COMMUNICATOR}{uid}"
         size = int.from_bytes(files.read(name, ParkingLot.size + 8 * SIZE, 8), "little")

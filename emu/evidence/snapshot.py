@@ -1,6 +1,6 @@
 """A job at one moment, in terms that no particular primitive owns.
 
-A primitive takes part in diagnosis by describing its waits as a ``Wait``, and the tasks that end them in
+A primitive takes part in diagnosis by describing its waits as a ``WaitInfo``, and the tasks that end them in
 ``Actor.releases``.
 """
 
@@ -22,14 +22,14 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Task:
+class TaskInfo:
     what: str  # "record notify 'ready'"
     line: Line | None = None
     state: str = "queued"  # or "done", "failed", "current"
 
 
 @dataclass
-class Wait:
+class WaitInfo:
     what: str  # "waits on notify 'ready'"
     line: Line | None = None
     seconds: float = 0.0
@@ -71,13 +71,13 @@ class Actor:
     block: tuple[int, int] | None = None  # if it runs a block of kernels: the stream that launches them, and which
     device: int | None = None
     thread: int = 0
-    wait: Wait | None = None
+    wait: WaitInfo | None = None
     pending: int = 0  # unfinished tasks, the current one included
     finished: int = 0
     has_callback: bool = False  # among them, which may enqueue anything
-    error: Task | None = None  # a failure that the program has not been told of
-    tasks: list[Task] = field(default_factory=list)  # the last few finished, the current, and the next few
-    releases: dict[int, Task] = field(default_factory=dict)  # its first queued task for each resource
+    error: TaskInfo | None = None  # a failure that the program has not been told of
+    tasks: list[TaskInfo] = field(default_factory=list)  # the last few finished, the current, and the next few
+    releases: dict[int, TaskInfo] = field(default_factory=dict)  # its first queued task for each resource
 
     @property
     def label(self) -> str:
@@ -92,12 +92,12 @@ class Actor:
         return self.wait is None and self.pending > 0
 
     @property
-    def current(self) -> Task | None:
+    def current(self) -> TaskInfo | None:
         return next((task for task in self.tasks if task.state == "current"), None)
 
 
 @dataclass
-class Thread:
+class ThreadInfo:
     ident: int
     name: str
     is_main: bool
@@ -119,7 +119,7 @@ class Failure:
     verdict: str = ""  # the verdict whose error this is
     gave_up: bool = False  # a host wait for a stream timed out
     follows: int | None = None  # the rank whose end caused it
-    last_error: Task | None = None  # the last call that returned it an error code
+    last_error: TaskInfo | None = None  # the last call that returned it an error code
 
 
 class Phase(Enum):
@@ -140,7 +140,7 @@ class RankState:
     has_free_thread: bool = False  # true unless known to be false
     stopped: bool = False
     answers: bool = True  # false if its Python could not be asked for its stacks
-    threads: list[Thread] = field(default_factory=list)
+    threads: list[ThreadInfo] = field(default_factory=list)
     ended_ago: float = 0.0
     status_pending: bool = False  # the launcher is about to learn its exit status
     failure: Failure | None = None
@@ -159,7 +159,7 @@ class RankState:
 class Snapshot:
     ranks: list[RankState]
 
-    def waiting(self) -> Iterator[tuple[Actor, Wait]]:
+    def waiting(self) -> Iterator[tuple[Actor, WaitInfo]]:
         for rank in self.ranks:
             if not rank.is_gone:
                 yield from ((actor, actor.wait) for actor in rank.actors if actor.wait)

@@ -36,16 +36,16 @@ class _Origin(threading.local):
 origin = _Origin()
 
 
-class TextWriter:
+class StringTable:
     def __init__(self, name: str) -> None:
         self._name = name
         self._lock = threading.RLock()
         self._end = 1  # no text starts at UNKNOWN
-        self._texts: dict[str, int] = {"": UNKNOWN}
+        self._strings: dict[str, int] = {"": UNKNOWN}
         self._sites: dict[tuple[str, int], int] = {}
 
     def intern(self, text: str) -> int:
-        found = self._texts.get(text)
+        found = self._strings.get(text)
         if found is not None:
             return found
         data = text.replace("\0", " ").encode(errors="backslashreplace") + b"\0"
@@ -58,15 +58,15 @@ class TextWriter:
             files.write(self._name, data, at)
         except EmuError:  # /dev/shm is full; an allocation will say so
             return UNKNOWN
-        self._texts[text] = at
+        self._strings[text] = at
         return at
 
-    def note(self, **facts: object) -> int:
+    def intern_json(self, **facts: object) -> int:
         """Facts about a task, for its event in a trace."""
         return self.intern(json.dumps(facts)) if facts else UNKNOWN
 
     def text(self, at: int) -> str:
-        return next(text for text, known in self._texts.copy().items() if known == at)
+        return next(text for text, known in self._strings.copy().items() if known == at)
 
     def line(self, site: int) -> Line | None:
         return parse_line(self.text(site))
@@ -93,7 +93,7 @@ class TextWriter:
         return otherwise
 
 
-class TextReader:
+class StringTableReader:
     """A rank's texts as they stood at the first look."""
 
     def __init__(self, name: str) -> None:
@@ -106,24 +106,24 @@ class TextReader:
         data = self.loaded()._data or b""
         return data[at : max(at, data.find(b"\0", at))].decode(errors="replace")
 
-    def loaded(self) -> TextReader:
+    def loaded(self) -> StringTableReader:
         """Take that look now, while the job's names exist."""
         if self._data is None:
             self._data = files.read(self._name)
         return self
 
     def line(self, at: int) -> Line | None:
-        return parse_line(self.text(at), self._places())
+        return parse_line(self.text(at), self._code_addresses())
 
-    def _places(self) -> Iterator[str]:
+    def _code_addresses(self) -> Iterator[str]:
         yield from (os.fsdecode(text[:-2]) for text in (self._data or b"").split(b"\0") if text.endswith(b":0"))
 
 
-def parse_line(text: str, other_places: Iterable[str] = ()) -> Line | None:
+def parse_line(text: str, other_addresses: Iterable[str] = ()) -> Line | None:
     """A site's text is ``file:line``, or ``place:0`` in compiled code."""
     file, _, number = text.rpartition(":")
     if number == "0":
-        return Line(*symbols.look_up(file, other_places)[:2])
+        return Line(*symbols.look_up(file, other_addresses)[:2])
     return Line(file, int(number)) if number.isdigit() else None
 
 

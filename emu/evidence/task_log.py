@@ -25,7 +25,7 @@ _IDENT_AND_TYPE = struct.Struct("<16xQ12xI")
 _PIECE = struct.Struct("<5I")  # in a spill file: a StreamLabel, and how many entries follow
 
 
-class Entry(NamedTuple):
+class TaskRecord(NamedTuple):
     position: int  # in its stream, from 0
     enqueued_at: int
     ident: int  # of the notify or event that it signals or waits on, else 0
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     type: int
     site: int
     name: int
-    note: int = 0  # these two are texts with JSON objects, for a trace
+    trace_args: int = 0  # these two are texts with JSON objects, for a trace
     qos: int = 0
     started_at: int = 0  # the rest is 0 until the task has finished
     finished_at: int = 0
@@ -62,7 +62,16 @@ class TaskLog:
         self._bytes = self._segment.bytes
 
     def enqueued(
-        self, position: int, ident: int, nbytes: int, task_id: int, kind: int, site: int, name: int, note: int, qos: int
+        self,
+        position: int,
+        ident: int,
+        nbytes: int,
+        task_id: int,
+        kind: int,
+        site: int,
+        name: int,
+        trace_args: int,
+        qos: int,
     ) -> None:
         at = position % _RING * _ENTRY
         if position % _CHUNK == 0:
@@ -70,7 +79,7 @@ class TaskLog:
                 self._segment.reserve(at, _CHUNK * _ENTRY)
             else:
                 self._spill(at, _CHUNK)
-        body = _ENQUEUED.pack(position, monotonic_ns(), ident, nbytes, task_id, kind, site, name, note, qos)
+        body = _ENQUEUED.pack(position, monotonic_ns(), ident, nbytes, task_id, kind, site, name, trace_args, qos)
         _ENQUEUED.store(self._bytes, at, body, crc32(body))
 
     def finished(self, position: int, started_at: int, ordinal: int, code: int) -> None:
@@ -89,21 +98,21 @@ class TaskLog:
                 file.write(_PIECE.pack(*self._label, count) + self._bytes[at : at + count * _ENTRY])
 
 
-class LogImage:
+class TaskLogCopy:
     """A copy of a ring, or of a piece of one."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
 
     @classmethod
-    def read(cls, uid: Uid) -> LogImage:
+    def read(cls, uid: Uid) -> TaskLogCopy:
         return cls(files.read(f"{EVIDENCE}{uid}"))
 
-    def entry(self, position: int) -> Entry | None:
+    def entry(self, position: int) -> TaskRecord | None:
         entry = self._entry_at(position % _RING * _ENTRY)
         return entry if entry and entry.position == position else None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TaskRecord]:
         """Oldest first."""
         used = range(0, len(self._data.rstrip(b"\0")), _ENTRY)
         return sorted(filter(None, map(self._entry_at, used)))
@@ -115,17 +124,17 @@ class LogImage:
         unpack, data = _IDENT_AND_TYPE.unpack_from, self._data
         return {unpack(data, position % _RING * _ENTRY): position for position in reversed(range(start, end))}
 
-    def _entry_at(self, at: int) -> Entry | None:
+    def _entry_at(self, at: int) -> TaskRecord | None:
         queued = _ENQUEUED.read(self._data, at)
         if queued is None:
             return None
         done = _FINISHED.read(self._data, at + _ENQUEUED.size)
-        return Entry(*queued, *(done[1:] if done and done[0] == queued[0] else ()))
+        return TaskRecord(*queued, *(done[1:] if done and done[0] == queued[0] else ()))
 
 
-def read_spill(file: IO[bytes]) -> Iterator[tuple[StreamLabel, list[Entry]]]:
+def read_spill(file: IO[bytes]) -> Iterator[tuple[StreamLabel, list[TaskRecord]]]:
     file.seek(0)
     while len(header := file.read(_PIECE.size)) == _PIECE.size:
         *label, count = _PIECE.unpack(header)
-        if entries := LogImage(file.read(min(count, _RING) * _ENTRY)).entries():
+        if entries := TaskLogCopy(file.read(min(count, _RING) * _ENTRY)).entries():
             yield StreamLabel(*label), entries

@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import NamedTuple
 from zlib import crc32
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.evidence.sealed import Sealed
 from emu.ipc import files
 from emu.ipc.names import Uid, UidSource
@@ -57,7 +57,7 @@ class WaitKind(IntEnum):
     BLOCK = 17  # for a block of a kernel to return
 
 
-class Limit(IntEnum):
+class TimeoutSource(IntEnum):
     """Whose timeout a wait has."""
 
     CALLER = 0
@@ -68,7 +68,7 @@ class Limit(IntEnum):
     LAUNCH = 5
 
 
-class Owner(NamedTuple):
+class SlotOwner(NamedTuple):
     """Who has a slot."""
 
     stream: int  # -1 for a host thread
@@ -81,7 +81,7 @@ class Owner(NamedTuple):
     parent: int
 
 
-class Posted(NamedTuple):
+class PostedWait(NamedTuple):
     """A wait as the board shows it. It ends once a counter, which never falls, reaches ``target``."""
 
     turn: int
@@ -89,7 +89,7 @@ class Posted(NamedTuple):
     timeout: float
     kind: int
     is_task: int  # a stream's own wait, not a call of host code
-    limit: int
+    timeout_source: int
     site: int
     name: int
     ident: int  # of what it waits on; task records carry the same number
@@ -100,29 +100,29 @@ class Posted(NamedTuple):
     rank: int
     serial: int
     index_: int
-    bell_job: int  # the semaphore that it sleeps on
-    bell_rank: int
-    bell_serial: int
+    semaphore_job: int  # the semaphore that it sleeps on
+    semaphore_rank: int
+    semaphore_serial: int
 
 
-class Slot(NamedTuple):
+class SlotRecord(NamedTuple):
     index_: int
-    owner: Owner | None  # None: free, or being rewritten
+    owner: SlotOwner | None  # None: free, or being rewritten
     turn: int
     enqueued: int
     done: int
-    wait: Posted | None
+    wait: PostedWait | None
     error_site: int
     error_text: int
 
 
-class Actor:
+class ActorSlot:
     """The writer of one slot."""
 
-    def __init__(self, segment: Segment, index: int, bell: Semaphore) -> None:
+    def __init__(self, segment: Segment, index: int, semaphore: Semaphore) -> None:
         self.index = index
-        self.bell = bell
-        self.sleeps_on = bell
+        self.semaphore = semaphore
+        self.sleeps_on = semaphore
         self.yields_failed = 0  # in a row
         self.yields_to_skip = 0
         self.interruption: EmuError | None = None
@@ -152,7 +152,7 @@ class Actor:
         )
 
     def post(self, *wait: object) -> None:
-        """Show a wait: ``Posted``'s fields after the turn."""
+        """Show a wait: ``PostedWait``'s fields after the turn."""
         turn = (self.words[_TURN] + 1) | 1
         _WAIT.write(self._bytes, _WAIT_AT, turn, *wait)
         self.words[_TURN] = turn
@@ -172,17 +172,17 @@ class Actor:
         self.clear()
 
 
-class Board:
+class WaitTable:
     """A rank's own board."""
 
     def __init__(self, name: str, new_uid: UidSource) -> None:
         self._segment = Segment.create(name, _SLOTS_AT + MAX_ACTORS * _SLOT, reserve=PAGE, lasting=True)
         self._new_uid = new_uid
-        self._actors: list[Actor] = []
-        self._free: list[Actor] = []
+        self._actors: list[ActorSlot] = []
+        self._free: list[ActorSlot] = []
         self._growing = threading.RLock()
 
-    def take(self) -> Actor:
+    def take(self) -> ActorSlot:
         try:
             return self._free.pop()
         except IndexError:
@@ -191,14 +191,14 @@ class Board:
             count = self._segment.words[0]
             if count == MAX_ACTORS:
                 message = f"a process can have at most {MAX_ACTORS} streams and blocked threads"
-                raise EmuError(message, Code.NO_STREAM_RESOURCE)
+                raise EmuError(message, AclCode.NO_STREAM_RESOURCE)
             self._segment.reserve(_SLOTS_AT + count * _SLOT, _SLOT)
-            actor = Actor(self._segment, count, Semaphore.create(self._new_uid()))
+            actor = ActorSlot(self._segment, count, Semaphore.create(self._new_uid()))
             self._actors.append(actor)
             self._segment.words[0] = count + 1
             return actor
 
-    def give_back(self, actor: Actor) -> None:
+    def give_back(self, actor: ActorSlot) -> None:
         actor._vacate()
         self._free.append(actor)
 
@@ -216,7 +216,7 @@ class Board:
         return self._segment.words[_USAGE_AT // 8 + 2 * device :][:2]
 
 
-class BoardImage:
+class WaitTableCopy:
     """A copy of any rank's board."""
 
     def __init__(self, data: bytes) -> None:
@@ -224,7 +224,7 @@ class BoardImage:
         self.raw_slots = data[_SLOTS_AT:]
 
     @classmethod
-    def read(cls, name: str, previous: BoardImage | None = None) -> BoardImage:
+    def read(cls, name: str, previous: WaitTableCopy | None = None) -> WaitTableCopy:
         """Returns ``previous``, with what it has parsed, if nothing has changed."""
         data = files.read(name, 0, PAGE).ljust(PAGE, b"\0")
         while len(data) < (end := _SLOTS_AT + int.from_bytes(data[:8], "little") * _SLOT):
@@ -236,16 +236,18 @@ class BoardImage:
         return crc32(self.raw_slots)
 
     @functools.cached_property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[SlotRecord]:
         slots = []
         for at in range(0, len(self.raw_slots), _SLOT):
             words = _SLOT_WORDS.unpack_from(self.raw_slots, at)
             turn, enqueued, done = words[:3]
             owner = _OWNER.read(self.raw_slots, at + _OWNER_AT)
             wait = _WAIT.read(self.raw_slots, at + _WAIT_AT) if turn & 1 else None
-            posted = Posted(*wait) if wait and wait[0] == turn else None
+            posted = PostedWait(*wait) if wait and wait[0] == turn else None
             slots.append(
-                Slot(at // _SLOT, Owner(*owner) if owner else None, turn, enqueued, done, posted, *words[ERROR_SITE:])
+                SlotRecord(
+                    at // _SLOT, SlotOwner(*owner) if owner else None, turn, enqueued, done, posted, *words[ERROR_SITE:]
+                )
             )
         return slots
 
@@ -271,5 +273,5 @@ class BoardImage:
         return {device: (used - 1, max(0, notifies - 1)) for device, (used, notifies) in enumerate(pairs) if used}
 
 
-def counter_home(wait: Posted) -> Uid:
+def counter_home(wait: PostedWait) -> Uid:
     return Uid(wait.job, wait.rank, wait.serial)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, Wait
+from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, WaitInfo
 from emu.hang.graph import Node, WaitGraph
 from emu.hang.sites import ended_sites, running_sites, site_of, task_site, wait_site
 from emu.report.findings import NOTIFY_TIMEOUT_CODE, Finding, Site, agree, name_ranks
@@ -250,11 +250,11 @@ def _finding(graph: WaitGraph, kind: str, ends: Sequence[Node], cycle: Sequence[
     )
 
 
-def _waits(nodes: Iterable[Node]) -> list[tuple[Actor, Wait]]:
+def _waits(nodes: Iterable[Node]) -> list[tuple[Actor, WaitInfo]]:
     return [(node, node.wait) for node in nodes if isinstance(node, Actor) and node.wait]
 
 
-def _unserved(graph: WaitGraph, nodes: Iterable[Node]) -> list[tuple[Actor, Wait]]:
+def _unserved(graph: WaitGraph, nodes: Iterable[Node]) -> list[tuple[Actor, WaitInfo]]:
     """The waits for which no task is queued anywhere."""
     return [(actor, wait) for actor, wait in _waits(nodes) if graph.unserved(wait)]
 

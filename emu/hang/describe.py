@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Callable
 
-from emu.evidence.snapshot import Task, Wait
-from emu.evidence.strings import TextReader
-from emu.evidence.task_log import QUEUE_DEPTH, Entry
-from emu.evidence.wait_table import Limit, Posted, Slot, WaitKind, counter_home
+from emu.evidence.snapshot import TaskInfo, WaitInfo
+from emu.evidence.strings import StringTableReader
+from emu.evidence.task_log import QUEUE_DEPTH, TaskRecord
+from emu.evidence.wait_table import PostedWait, SlotRecord, TimeoutSource, WaitKind, counter_home
 from emu.hang.describe_comm import CommDescriber
 from emu.hang.describe_flag import FlagDescriber
 from emu.hang.sites import at
@@ -46,11 +46,11 @@ _TASKS = {
 }
 _UNQUOTED = (TaskType.SEND, TaskType.RECV, TaskType.FLAG_WRITE, TaskType.FLAG_WAIT)
 _LIMITS: dict[int, str] = {
-    Limit.NOTIFY: "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT",
-    Limit.EXEC: "the execution timeout, with HCCL_EXEC_TIMEOUT",
-    Limit.CONNECT: "the connect timeout, with HCCL_CONNECT_TIMEOUT",
-    Limit.HCOMM: "HCOMM's default timeout, with its setter",
-    Limit.LAUNCH: "the launch's timeout, or HCCL_EXEC_TIMEOUT",
+    TimeoutSource.NOTIFY: "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT",
+    TimeoutSource.EXEC: "the execution timeout, with HCCL_EXEC_TIMEOUT",
+    TimeoutSource.CONNECT: "the connect timeout, with HCCL_CONNECT_TIMEOUT",
+    TimeoutSource.HCOMM: "HCOMM's default timeout, with its setter",
+    TimeoutSource.LAUNCH: "the launch's timeout, or HCCL_EXEC_TIMEOUT",
 }
 _RELEASES: dict[int, WaitKind] = {
     TaskType.NOTIFY_RECORD: WaitKind.NOTIFY,
@@ -76,32 +76,34 @@ class Describer:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.texts = [TextReader(job.file(f"texts-{rank}")) for rank in range(job.size)]
-        self._flags = FlagDescriber(job, self.texts)
+        self.strings = [StringTableReader(job.file(f"strings-{rank}")) for rank in range(job.size)]
+        self._flags = FlagDescriber(job, self.strings)
         self._comms = CommDescriber(job)
         self._missing: dict[int, frozenset[int]] = {}
 
-    def task(self, rank: int, entry: Entry, state: str) -> Task:
-        name = self.texts[rank].text(entry.name)
+    def task(self, rank: int, entry: TaskRecord, state: str) -> TaskInfo:
+        name = self.strings[rank].text(entry.name)
         shown = name if entry.type in _UNQUOTED else repr(name)
-        return Task(
+        return TaskInfo(
             name if entry.type == TaskType.COLLECTIVE else _TASKS[TaskType(entry.type)] + f" {shown}" * bool(name),
-            self.texts[rank].line(entry.site),
+            self.strings[rank].line(entry.site),
             state,
         )
 
-    def wait(self, rank: int, slot: Slot, slots: list[Slot]) -> Wait:
+    def wait(self, rank: int, slot: SlotRecord, slots: list[SlotRecord]) -> WaitInfo:
         posted = slot.wait
         assert posted and slot.owner
-        wait = Wait("", self.texts[rank].line(posted.site), (time.monotonic_ns() - posted.since) / 1e9, posted.timeout)
-        wait.may_expire = posted.timeout < math.inf and not (posted.is_task or posted.limit)
-        wait.timeout_origin = _LIMITS.get(posted.limit) or f"the timeout= of the wait{at(wait.line)}"
+        wait = WaitInfo(
+            "", self.strings[rank].line(posted.site), (time.monotonic_ns() - posted.since) / 1e9, posted.timeout
+        )
+        wait.may_expire = posted.timeout < math.inf and not (posted.is_task or posted.timeout_source)
+        wait.timeout_origin = _LIMITS.get(posted.timeout_source) or f"the timeout= of the wait{at(wait.line)}"
         _WAITS[posted.kind](self, wait, rank, posted, slots)
         wait.signalled |= not posted.target
         return wait
 
-    def _notify(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
-        name, home = self.texts[rank].text(posted.name), counter_home(posted)
+    def _notify(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
+        name, home = self.strings[rank].text(posted.name), counter_home(posted)
         label = f"notify {name!r}" if name else f"notify {posted.index_}"
         recording = posted.kind == WaitKind.NOTIFY_CLEAR
         wait.what = f"cannot record {label}, which is still set" if recording else f"waits on {label}"
@@ -121,7 +123,7 @@ class Describer:
         wait.any_of = openers if openers is self.job.everyone else openers | importers | {home.rank}
         last = pool.Recorder.unpack(facts[pool.RECORDER])
         if facts[pool.RECORDS] and last.job == self.job.id:
-            wait.last_act = (last.rank, self.texts[last.rank].line(facts[pool.RECORD_SITE]))
+            wait.last_act = (last.rank, self.strings[last.rank].line(facts[pool.RECORD_SITE]))
         if recording:
             wait.expected = frozenset({home.rank})
         elif wait.last_act and wait.last_act[0] == home.rank:
@@ -134,7 +136,7 @@ class Describer:
         if recording:
             wait.last_act = None
 
-    def _could_open(self, posted: Posted, facts: tuple[int, ...]) -> tuple[frozenset[int], bool]:
+    def _could_open(self, posted: PostedWait, facts: tuple[int, ...]) -> tuple[frozenset[int], bool]:
         """The ranks that may open the notify's key, and whether another program has or might."""
         outsiders = bool(facts[pool.OUTSIDERS])
         if not facts[pool.KEY]:
@@ -145,8 +147,8 @@ class Describer:
         reach = keys.reach_of(self.job, data)
         return reach.openers, outsiders or reach.outsiders
 
-    def _event(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
-        name = self.texts[rank].text(posted.name)
+    def _event(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
+        name = self.strings[rank].text(posted.name)
         wait.what = f"waits on event {name!r}" if name else "waits on an event"
         lane = read_lane(counter_home(posted), posted.index_)
         if lane is None or lane[0].job != self.job.id:
@@ -157,7 +159,7 @@ class Describer:
         wait.stream = (recorder.rank, recorder.stream)
         wait.facts = [f"its record is queued on rank {recorder.rank}, stream {recorder.stream}"]
 
-    def _stream(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+    def _stream(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
         slot = slots[posted.index_]
         if slot.owner is None or slot.owner.log != posted.serial:  # destroyed, which ends the wait
             wait.what, wait.signalled = "waits for a stream", True
@@ -177,7 +179,7 @@ class Describer:
         else:
             wait.what = f"waits for stream {slot.owner.stream}" + ("" if wait.line else ", at exit")
 
-    def _exchange(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+    def _exchange(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
         if posted.target not in self._missing:
             arrived = enumerate(self.job.column(Row.ARRIVED))
             self._missing[posted.target] = frozenset(rank for rank, number in arrived if number < posted.target)
@@ -187,22 +189,24 @@ class Describer:
         if not wait.signalled:
             wait.facts = [f"{agree(wait.all_of, 'has', 'have')} not reached it (call {posted.target} of the job)"]
 
-    def _comm(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+    def _comm(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
         wait.resource = resource_of(posted.ident, posted.kind)
-        self._comms.describe(wait, posted, self.texts[rank].text(posted.name))
+        self._comms.describe(wait, posted, self.strings[rank].text(posted.name))
 
-    def _flag(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+    def _flag(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
         wait.resource = resource_of(posted.ident, posted.kind)
         self._flags.describe(wait, rank, posted)
 
-    def _lock(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+    def _lock(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
         wait.what = "waits for a lock of the emulator's"
 
-    def _held(self, wait: Wait, rank: int, posted: Posted, slots: list[Slot]) -> None:
+    def _held(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
         wait.what, wait.is_held = "is held back by the seed", True
 
 
-def _notify_facts(wait: Wait, owner: int, importers: frozenset[int], facts: tuple[int, ...], waits: int) -> list[str]:
+def _notify_facts(
+    wait: WaitInfo, owner: int, importers: frozenset[int], facts: tuple[int, ...], waits: int
+) -> list[str]:
     counts = f"waits {waits}, records {facts[pool.RECORDS] + facts[pool.MERGED]}"
     if facts[pool.MERGED]:
         counts += f", of which {facts[pool.MERGED]} merged into an earlier one"
@@ -218,7 +222,7 @@ def _notify_facts(wait: Wait, owner: int, importers: frozenset[int], facts: tupl
     return lines
 
 
-_WAITS: dict[int, Callable[[Describer, Wait, int, Posted, list[Slot]], None]] = {
+_WAITS: dict[int, Callable[[Describer, WaitInfo, int, PostedWait, list[SlotRecord]], None]] = {
     WaitKind.NOTIFY: Describer._notify,
     WaitKind.NOTIFY_CLEAR: Describer._notify,
     WaitKind.EVENT: Describer._event,

@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterable
 
 from emu.evidence import roster
-from emu.evidence.roster import RosterImage
-from emu.evidence.snapshot import Wait
-from emu.evidence.wait_table import Posted, WaitKind, counter_home
+from emu.evidence.roster import RosterCopy
+from emu.evidence.snapshot import WaitInfo
+from emu.evidence.wait_table import PostedWait, WaitKind, counter_home
 from emu.ipc.names import Uid
 from emu.job.job import Job
 from emu.report.findings import name_ranks
@@ -22,10 +22,10 @@ class CommDescriber:
         self._job = job
         self._seen: dict[Uid, _Seen | None] = {}
 
-    def describe(self, wait: Wait, posted: Posted, name: str) -> None:
+    def describe(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         home = counter_home(posted)
         if home not in self._seen:
-            image = RosterImage.read(home)
+            image = RosterCopy.read(home)
             self._seen[home] = _Seen(self._job, image) if image else None
         seen = self._seen[home]
         if seen is None:
@@ -44,7 +44,7 @@ class CommDescriber:
 
 
 class _Seen:
-    def __init__(self, job: Job, image: RosterImage) -> None:
+    def __init__(self, job: Job, image: RosterCopy) -> None:
         self._job, self.image = job, image
         places = [roster.unpack_who(row[roster.WHO]) for row in image.rows]
         self._ranks = [rank if owner == job.id and rank >= 0 else None for owner, rank in places]
@@ -67,18 +67,18 @@ class _Seen:
         gone = [member for member in members if self.image.rows[member][roster.STATE] == roster.DESTROYED]
         return [f"it was destroyed on {self._names(gone)}"] if gone else []
 
-    def connect(self, wait: Wait, code: str) -> None:
+    def connect(self, wait: WaitInfo, code: str) -> None:
         wait.what, wait.lacks, wait.code = f"waits for the other members of {self._label}", "join it", code
         known = self._connecting
         wait.signalled, wait.facts, wait.outsiders = known.signalled, known.facts, known.outsiders
         wait.all_of, wait.any_of, wait.expected = known.all_of, known.any_of, known.expected
 
     @functools.cached_property
-    def _connecting(self) -> Wait:
+    def _connecting(self) -> WaitInfo:
         rows, everyone = self.image.rows, self._job.everyone
         absent = [member for member, row in enumerate(rows) if row[roster.STATE] == roster.ABSENT]
         arrived = sorted(set(range(len(rows))) - set(absent))
-        wait = Wait("", signalled=not absent, facts=[f"arrived: {self._names(arrived)}"])
+        wait = WaitInfo("", signalled=not absent, facts=[f"arrived: {self._names(arrived)}"])
         if all(rows[member][roster.WHO] for member in absent):
             wait.all_of = wait.expected = self._in_job(absent)
             wait.outsiders = not wait.all_of
@@ -91,7 +91,7 @@ class _Seen:
         wait.facts[0] += f"; not arrived: the communicator's {name_ranks(absent)}"
         return wait
 
-    def collective(self, wait: Wait, posted: Posted, name: str) -> None:
+    def collective(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         number, header = (posted.target + 1) // 2, self.image.header
         wait.what, wait.lacks = f"waits in {name}, call {number} on {self._label}", "make that call"
         wait.signalled = header[roster.PHASE] >= posted.target
@@ -111,7 +111,7 @@ class _Seen:
         wait.outsiders = not ranks
         wait.advice = "All members must make their calls, on all communicators that they share, in the same order."
 
-    def offer(self, wait: Wait, posted: Posted, name: str) -> None:
+    def offer(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         """``name`` is the JSON of what the members are to do, and of those that have not."""
         what, late = json.loads(name or '["meet", []]')
         wait.what, wait.lacks, wait.code = (
@@ -123,7 +123,7 @@ class _Seen:
         wait.all_of = wait.expected = self._in_job(late)
         wait.outsiders, wait.facts = not wait.all_of, self._destroyed(late)
 
-    def transfer(self, wait: Wait, posted: Posted, name: str) -> None:
+    def transfer(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         """``name`` is the JSON of the members that it has yet to send to, and to receive from."""
         targets, sources = json.loads(name or "[[], []]")
         parts = [

@@ -4,9 +4,9 @@ import functools
 import os
 
 from emu.evidence.conditions import Until
-from emu.evidence.snapshot import Wait
-from emu.evidence.strings import TextReader
-from emu.evidence.wait_table import Posted, counter_home
+from emu.evidence.snapshot import WaitInfo
+from emu.evidence.strings import StringTableReader
+from emu.evidence.wait_table import PostedWait, counter_home
 from emu.hang.sites import at
 from emu.ipc import files
 from emu.ipc.names import DEVICE_MEMORY, SHM_DIR, Uid
@@ -22,12 +22,12 @@ _TAGS, _ROUND_BITS = 1000, 15
 class FlagDescriber:
     """For one snapshot."""
 
-    def __init__(self, job: Job, texts: list[TextReader]) -> None:
-        self._job, self._texts = job, texts
+    def __init__(self, job: Job, strings: list[StringTableReader]) -> None:
+        self._job, self._strings = job, strings
         self._exports = functools.cache(self._read_exports)
 
-    def describe(self, wait: Wait, rank: int, posted: Posted) -> None:
-        home, label = counter_home(posted), self._texts[rank].text(posted.name) or "a flag"
+    def describe(self, wait: WaitInfo, rank: int, posted: PostedWait) -> None:
+        home, label = counter_home(posted), self._strings[rank].text(posted.name) or "a flag"
         seen = flag.observe(posted)
         wait.what, wait.lacks = f"waits for {label}" + (f" to {seen.condition}" if seen else ""), "write it"
         if home.job != self._job.id:
@@ -43,7 +43,7 @@ class FlagDescriber:
         wait.outsiders = any(reach.outsiders for reach in reaches)
         wait.facts = [f"it holds {seen.value}"]
         if (writer := seen.writer) and writer.job == self._job.id:
-            line = self._texts[writer.rank].line(writer.site)
+            line = self._strings[writer.rank].line(writer.site)
             block = f", block {writer.block}," * (writer.block != flag.NO_BLOCK)
             wait.facts[0] += f"; rank {writer.rank}{block} last wrote it{at(line)}"
             wait.last_act = (writer.rank, line)
@@ -74,7 +74,7 @@ class FlagDescriber:
         return [(*span, keys.reach_of(self._job, data)) for data in copies if (span := exported_range(data, arena))]
 
 
-def _explain_value(wait: Wait, seen: flag.Seen) -> None:
+def _explain_value(wait: WaitInfo, seen: flag.Seen) -> None:
     is_ahead = seen.value > seen.wanted
     if seen.is_tag and seen.writer and seen.writer.how == flag.TAGGED:
         wanted, held = (value >> _ROUND_BITS if value > _TAGS else value for value in (seen.wanted, seen.value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable
 
-from emu.evidence.snapshot import Actor, RankState, Snapshot, Task, Wait
+from emu.evidence.snapshot import Actor, RankState, Snapshot, TaskInfo, WaitInfo
 
 Node = Actor | RankState
 
@@ -32,10 +32,10 @@ class WaitGraph:
             for target in targets:
                 self._sources[target].append(node)
 
-    def queued_for(self, wait: Wait) -> list[tuple[Actor, Task]]:
+    def queued_for(self, wait: WaitInfo) -> list[tuple[Actor, TaskInfo]]:
         return [(actor, actor.releases[wait.resource]) for actor in self._queued.get(wait.resource, ())]
 
-    def unserved(self, wait: Wait) -> frozenset[int]:
+    def unserved(self, wait: WaitInfo) -> frozenset[int]:
         """The ranks that should end a wait, but have no task queued that would."""
         queued = {actor.rank for actor in self._queued.get(wait.resource, ())}
         return wait.expected - queued if wait.all_of or not queued else frozenset()
@@ -90,8 +90,8 @@ class WaitGraph:
                 placed.update(part)
                 inside = set(part)
                 if all(inside.issuperset(self.edges[node]) for node in part):
-                    parts.append(sorted(part, key=_place))
-        return sorted(parts, key=lambda part: _place(part[0]))
+                    parts.append(sorted(part, key=_sort_key))
+        return sorted(parts, key=lambda part: _sort_key(part[0]))
 
     def leading_to(self, nodes: Iterable[Node], avoiding: set[Node] | None = None) -> list[Node]:
         """The nodes, and all that wait for them, nearest first."""
@@ -106,10 +106,10 @@ class WaitGraph:
 
     def waiters_of(self, nodes: Iterable[Node]) -> list[Actor]:
         sources = {source for node in nodes for source in self._sources[node] if isinstance(source, Actor)}
-        return sorted(sources, key=_place)
+        return sorted(sources, key=_sort_key)
 
 
-def _place(node: Node) -> tuple[int, float, int]:
+def _sort_key(node: Node) -> tuple[int, float, int]:
     if isinstance(node, RankState):
         return node.rank, -1, 0
     return node.rank, float("inf") if node.stream is None else node.stream, node.slot

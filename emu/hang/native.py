@@ -18,10 +18,10 @@ _DEEPEST_HELPER_STACK = 1 << 20
 
 class Caller(NamedTuple):
     tid: int
-    place: str  # of its last call
+    address: str  # of its last call
 
 
-class Program:
+class NativeProgram:
     """What the C libraries have told of this process."""
 
     is_compiled = False  # it has loaded them, so any thread may call the emulator
@@ -34,15 +34,15 @@ def free_threads(in_python: Collection[int]) -> dict[int, str]:
 
     ``in_python`` are the idents of the threads that are running Python code, or blocked in it.
     """
-    tids, callers = _tids(), Program.callers.copy()
+    tids, callers = _tids(), NativeProgram.callers.copy()
     known = {thread.native_id for thread in threading.enumerate() if thread.ident in in_python}
     known |= {caller.tid for ident, caller in callers.items() if ident in in_python}
-    if not Program.embeds_python:
+    if not NativeProgram.embeds_python:
         known.add(os.getpid())
     free = {tid for tid in tids - known if not _is_passive(tid, tids)}
     free |= _tids() - tids  # a thread may have started another, and then begun to join a third
-    places = dict(callers.values())
-    return {tid: places.get(tid, "") for tid in sorted(free)}
+    addresses = dict(callers.values())
+    return {tid: addresses.get(tid, "") for tid in sorted(free)}
 
 
 def _tids() -> set[int]:

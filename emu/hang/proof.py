@@ -6,7 +6,7 @@ has the means for, because host code, kernels and callbacks can all enqueue new 
 
 from __future__ import annotations
 
-from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, Wait
+from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, WaitInfo
 
 
 def prove(snapshot: Snapshot) -> tuple[list[Actor], set[int]]:
@@ -14,7 +14,7 @@ def prove(snapshot: Snapshot) -> tuple[list[Actor], set[int]]:
     live = {rank.rank for rank in snapshot.ranks if _acts_now(rank)}
     stuck = dict(snapshot.waiting())
 
-    def can_end(actor: Actor, wait: Wait) -> bool:
+    def can_end(actor: Actor, wait: WaitInfo) -> bool:
         if wait.signalled or wait.may_expire or wait.outsiders or not snapshot.ranks[actor.rank].steady:
             return True
         if wait.stream:

@@ -7,11 +7,11 @@ import signal
 import time
 from typing import NamedTuple
 
-from emu.evidence.job_events import Note, NoteReader
-from emu.evidence.snapshot import Actor, Failure, Frame, Phase, RankState, Snapshot, Task
+from emu.evidence.job_events import JobEvent, JobEventReader
+from emu.evidence.snapshot import Actor, Failure, Frame, Phase, RankState, Snapshot, TaskInfo
 from emu.evidence.strings import Line, parse_line
-from emu.evidence.task_log import LogImage
-from emu.evidence.wait_table import BoardImage, Slot
+from emu.evidence.task_log import TaskLogCopy
+from emu.evidence.wait_table import SlotRecord, WaitTableCopy
 from emu.hang.describe import Describer, released_by
 from emu.hang.stacks import dumped_stack
 from emu.ipc.names import Uid
@@ -21,28 +21,28 @@ from emu.job.task_types import TaskType
 _TASKS_BEFORE, _TASKS_AFTER = 6, 4
 
 
-class Glance(NamedTuple):
+class RankSample(NamedTuple):
     """A rank as a single look finds it."""
 
     phase: Phase
-    board: BoardImage
+    wait_table: WaitTableCopy
 
 
-class Observer:
+class JobReader:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.notes = NoteReader(job)
-        self._boards = [job.file(f"board-{rank}") for rank in range(job.size)]
+        self.job_events = JobEventReader(job)
+        self._wait_tables = [job.file(f"waits-{rank}") for rank in range(job.size)]
         self._rows = [job.row(rank) for rank in range(job.size)]
-        self._last: list[BoardImage | None] = [None] * job.size
+        self._last: list[WaitTableCopy | None] = [None] * job.size
 
-    def glance(self) -> list[Glance]:
-        glances = []
-        for rank, name in enumerate(self._boards):
+    def sample(self) -> list[RankSample]:
+        samples = []
+        for rank, name in enumerate(self._wait_tables):
             phase = self._phase(rank)
-            board = self._last[rank] = BoardImage.read(name, self._last[rank])
-            glances.append(Glance(phase, board))
-        return glances
+            wait_table = self._last[rank] = WaitTableCopy.read(name, self._last[rank])
+            samples.append(RankSample(phase, wait_table))
+        return samples
 
     def _phase(self, rank: int) -> Phase:
         row = self._rows[rank]
@@ -59,40 +59,40 @@ class Observer:
 
     def snapshot(self) -> Snapshot:
         """The boards are read before and after the counters. A rank that is steady was as shown all along."""
-        before = self.glance()
+        before = self.sample()
         describer = Describer(self.job)
-        ranks = [self._rank(describer, rank, glance) for rank, glance in enumerate(before)]
-        for rank, first, second in zip(ranks, before, self.glance(), strict=True):
-            rank.steady = first.phase == second.phase and first.board.raw_slots == second.board.raw_slots
+        ranks = [self._rank(describer, rank, sample) for rank, sample in enumerate(before)]
+        for rank, first, second in zip(ranks, before, self.sample(), strict=True):
+            rank.steady = first.phase == second.phase and first.wait_table.raw_slots == second.wait_table.raw_slots
         if failed := [rank for rank in ranks if rank.phase == Phase.FAILED]:
-            notes = {note["rank"]: note for note in self.notes.read("failure")}
+            job_events = {job_event["rank"]: job_event for job_event in self.job_events.read("failure")}
             for rank in failed:
-                rank.failure = self._failure(rank.rank, notes.get(rank.rank))
+                rank.failure = self._failure(rank.rank, job_events.get(rank.rank))
         return Snapshot(ranks)
 
-    def _rank(self, describer: Describer, rank: int, glance: Glance) -> RankState:
-        row, board = self._rows[rank], glance.board
-        state = RankState(rank, glance.phase, row[Row.PID] or row[Row.CHILD_PID] or None, usage=board.usage())
-        state.has_free_thread = board.free_threads != 0
+    def _rank(self, describer: Describer, rank: int, sample: RankSample) -> RankState:
+        row, wait_table = self._rows[rank], sample.wait_table
+        state = RankState(rank, sample.phase, row[Row.PID] or row[Row.CHILD_PID] or None, usage=wait_table.usage())
+        state.has_free_thread = wait_table.free_threads != 0
         if state.is_gone:
             ended = row[Row.LEFT_AT] or row[Row.ENDED_AT]
             state.ended_ago = (time.monotonic_ns() - ended) / 1e9 if ended else 0
             state.status_pending = bool(row[Row.CHILD_PID]) and not row[Row.ENDED_AT]
-        for slot in board.slots:
+        for slot in wait_table.slots:
             if (owner := slot.owner) and (owner.block < 0 or slot.done < slot.enqueued):
                 actor = Actor(rank, slot.index_, slot.turn, thread=owner.thread)
                 if owner.stream >= 0:
                     actor.stream, actor.device = owner.stream, owner.device
                     actor.block = (owner.parent, owner.block) if owner.block >= 0 else None
-                    actor.name = describer.texts[rank].text(owner.name)
+                    actor.name = describer.strings[rank].text(owner.name)
                     actor.pending, actor.finished = slot.enqueued - slot.done, slot.done
                     if slot.error_text:
-                        texts = describer.texts[rank]
-                        actor.error = Task(
-                            f"has a task that failed: {texts.text(slot.error_text)}", texts.line(slot.error_site)
+                        strings = describer.strings[rank]
+                        actor.error = TaskInfo(
+                            f"has a task that failed: {strings.text(slot.error_text)}", strings.line(slot.error_site)
                         )
                 if slot.wait and (state.phase == Phase.FAILED or not state.is_gone):
-                    actor.wait = describer.wait(rank, slot, board.slots)
+                    actor.wait = describer.wait(rank, slot, wait_table.slots)
                 if actor.wait or actor.stream is not None:
                     state.actors.append(actor)
         return state
@@ -100,15 +100,15 @@ class Observer:
     def add_tasks(self, snapshot: Snapshot) -> None:
         """Read the task logs, which the proof does not need but its explanation does."""
         describer = Describer(self.job)
-        for rank, board in zip(snapshot.ranks, self._last, strict=True):
+        for rank, wait_table in zip(snapshot.ranks, self._last, strict=True):
             for actor in rank.actors:
-                if board and actor.stream is not None:
-                    self._add_tasks(describer, actor, board.slots[actor.slot])
+                if wait_table and actor.stream is not None:
+                    self._add_tasks(describer, actor, wait_table.slots[actor.slot])
 
-    def _add_tasks(self, describer: Describer, actor: Actor, slot: Slot) -> None:
+    def _add_tasks(self, describer: Describer, actor: Actor, slot: SlotRecord) -> None:
         if slot.owner is None or slot.owner.stream != actor.stream:
             return
-        log = LogImage.read(Uid(self.job.id, actor.rank, slot.owner.log))
+        log = TaskLogCopy.read(Uid(self.job.id, actor.rank, slot.owner.log))
         head, end = actor.finished, actor.finished + actor.pending
         for position in range(max(0, head - _TASKS_BEFORE), min(end, head + 1 + _TASKS_AFTER)):
             if entry := log.entry(position):
@@ -120,7 +120,7 @@ class Observer:
             if (resource := released_by(ident, kind)) and (entry := log.entry(position)):
                 actor.releases[resource] = describer.task(actor.rank, entry, "queued")
 
-    def _failure(self, rank: int, note: Note | None) -> Failure:
+    def _failure(self, rank: int, job_event: JobEvent | None) -> Failure:
         row = self._rows[rank]
         status = os.waitstatus_to_exitcode(row[Row.WAIT_STATUS]) if row[Row.ENDED_AT] else 0
         failure = Failure(f"exited with status {status}" if status else "failed", status or 1)
@@ -129,14 +129,20 @@ class Observer:
             name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
             failure.what, failure.status = f"was killed by {name}", 128 - status
             failure.stack = dumped_stack(self.job, rank, fatal=True)
-        for returned in self.notes.read("returned"):
+        for returned in self.job_events.read("returned"):
             if returned["rank"] == rank:
-                failure.last_error = Task(f"last got an error here: {returned['what']}", parse_line(returned["site"]))
-        if note:
-            failure.what, failure.verdict, failure.follows = note["what"], note["verdict"], note["follows"]
-            failure.gave_up = note["gave_up"]
-            failure.stack = [Frame(*frame) for frame in note["stack"]]
-            failure.status = note["status"] or failure.status
-            if task := note["task"]:
+                failure.last_error = TaskInfo(
+                    f"last got an error here: {returned['what']}", parse_line(returned["site"])
+                )
+        if job_event:
+            failure.what, failure.verdict, failure.follows = (
+                job_event["what"],
+                job_event["verdict"],
+                job_event["follows"],
+            )
+            failure.gave_up = job_event["gave_up"]
+            failure.stack = [Frame(*frame) for frame in job_event["stack"]]
+            failure.status = job_event["status"] or failure.status
+            if task := job_event["task"]:
                 failure.task = (task[0], task[1], Line(*task[2]) if task[2] else None)
         return failure

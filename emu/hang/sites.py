@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from emu.evidence.snapshot import Actor, Frame, Phase, RankState, Task, Thread
+from emu.evidence.snapshot import Actor, Frame, Phase, RankState, TaskInfo, ThreadInfo
 from emu.evidence.strings import Line
 from emu.hang.graph import WaitGraph
 from emu.report.findings import Site
@@ -55,7 +55,7 @@ def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
     return site
 
 
-def _brief(task: Task) -> str:
+def _brief(task: TaskInfo) -> str:
     return f"{task.what} ({task.line})" if task.line else task.what
 
 
@@ -94,7 +94,7 @@ def running_sites(rank: RankState) -> list[Site]:
     return sites or [site_of(rank, None, "is running" if rank.answers else "does not answer: C code holds its GIL")]
 
 
-def _thread_site(rank: RankState, thread: Thread) -> Site:
+def _thread_site(rank: RankState, thread: ThreadInfo) -> Site:
     if not rank.answers:
         what = "is in C code that holds the GIL"
     elif thread.blocked_in:

@@ -16,21 +16,21 @@ import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
 
-from emu.core.rank_context import Member
+from emu.core.rank_context import RankContext
 from emu.evidence import symbols
-from emu.evidence.snapshot import Frame, Phase, RankState, Snapshot, Thread
+from emu.evidence.snapshot import Frame, Phase, RankState, Snapshot, ThreadInfo
 from emu.evidence.strings import PACKAGE_DIR, absolute
-from emu.evidence.wait_table import BoardImage
-from emu.hang.native import Program
+from emu.evidence.wait_table import WaitTableCopy
+from emu.hang.native import NativeProgram
 from emu.ipc import files
 from emu.ipc.names import Uid
-from emu.ipc.parking import ring
+from emu.ipc.parking import post_semaphore
 from emu.job.job import Job, Row, Shared, pid_namespace
 from emu.stream.worker import EmulatorThread
 
 _DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a rank that has lost the handler
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_DUMPED_PLACE = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library writes it
+_DUMPED_ADDRESS = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library writes it
 _FRAMES_KEPT = 64
 _STARTERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
 # Frames that only lead up to the program's own.
@@ -54,11 +54,11 @@ def current_frames() -> dict[int, FrameType]:
             gc.enable()
 
 
-def free_threads(board: BoardImage, frames: dict[int, FrameType], bystanders: Iterable[int]) -> set[int]:
+def free_threads(wait_table: WaitTableCopy, frames: dict[int, FrameType], bystanders: Iterable[int]) -> set[int]:
     """The program's threads that are neither in a wait of ours, nor merely joining another thread."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
     ours = {ident for ident, thread in threads.items() if isinstance(thread, EmulatorThread)}
-    waiting = {slot.owner.thread for slot in board.slots if slot.owner and slot.wait}
+    waiting = {slot.owner.thread for slot in wait_table.slots if slot.owner and slot.wait}
     free = set()
     for ident in (frames.keys() | threads.keys()) - ours - set(bystanders):
         frame = frames.get(ident or 0)
@@ -100,33 +100,35 @@ def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
     return kept[-_FRAMES_KEPT:]
 
 
-def publish_stacks(member: Member, frames: dict[int, FrameType], free: set[int], natives: dict[int, str]) -> None:
+def publish_stacks(
+    rank_context: RankContext, frames: dict[int, FrameType], free: set[int], natives: dict[int, str]
+) -> None:
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    listed = [_native_thread(tid, 0, place, is_free=True) for tid, place in natives.items()]
+    listed = [_native_thread(tid, 0, address, is_free=True) for tid, address in natives.items()]
     for ident, frame in frames.items():
         thread = threads.get(ident)
-        if (caller := Program.callers.get(ident)) and caller.place and not isinstance(thread, EmulatorThread):
-            listed.append(_native_thread(caller.tid, ident, caller.place, is_free=ident in free))
+        if (caller := NativeProgram.callers.get(ident)) and caller.address and not isinstance(thread, EmulatorThread):
+            listed.append(_native_thread(caller.tid, ident, caller.address, is_free=ident in free))
             continue
         stack = users_frames(reversed(list(traceback.walk_stack(frame))))
         name, tid = (thread.name, thread.native_id) if thread else (str(ident), None)
         is_main = thread is threading.main_thread()  # whose native_id a fork leaves stale
         listed.append((os.getpid() if is_main else tid, ident, name, is_main, ident in free, stack))
-    files.write(member.job.file(f"stacks-{member.rank}"), json.dumps(listed).encode() + b"\n", 0)
+    files.write(rank_context.job.file(f"stacks-{rank_context.rank}"), json.dumps(listed).encode() + b"\n", 0)
 
 
-def _native_thread(tid: int, ident: int, place: str, *, is_free: bool) -> tuple[object, ...]:
+def _native_thread(tid: int, ident: int, address: str, *, is_free: bool) -> tuple[object, ...]:
     """Only a signal could get its stack, and that would cut its sleeps short. Its last call stands in."""
-    return tid, ident, str(tid), tid == os.getpid(), is_free, [Frame(place, 0, "")] * bool(place)
+    return tid, ident, str(tid), tid == os.getpid(), is_free, [Frame(address, 0, "")] * bool(address)
 
 
-def open_dump(member: Member) -> int:
-    return files.open_fd(member.job.file(f"dump-{member.rank}"), os.O_CREAT)
+def open_dump(rank_context: RankContext) -> int:
+    return files.open_fd(rank_context.job.file(f"dump-{rank_context.rank}"), os.O_CREAT)
 
 
-def arm_dumps(member: Member) -> None:
+def arm_dumps(rank_context: RankContext) -> None:
     """Have the stack written, without the GIL's help, on a crash and on request."""
-    fd = open_dump(member)
+    fd = open_dump(rank_context)
     # Only the signalled thread's stack: to walk another's while it runs could crash the rank.
     if signal.getsignal(_DUMP_SIGNAL) == signal.SIG_DFL:
         faulthandler.register(_DUMP_SIGNAL, fd, all_threads=False)
@@ -138,17 +140,17 @@ def arm_dumps(member: Member) -> None:
 # From outside.
 
 
-def ring_monitor(job: Job, rank: int) -> None:
-    if serial := job.row(rank)[Row.MONITOR]:
-        ring(Uid(job.id, rank, serial))
+def wake_agent(job: Job, rank: int) -> None:
+    if serial := job.row(rank)[Row.AGENT]:
+        post_semaphore(Uid(job.id, rank, serial))
 
 
 def dumped_stack(job: Job, rank: int, *, fatal: bool = False, offset: int = 0) -> list[Frame]:
     text = files.read(job.file(f"dump-{rank}"), offset).decode(errors="replace")
     if fatal:
         text = text.partition("Fatal ")[2]
-    if places := _DUMPED_PLACE.findall(text):
-        frames = (Frame(*symbols.look_up(place, places)) for place in reversed(places))
+    if addresses := _DUMPED_ADDRESS.findall(text):
+        frames = (Frame(*symbols.look_up(address, addresses)) for address in reversed(addresses))
         return [frame for frame in frames if frame.line and os.path.isfile(frame.file)]
     found = _DUMPED_FRAME.findall(text)
     return _trimmed(Frame(file, int(line), function) for file, line, function in reversed(found))
@@ -159,7 +161,7 @@ def ask_for_stacks(job: Job, nap: Nap) -> int:
     request = job.words[Shared.STACK_REQUEST] = time.monotonic_ns()
     silent = [rank for rank in range(job.size) if job.is_alive(rank)]
     for rank in silent:
-        ring_monitor(job, rank)
+        wake_agent(job, rank)
     deadline = time.monotonic() + _ANSWER_WITHIN + job.size / 500
     while silent and time.monotonic() < deadline:
         nap(0.01)
@@ -179,7 +181,7 @@ def add_stacks(job: Job, snapshot: Snapshot, request: int, nap: Nap, *, may_sign
             rank.answers = job.row(rank.rank)[Row.STACK_ANSWER] >= request
             if rank.answers:
                 _read_stacks(job, rank)
-            elif may_signal and job.row(rank.rank)[Row.MONITOR]:
+            elif may_signal and job.row(rank.rank)[Row.AGENT]:
                 mute.append(rank)
     _dump_stacks(job, mute, nap)
 
@@ -191,7 +193,7 @@ def _read_stacks(job: Job, rank: RankState) -> None:
             files.read(job.file(f"stacks-{rank.rank}")).partition(b"\n")[0]
         ):
             blocked_in = _blocked_in(pid, tid) if is_free and pid and tid else ""
-            thread = Thread(ident, name, is_main, is_free, [Frame(*frame) for frame in stack], blocked_in)
+            thread = ThreadInfo(ident, name, is_main, is_free, [Frame(*frame) for frame in stack], blocked_in)
             if thread.stack and not thread.stack[0].line:
                 thread.stack, thread.is_native = [Frame(*symbols.look_up(thread.stack[0].file))], True
             rank.threads.append(thread)
@@ -209,7 +211,7 @@ def _dump_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:
         nap(0.02)
         for rank, offset in list(offsets.items()):
             if stack := dumped_stack(job, rank.rank, offset=offset):
-                rank.threads = [Thread(0, "MainThread", True, True, stack)]
+                rank.threads = [ThreadInfo(0, "MainThread", True, True, stack)]
                 del offsets[rank]
 
 

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
-from emu.comm.state import Group
+from emu.comm.state import CommState
 from emu.errors import EmuError, HcclCode
-from emu.evidence.wait_table import Limit
+from emu.evidence.wait_table import TimeoutSource
 from emu.job.settings import check_timeout
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 from emu.stream.tasks import Task
 
 _NOTIFY_TIMEOUT, _HOST_EXTRA, _QUEUE_TIMEOUT = 1836.0, 27.0, 1856.0
@@ -20,7 +20,7 @@ class _State(threading.local):
     notify_timeout: float | None = None
     queue_timeout = _QUEUE_TIMEOUT
     tag = ""
-    held: list[tuple[Engine, Task, int]] | None = None
+    held: list[tuple[StreamExecutor, Task, int]] | None = None
 
 
 _state = _State()
@@ -42,25 +42,25 @@ def set_queue_timeout(seconds: float) -> None:
     _state.queue_timeout = _seconds(seconds)
 
 
-def wait_limit(group: Group, timeout: float | None, *, on_host: bool = False) -> tuple[float, Limit]:
+def wait_limit(comm_state: CommState, timeout: float | None, *, on_host: bool = False) -> tuple[float, TimeoutSource]:
     seconds = check_timeout(timeout, _state.notify_timeout or _NOTIFY_TIMEOUT + _HOST_EXTRA * on_host)
     if not seconds:
         raise EmuError("a wait needs a timeout above 0; math.inf means never", HcclCode.PARA)
-    if group.member.job.settings.timeouts_suspended:
+    if comm_state.rank_context.job.settings.timeouts_suspended:
         seconds = math.inf
-    return seconds, Limit.HCOMM if timeout is None else Limit.CALLER
+    return seconds, TimeoutSource.HCOMM if timeout is None else TimeoutSource.CALLER
 
 
-def submit(engine: Engine, tasks: Iterable[Task], site: int) -> None:
+def submit(executor: StreamExecutor, tasks: Iterable[Task], site: int) -> None:
     for task in tasks:
         if _state.held is None:
-            engine.push(task, site, _state.queue_timeout)
+            executor.push(task, site, _state.queue_timeout)
         else:
-            _state.held.append((engine, task, site))
+            _state.held.append((executor, task, site))
 
 
-def refuse_if_held(engine: Engine) -> None:
-    if any(each is engine for each, _, _ in _state.held or ()):
+def refuse_if_held(executor: StreamExecutor) -> None:
+    if any(each is executor for each, _, _ in _state.held or ()):
         raise EmuError("batch mode is holding this thread's tasks back; end the batch first", HcclCode.PARA)
 
 
@@ -75,8 +75,8 @@ def end_batch(tag: str) -> None:
     if held is None or tag != _state.tag:
         raise EmuError(f"this OS thread has not started a batch {tag!r}", HcclCode.PARA)
     _state.held = None
-    for engine, task, site in held:
-        submit(engine, [task], site)
+    for executor, task, site in held:
+        submit(executor, [task], site)
 
 
 @contextlib.contextmanager

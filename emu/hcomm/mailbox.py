@@ -9,7 +9,7 @@ from emu.comm.config import Config
 from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
 from emu.evidence.conditions import Until
-from emu.evidence.wait_table import Limit
+from emu.evidence.wait_table import TimeoutSource
 from emu.hcomm.channel import check_tag
 from emu.hcomm.constants import below
 from emu.job.settings import check_timeout
@@ -31,7 +31,7 @@ class Mailbox(Handle):
         check_buffer("a mailbox", memory)
         self._memory = memory.view("u1")
         self._room(RESPONSE_AT)
-        self._member = memory._region.place.member
+        self._rank_context = memory.region.device_context.rank_context
         self._full = Flag(self._memory, "a mailbox's flag", format="B")
 
     def send_request(self, tag: str, data: bytes) -> int:
@@ -67,21 +67,25 @@ class Mailbox(Handle):
 
     def _read(self, start: int, size: int) -> bytes:
         self._room(start + size)
-        return self._memory[start : start + size]._use().tobytes()
+        return self._memory[start : start + size].checked_array().tobytes()
 
     def _send(self, body: bytes) -> None:
         self._room(1 + len(body))
-        self._memory[1 : 1 + len(body)]._use()[:] = np.frombuffer(body, np.uint8)
+        self._memory[1 : 1 + len(body)].checked_array()[:] = np.frombuffer(body, np.uint8)
         self._set(1)
 
     def _set(self, value: int) -> None:
-        self._full.update(lambda _: value, self._member.texts.caller())
+        self._full.update(lambda _: value, self._rank_context.strings.caller())
 
     def _wait(self, timeout: float | None) -> None:
         seconds = check_timeout(timeout, Config.resolve().exec_timeout)
-        wait = FlagWait(self._full, Until.EQUAL, 1, self._member.texts.caller(), seconds)
-        wait.code, wait.limit, wait.backstop = HcclCode.TIMEOUT, Limit.EXEC if timeout is None else Limit.CALLER, _POLL
-        self._member.block(wait)
+        wait = FlagWait(self._full, Until.EQUAL, 1, self._rank_context.strings.caller(), seconds)
+        wait.code, wait.timeout_source, wait.backstop = (
+            HcclCode.TIMEOUT,
+            TimeoutSource.EXEC if timeout is None else TimeoutSource.CALLER,
+            _POLL,
+        )
+        self._rank_context.block(wait)
 
 
 def _bytes(data: bytes) -> bytes:

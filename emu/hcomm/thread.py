@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from emu.comm.state import Group, HasGroup, group_of
+from emu.comm.state import CommState, HasCommState, state_of
 from emu.core.device_context import Handle
 from emu.errors import EmuError, HcclCode
-from emu.evidence.sync_trace import Journal
+from emu.evidence.sync_trace import SyncTrace
 from emu.evidence.wait_table import ENQUEUED, WaitKind
 from emu.hcomm import host
 from emu.hcomm.channel import Channel, moving, recording
@@ -17,8 +17,8 @@ from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer
 from emu.notify.notify import Notify, NotifyWait
 from emu.stream import tasks
-from emu.stream.executor import Engine
-from emu.stream.progress import Progress
+from emu.stream.executor import StreamExecutor
+from emu.stream.progress import StreamWait
 from emu.stream.stream import Stream
 
 
@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
     timeout: float = math.inf
 
 
-def _numbers(_: Group) -> Iterator[int]:
+def _numbers(_: CommState) -> Iterator[int]:
     """Counted in each communicator, because a rank keeps every distinct name for good."""
     return itertools.count()
 
@@ -41,45 +41,49 @@ def _numbers(_: Group) -> Iterator[int]:
 class Thread(Handle):
     """With ``stream``, it wraps that; without, it has its own. It lasts until the communicator is destroyed."""
 
-    def __init__(self, comm: HasGroup, stream: Stream | None = None, *, notifies: int = 0) -> None:
-        self._group = group = group_of(comm)
+    def __init__(self, comm: HasCommState, stream: Stream | None = None, *, notifies: int = 0) -> None:
+        self.comm_state = comm_state = state_of(comm)
         count = below(MAX_NOTIFIES + 1, notifies, "the number of notifies")
-        self._owns_stream, self._notifies = stream is None, list[Notify]()
-        name = f"HCOMM thread {next(group.part(_numbers))}"
-        with group.place.selected():
-            self._stream = group.device.stream(name) if stream is None else group.stream(stream)
-            self._engine = self._stream._engine
-            group.at_end(self._destroy, first=self._finish)
+        self._owns_stream, self.notifies = stream is None, list[Notify]()
+        name = f"HCOMM thread {next(comm_state.part(_numbers))}"
+        with comm_state.device_context.selected():
+            self._stream = comm_state.device.stream(name) if stream is None else comm_state.stream(stream)
+            self.executor = self._stream.executor
+            comm_state.at_end(self._destroy, first=self._finish)
             for index in range(count):
-                self._notifies.append(group.device.notify(f"{index} of {name}"))
+                self.notifies.append(comm_state.device.notify(f"{index} of {name}"))
 
     @property
     def stream(self) -> Stream:
         return self._stream
 
     def copy(self, dst: Buffer, src: Buffer) -> None:
-        self._submit([moving(self._group, "copy", dst, src, None)])
+        self._submit([moving(self.comm_state, "copy", dst, src, None)])
 
     def reduce(self, dst: Buffer, src: Buffer, op: str = "sum") -> None:
-        self._submit([moving(self._group, "local reduction", dst, src, op)])
+        self._submit([moving(self.comm_state, "local reduction", dst, src, op)])
 
     def write(
         self, channel: Channel, dst: Buffer, src: Buffer, op: str | None = None, *, notify: int | None = None
     ) -> None:
         """Copy, or with ``op`` reduce, into the peer's ``dst``; then record the peer's ``notify``, if one is given."""
-        self._submit(self._channel(channel)._writing(self._engine, dst, src, op, notify))
+        self._submit(self._channel(channel).write_operations(self.executor, dst, src, op, notify))
 
     def read(self, channel: Channel, dst: Buffer, src: Buffer, op: str | None = None) -> None:
         """Copy, or with ``op`` reduce, from the peer's ``src``."""
-        self._submit([self._channel(channel)._moving(dst, src, op, writes=False)])
+        self._submit([self._channel(channel).move_operation(dst, src, op, writes=False)])
 
     def write_nbi(self, channel: Channel, dst: Buffer, src: Buffer, *, notify: int | None = None) -> None:
         """Start a write, and go on. Nothing but its own ``notify`` is ordered after it until a fence."""
-        carrier = self._channel(channel)._carrier()
-        self._submit([tasks.HandOver(task, carrier) for task in channel._writing(carrier, dst, src, None, notify)])
+        carrier = self._channel(channel).carrier()
+        self._submit(
+            [tasks.HandOver(task, carrier) for task in channel.write_operations(carrier, dst, src, None, notify)]
+        )
 
     def read_nbi(self, channel: Channel, dst: Buffer, src: Buffer) -> None:
-        self._submit([tasks.HandOver(self._channel(channel)._moving(dst, src, None, writes=False), channel._carrier())])
+        self._submit(
+            [tasks.HandOver(self._channel(channel).move_operation(dst, src, None, writes=False), channel.carrier())]
+        )
 
     def fence(self, channel: Channel) -> None:
         """Hold the thread until the channel's non-blocking transfers are done."""
@@ -102,8 +106,8 @@ class Thread(Handle):
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the tasks enqueued so far are done, and raise the first error among them."""
-        self._group.check()
-        host.refuse_if_held(self._engine)
+        self.comm_state.check()
+        host.refuse_if_held(self.executor)
         self._stream.synchronize(timeout)
 
     def _steps(self, channel: Channel, item: Transfer) -> list[tasks.Task]:
@@ -116,45 +120,49 @@ class Thread(Handle):
             raise EmuError(f"{name} needs dst and src", HcclCode.PTR)
         op = item.op if "REDUCE" in name else None
         if "_READ" in name:
-            return [channel._moving(item.dst, item.src, op, writes=False)]
-        return channel._writing(self._engine, item.dst, item.src, op, item.notify if "NOTIFY" in name else None)
+            return [channel.move_operation(item.dst, item.src, op, writes=False)]
+        return channel.write_operations(
+            self.executor, item.dst, item.src, op, item.notify if "NOTIFY" in name else None
+        )
 
     def _recording(self, target: "Channel | Thread", index: int) -> tasks.Task:
-        notify = target._ours(index) if isinstance(target, Thread) else self._channel(target)._theirs(index)
-        return recording(self._group, notify, self._engine)
+        notify = target.own_notify(index) if isinstance(target, Thread) else self._channel(target).peer_notify(index)
+        return recording(self.comm_state, notify, self.executor)
 
     def _waiting(self, source: "Channel | Thread", index: int, timeout: float | None) -> tasks.Task:
         if isinstance(source, Thread) and source is not self:
             raise EmuError("a thread waits on its own notifies, which other threads record", HcclCode.PARA)
-        notify = self._ours(index) if isinstance(source, Thread) else self._channel(source)._ours(index)
-        wait = NotifyWait(notify, self._group.member.texts.caller(), *host.wait_limit(self._group, timeout))
+        notify = self.own_notify(index) if isinstance(source, Thread) else self._channel(source).own_notify(index)
+        wait = NotifyWait(
+            notify, self.comm_state.rank_context.strings.caller(), *host.wait_limit(self.comm_state, timeout)
+        )
         return tasks.Blocking(TaskType.NOTIFY_WAIT, wait)
 
-    def _ours(self, index: int) -> Notify:
-        self._group.check()
-        return self._notifies[below(len(self._notifies), index, "the index of the thread's notify")]
+    def own_notify(self, index: int) -> Notify:
+        self.comm_state.check()
+        return self.notifies[below(len(self.notifies), index, "the index of the thread's notify")]
 
     def _channel(self, channel: Channel) -> Channel:
-        if not isinstance(channel, Channel) or channel._group.device is not self._group.device:
+        if not isinstance(channel, Channel) or channel.comm_state.device is not self.comm_state.device:
             raise EmuError(f"expected a channel of this thread's device, not {channel!r:.80}", HcclCode.PARA)
         return channel
 
     def _submit(self, work: list[tasks.Task]) -> None:
-        self._group.check()
-        host.submit(self._engine, work, self._group.member.texts.caller())
+        self.comm_state.check()
+        host.submit(self.executor, work, self.comm_state.rank_context.strings.caller())
 
     def _finish(self) -> None:
-        self._engine.drain()
+        self.executor.drain()
 
     def _destroy(self) -> None:
-        for notify in self._notifies:
+        for notify in self.notifies:
             notify.destroy()
-        if self._owns_stream and not self._engine.closed:
-            with self._group.place.selected():
+        if self._owns_stream and not self.executor.closed:
+            with self.comm_state.device_context.selected():
                 self._stream.destroy()
 
     def __repr__(self) -> str:
-        return f"<HCOMM thread on {self._engine}>"
+        return f"<HCOMM thread on {self.executor}>"
 
 
 class _Fence(tasks.Task):
@@ -162,14 +170,16 @@ class _Fence(tasks.Task):
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._carrier: Engine | None = None
+        self.carrier: StreamExecutor | None = None
 
-    def run(self, engine: Engine) -> None:
-        if nic := self._channel._nic:
-            self._carrier = carrier = nic._engine
-            engine.member.block(Progress(carrier, WaitKind.FENCE, carrier.counts[ENQUEUED], self.site, math.inf))
+    def run(self, executor: StreamExecutor) -> None:
+        if nic := self._channel.nic_stream:
+            self.carrier = carrier = nic.executor
+            executor.rank_context.block(
+                StreamWait(carrier, WaitKind.FENCE, carrier.counts[ENQUEUED], self.site, math.inf)
+            )
             carrier.raise_error()
 
-    def after(self, journal: Journal) -> None:
-        if self._carrier:
-            self._carrier.note_done()
+    def after(self, sync_trace: SyncTrace) -> None:
+        if self.carrier:
+            self.carrier.note_done()

@@ -10,7 +10,7 @@ import os
 import time
 from typing import TypeVar
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.ipc import libc
 from emu.ipc.names import MUTEX, Uid
 from emu.ipc.segment import Segment
@@ -74,9 +74,9 @@ class Mutex:
 
     def give(self) -> None:
         if _unlock(self._address):
-            raise EmuError(f"this thread does not hold {self.segment.name}", Code.INTERNAL_ERROR)
+            raise EmuError(f"this thread does not hold {self.segment.name}", AclCode.INTERNAL_ERROR)
 
 
 def _check(result: int) -> None:
     if result:
-        raise EmuError(f"a process-shared mutex failed: {os.strerror(result)}", Code.INTERNAL_ERROR)
+        raise EmuError(f"a process-shared mutex failed: {os.strerror(result)}", AclCode.INTERNAL_ERROR)

@@ -11,7 +11,7 @@ import os
 import re
 from typing import NamedTuple
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 
 SHM_DIR = "/dev/shm"
 
@@ -90,4 +90,4 @@ def explain(error: OSError, what: str) -> EmuError:
         reason += "; raise ulimit -n"
     elif error.errno == errno.ENOMEM:
         reason += "; check free memory, ulimit -v and vm.max_map_count"
-    return EmuError(f"cannot allocate {what}: {reason}", Code.MEMORY_ALLOCATION)
+    return EmuError(f"cannot allocate {what}: {reason}", AclCode.MEMORY_ALLOCATION)

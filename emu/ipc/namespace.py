@@ -23,7 +23,7 @@ from emu.errors import EmuError
 from emu.ipc import files
 from emu.ipc.names import EVIDENCE, JOB, SHM_DIR, MissingName, path_of
 
-_GATE, _USERS, _SEATS = 0, 1, 2
+_GUARD, _USERS, _LEASES = 0, 1, 2
 _FLOCK = struct.Struct("hhqqi4x")
 # Evidence counts too: a thread can write some after its process has removed the job. The stub's prefixes do not,
 # since the stub itself may be using them.
@@ -44,7 +44,7 @@ class Namespace:
         self._fd = files.open_fd(job_file(job), flags)
         self.close = weakref.finalize(self, os.close, self._fd)
         self.close.atexit = False
-        self._seats: set[int] = set()
+        self._leases: set[int] = set()
         self._all.add(self)
 
     @classmethod
@@ -61,7 +61,7 @@ class Namespace:
             space.close()
 
     def _enter(self, populate: Callable[[int], None] | None) -> bool:
-        self._lock(_GATE, fcntl.F_WRLCK, wait=True)
+        self._lock(_GUARD, fcntl.F_WRLCK, wait=True)
         status = os.fstat(self._fd)
         if status.st_nlink == 0:
             return False
@@ -71,7 +71,7 @@ class Namespace:
                 return False
             populate(self._fd)
         self._lock(_USERS, fcntl.F_RDLCK)
-        self._lock(_GATE, fcntl.F_UNLCK)
+        self._lock(_GUARD, fcntl.F_UNLCK)
         return True
 
     def leave(self) -> None:
@@ -83,25 +83,25 @@ class Namespace:
 
     def remove_if_dead(self, *, wait: bool = False) -> int:
         """Returns how many names went."""
-        if not self._lock(_GATE, fcntl.F_WRLCK, wait=wait):
+        if not self._lock(_GUARD, fcntl.F_WRLCK, wait=wait):
             return 0
         try:
             return 0 if self.in_use() or os.fstat(self._fd).st_nlink == 0 else self._remove_names()
         finally:
-            self._lock(_GATE, fcntl.F_UNLCK)
+            self._lock(_GUARD, fcntl.F_UNLCK)
 
     def in_use(self) -> bool:
         """Whether anyone else holds the job."""
         return self._held(_USERS)
 
-    def sit(self, seat: int) -> bool:
-        taken = self._lock(_SEATS + seat, fcntl.F_WRLCK)
+    def take_lease(self, lease: int) -> bool:
+        taken = self._lock(_LEASES + lease, fcntl.F_WRLCK)
         if taken:
-            self._seats.add(seat)
+            self._leases.add(lease)
         return taken
 
-    def is_seated(self, seat: int) -> bool:
-        return seat in self._seats or self._held(_SEATS + seat)
+    def is_leased(self, lease: int) -> bool:
+        return lease in self._leases or self._held(_LEASES + lease)
 
     def _lock(self, byte: int, kind: int, *, wait: bool = False) -> bool:
         command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
@@ -144,11 +144,11 @@ def sweep() -> dict[int, int]:
     return removed
 
 
-def is_seated(job: int, seat: int) -> bool:
+def is_leased(job: int, lease: int) -> bool:
     """Whether a live process sits in a seat of any job."""
     try:
         with contextlib.closing(Namespace(job)) as space:
-            return space.is_seated(seat)
+            return space.is_leased(lease)
     except MissingName:
         return False
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.ipc.mutex import MUTEX_BYTES, Mutex
 from emu.ipc.names import MissingName, Uid
 from emu.ipc.segment import Segment
@@ -32,25 +32,25 @@ class ParkingLot(Mutex):
         super().__init__(segment)
         self._words = segment.words
 
-    def park(self, tag: int, bell: Semaphore) -> None:
+    def park(self, tag: int, semaphore: Semaphore) -> None:
         words = self._words
         count = words[_COUNT]
         if count == CAPACITY:
-            raise EmuError(f"more than {CAPACITY} threads wait on one device at once", Code.NO_STREAM_RESOURCE)
-        job, rank, serial = bell.uid
+            raise EmuError(f"more than {CAPACITY} threads wait on one device at once", AclCode.NO_STREAM_RESOURCE)
+        job, rank, serial = semaphore.uid
         words[_FIRST + 2 * count] = tag << 16 | rank
         words[_FIRST + 2 * count + 1] = job << 32 | serial
         words[_COUNT] = count + 1
 
-    def leave(self, bell: Semaphore) -> None:
+    def leave(self, semaphore: Semaphore) -> None:
         """Take out ``bell``'s entry, if it still has one."""
         words = self._words
         count = words[_COUNT]
         if count:
-            job, rank, serial = bell.uid
-            bells, index = words[_FIRST + 1 : _FIRST + 2 * count : 2].tolist(), -1
-            for _ in range(bells.count(job << 32 | serial)):
-                index = bells.index(job << 32 | serial, index + 1)
+            job, rank, serial = semaphore.uid
+            semaphores, index = words[_FIRST + 1 : _FIRST + 2 * count : 2].tolist(), -1
+            for _ in range(semaphores.count(job << 32 | serial)):
+                index = semaphores.index(job << 32 | serial, index + 1)
                 if words[_FIRST + 2 * index] & 0xFFFF == rank:
                     self._remove(_FIRST + 2 * index)
                     return
@@ -93,28 +93,28 @@ class ParkingLot(Mutex):
         words[_COUNT] = count
 
 
-def is_parked(copy: bytes, bell: Uid) -> bool:
+def is_parked(copy: bytes, semaphore: Uid) -> bool:
     """For an observer, which has a copy of the lot."""
     words = memoryview(copy).cast("Q")
     entries = words[_FIRST : _FIRST + 2 * words[_COUNT]].tolist()
-    return (bell.rank, bell.job << 32 | bell.serial) in zip(
+    return (semaphore.rank, semaphore.job << 32 | semaphore.serial) in zip(
         (tag & 0xFFFF for tag in entries[::2]), entries[1::2], strict=True
     )
 
 
 @functools.lru_cache(maxsize=4096)
-def _bell(rank: int, packed: int) -> Semaphore:
+def _semaphore(rank: int, packed: int) -> Semaphore:
     return Semaphore.open(Uid(packed >> 32, rank, packed & 0xFFFFFFFF))
 
 
 def wake(sleepers: Iterable[Sleeper]) -> None:
     for sleeper in sleepers:
         try:  # noqa: SIM105 (suppress() would double the cost of a wake-up)
-            _bell(*sleeper).give()
+            _semaphore(*sleeper).give()
         except MissingName:  # the sleeper's job has ended
             pass
 
 
-def ring(uid: Uid) -> None:
+def post_semaphore(uid: Uid) -> None:
     """Post a semaphore known by its id."""
     wake([(uid.rank, uid.job << 32 | uid.serial)])

@@ -13,10 +13,10 @@ import errno
 import fcntl
 import mmap
 import os
-import weakref
 
 from emu.errors import EmuError
 from emu.ipc import files, libc
+from emu.ipc.lifetime import token_for
 from emu.ipc.names import MissingName, explain
 
 PAGE = mmap.PAGESIZE
@@ -40,7 +40,7 @@ class Segment:
         self.address = address = _map(fd, self.size)
         memory = (ctypes.c_char * self.size).from_address(address)
         self._names = [] if lasting else [name]
-        weakref.finalize(memory, _release, address, self.size, self._names).atexit = False
+        vars(memory)["token"] = token_for(_release, address, self.size, self._names)  # every view holds ``memory``
         self.bytes = memoryview(memory).cast("B")
         self.words = self.bytes[: self.size // 8 * 8].cast("Q")
 

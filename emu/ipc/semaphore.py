@@ -7,12 +7,12 @@ import errno
 import fcntl
 import math
 import time
-import weakref
 from typing import Any
 
 import posix_ipc
 
 from emu.ipc import files, libc
+from emu.ipc.lifetime import token_for
 from emu.ipc.names import SEMAPHORE, MissingName, Uid, explain
 
 # We wait through libc, because posix_ipc times out on the wall clock and drops the exceptions of signal handlers.
@@ -36,7 +36,7 @@ class Semaphore:
         except OSError as error:
             raise explain(error, self.name) from None
         self._address = ctypes.c_void_p(libc.blocking.sem_open(b"/" + self.name.encode(), 0))
-        weakref.finalize(self, _close, self._semaphore, self._address).atexit = False
+        self._token = token_for(_close, self._semaphore, self._address)
         if not self._address:
             raise MissingName(self.name)
 

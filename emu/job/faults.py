@@ -37,20 +37,20 @@ class Fault:
         kind, _, rest = (part.strip() for part in str(spec).partition(":"))
         if kind not in _KEYS:
             raise EmuError(f"fault {spec!r}: it must start with {', '.join(_KEYS)}, as in 'kill:rank=1,nth=5'")
-        self._spec, self._kind, self._on_failure = spec, kind, on_failure
-        self._values: dict[str, Any] = {}
+        self.spec, self.kind, self.on_failure = spec, kind, on_failure
+        self.values: dict[str, Any] = {}
         for item in filter(str.strip, rest.split(",")):
             key, _, text = (part.strip() for part in item.partition("="))
-            if key not in _KEYS[kind] or key in self._values:
+            if key not in _KEYS[kind] or key in self.values:
                 raise EmuError(f"fault {spec!r}: {kind} takes {', '.join(_KEYS[kind])}, once each, not {key!r}")
-            self._values[key] = self._parse(key, text)
-        if kind == "delay" and "seconds" not in self._values:
+            self.values[key] = self._parse(key, text)
+        if kind == "delay" and "seconds" not in self.values:
             raise EmuError(f"fault {spec!r}: a delay needs seconds=")
         if on_failure and kind != "fail":
             raise EmuError(f"fault {spec!r}: only a 'fail' fault takes a callback")
         if implied := {"drop": "notify_record", "alloc": ALLOCATION}.get(kind):
-            self._values["type"] = implied
-        self._left: int = self._values.get("nth", 1)
+            self.values["type"] = implied
+        self.left: int = self.values.get("nth", 1)
         self.fired = False
 
     def _parse(self, key: str, text: str) -> object:
@@ -58,7 +58,7 @@ class Fault:
             return text
         if key == "type":
             if text.lower() not in _TYPES:
-                raise EmuError(f"fault {self._spec!r}: type must be one of {', '.join(_TYPES)}")
+                raise EmuError(f"fault {self.spec!r}: type must be one of {', '.join(_TYPES)}")
             return text.lower()
         least = int(key == "nth")
         try:
@@ -66,11 +66,11 @@ class Fault:
                 return value
         except ValueError:
             pass
-        raise EmuError(f"fault {self._spec!r}: {key} must be a number from {least}, not {text!r}")
+        raise EmuError(f"fault {self.spec!r}: {key} must be a number from {least}, not {text!r}")
 
-    def _check_rank(self, size: int) -> None:
-        if self._values.get("rank", 0) >= size:
-            raise EmuError(f"fault {self._spec!r}: the job has ranks 0 to {size - 1}")
+    def check_rank(self, size: int) -> None:
+        if self.values.get("rank", 0) >= size:
+            raise EmuError(f"fault {self.spec!r}: the job has ranks 0 to {size - 1}")
 
     def __repr__(self) -> str:
-        return f"<fault {self._spec!r}{', fired' * self.fired}>"
+        return f"<fault {self.spec!r}{', fired' * self.fired}>"

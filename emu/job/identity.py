@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from emu.errors import Code, EmuError
-from emu.topology.model import MAX_RANKS, Seat
+from emu.errors import AclCode, EmuError
+from emu.topology.model import MAX_RANKS, Placement
 
 
 class Identity(NamedTuple):
@@ -49,10 +49,10 @@ def job_id(name: str) -> int:
     return zlib.crc32(os.fsencode(f"{os.geteuid()}:{name}"))
 
 
-def rank_environment(job: int, rank: int, seats: Sequence[Seat]) -> dict[str, str]:
+def rank_environment(job: int, rank: int, placements: Sequence[Placement]) -> dict[str, str]:
     """What emurun tells a rank."""
-    size, seat = len(seats), seats[rank]
-    local_rank = sum(other.server == seat.server for other in seats[max(0, rank - 64) : rank])
+    size, placement = len(placements), placements[rank]
+    local_rank = sum(other.server == placement.server for other in placements[max(0, rank - 64) : rank])
     return {
         "EMU_JOB": f"{job:08x}",
         "EMU_LAUNCHED_JOB": f"{job:08x}",
@@ -61,7 +61,7 @@ def rank_environment(job: int, rank: int, seats: Sequence[Seat]) -> dict[str, st
         "WORLD_SIZE": str(size),
         "RANK_SIZE": str(size),
         "LOCAL_RANK": str(local_rank),
-        "ASCEND_DEVICE_ID": str(seat.device),
+        "ASCEND_DEVICE_ID": str(placement.device),
     }
 
 
@@ -81,7 +81,7 @@ def identify(environ: Mapping[str, str]) -> Identity:
             ):
                 raise EmuError(
                     f"{starter.name} spread this job over several machines, but its ranks must share one /dev/shm",
-                    Code.FEATURE_NOT_SUPPORT,
+                    AclCode.FEATURE_NOT_SUPPORT,
                 )
             extras = [environ.get(variable, "") for variable in starter.also]
             return Identity(job_id(" ".join([starter.name, *marks, *extras])), f"{starter.name}:{marks[0]}", rank, size)

@@ -12,7 +12,7 @@ import time
 from enum import IntEnum
 from typing import Any
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.ipc import files
 from emu.ipc.names import EVIDENCE, MissingName, Uid, c_string, explain
 from emu.ipc.namespace import Namespace, job_file
@@ -25,7 +25,7 @@ from emu.topology.model import Topology
 _LAYOUT = 2  # of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins
 _ROWS = 8192 // 8
-_LAUNCHER_SEAT, JUDGE_SEAT, _FIRST_RANK_SEAT = range(3)
+_LAUNCHER_LEASE, DIAGNOSIS_LEASE, _FIRST_RANK_LEASE = range(3)
 
 
 class Shared(IntEnum):
@@ -44,7 +44,7 @@ class Row(IntEnum):
     STATE = 0
     PID = 1
     PID_NAMESPACE = 2
-    MONITOR = 3  # serial of the semaphore that wakes the rank's monitor thread
+    AGENT = 3  # serial of the semaphore that wakes the rank's monitor thread
     LEFT_AT = 4
     ARRIVED = 5  # the last exchange that it entered, counted from 1
     STACK_ANSWER = 6  # the last STACK_REQUEST that it answered
@@ -74,7 +74,7 @@ class Job:
         self.words = self._segment.words
         description = _parse_description(bytes(self._segment.bytes[_DESCRIPTION]))
         if description.get("layout") != _LAYOUT:
-            raise EmuError(f"job {self.id:08x} runs another version of hccl-emu", Code.FEATURE_NOT_SUPPORT)
+            raise EmuError(f"job {self.id:08x} runs another version of hccl-emu", AclCode.FEATURE_NOT_SUPPORT)
         self.size: int = description["size"]
         self.name: str = description["name"]
         self.command: str = description["command"]
@@ -93,7 +93,7 @@ class Job:
                 break
             space.leave()
         if launcher:
-            space.sit(_LAUNCHER_SEAT)
+            space.take_lease(_LAUNCHER_LEASE)
         return cls(space)
 
     @classmethod
@@ -136,7 +136,7 @@ class Job:
     def claim(self, rank: int) -> None:
         """Become ``rank``. Each rank is claimed once in a job's life."""
         row = self.row(rank)
-        if not self.space.sit(seat_of(rank)) or row[Row.STATE] != State.ABSENT:
+        if not self.space.take_lease(lease_of(rank)) or row[Row.STATE] != State.ABSENT:
             self.space.leave()
             holder = f"pid {row[Row.PID]}" if row[Row.PID] else "another process"
             raise EmuError(
@@ -147,10 +147,10 @@ class Job:
         row[Row.PID_NAMESPACE] = pid_namespace()
 
     def is_alive(self, rank: int) -> bool:
-        return self.space.is_seated(seat_of(rank))
+        return self.space.is_leased(lease_of(rank))
 
     def launcher_is_alive(self) -> bool:
-        return self.space.is_seated(_LAUNCHER_SEAT)
+        return self.space.is_leased(_LAUNCHER_LEASE)
 
     def lot(self) -> ParkingLot:
         """The lot that guards exchanges."""
@@ -183,8 +183,8 @@ def _evidence(job: int, what: str) -> str:
     return f"{EVIDENCE}{job:08x}-{what}"
 
 
-def seat_of(rank: int) -> int:
-    return _FIRST_RANK_SEAT + rank
+def lease_of(rank: int) -> int:
+    return _FIRST_RANK_LEASE + rank
 
 
 def pid_namespace() -> int:

@@ -98,7 +98,7 @@ class Settings:
     pods: int | None = None
     rank_table: str | None = None
     timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
-    journal: str = ""  # the file that takes the ranks' journals, if the job is being checked
+    sync_trace: str = ""  # the file that takes the ranks' journals, if the job is being checked
     spill: str = ""  # the file that keeps what the task logs overwrite
 
     @classmethod
@@ -116,7 +116,7 @@ class Settings:
 
     def check_size(self, size: int) -> None:
         for spec in self.faults:
-            Fault(spec)._check_rank(size)
+            Fault(spec).check_rank(size)
 
 
 def topology_for(settings: Settings, size: int | None) -> Topology:
@@ -126,6 +126,8 @@ def topology_for(settings: Settings, size: int | None) -> Topology:
     if settings.servers or settings.pods:
         raise EmuError("a rank table already says how many servers and pods there are; give one or the other")
     topology = load_table(settings.rank_table, settings.soc)
-    if size not in (None, len(topology.seats)):
-        raise EmuError(f"the rank table {settings.rank_table} has {len(topology.seats)} ranks, but the job has {size}")
+    if size not in (None, len(topology.placements)):
+        raise EmuError(
+            f"the rank table {settings.rank_table} has {len(topology.placements)} ranks, but the job has {size}"
+        )
     return topology

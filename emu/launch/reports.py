@@ -10,9 +10,9 @@ from typing import IO, TextIO
 
 from emu.errors import EmuError
 from emu.evidence.snapshot import Snapshot
-from emu.evidence.strings import TextReader
-from emu.evidence.task_log import Entry, LogImage, StreamLabel, read_spill
-from emu.evidence.wait_table import BoardImage
+from emu.evidence.strings import StringTableReader
+from emu.evidence.task_log import StreamLabel, TaskLogCopy, TaskRecord, read_spill
+from emu.evidence.wait_table import WaitTableCopy
 from emu.ipc.names import Uid
 from emu.job.job import Job, Row
 from emu.report.findings import Finding, report_json
@@ -48,20 +48,20 @@ def write_report(path: str, findings: Sequence[Finding], snapshot: Snapshot, com
 
 def gather_tracks(job: Job, spill: IO[bytes]) -> list[Track]:
     """Every stream's whole log, once the ranks have ended: what was spilled, and what the rings still hold."""
-    logs: dict[StreamLabel, dict[int, Entry]] = {}
+    logs: dict[StreamLabel, dict[int, TaskRecord]] = {}
     pieces = list(read_spill(spill))
     for rank in range(job.size):
-        for slot in BoardImage.read(job.file(f"board-{rank}")).slots:
+        for slot in WaitTableCopy.read(job.file(f"waits-{rank}")).slots:
             if (owner := slot.owner) and owner.stream >= 0:
                 label = StreamLabel(rank, owner.stream, owner.device, owner.name)
-                entries = LogImage.read(Uid(job.id, rank, owner.log)).entries()
+                entries = TaskLogCopy.read(Uid(job.id, rank, owner.log)).entries()
                 pieces.append((label, [entry for entry in entries if entry.position < slot.enqueued]))
     for label, entries in pieces:
         logs.setdefault(label, {}).update((entry.position, entry) for entry in entries)
-    texts = [TextReader(job.file(f"texts-{rank}")).loaded() for rank in range(job.size)]
+    strings = [StringTableReader(job.file(f"strings-{rank}")).loaded() for rank in range(job.size)]
     return [
         Track(
-            rank, device, stream, texts[rank].text(name), sorted(entries.values()), texts[rank],
+            rank, device, stream, strings[rank].text(name), sorted(entries.values()), strings[rank],
             job.row(rank)[Row.ENDED_AT] or time.monotonic_ns(),
         )
         for (rank, stream, device, name), entries in sorted(logs.items())

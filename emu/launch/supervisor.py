@@ -14,7 +14,7 @@ from typing import IO
 
 from emu.evidence.snapshot import Snapshot
 from emu.hang.stacks import ask_for_stacks
-from emu.hang.watchdog import Verdict, Watcher
+from emu.hang.watchdog import Verdict, Watchdog
 from emu.ipc import namespace
 from emu.ipc.files import path_for_others
 from emu.job.identity import rank_environment
@@ -34,7 +34,7 @@ _SLOW_TO_END = 100  # ranks
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobPlan:
     programs: Sequence[Program]
     settings: Settings
     command: str
@@ -55,7 +55,7 @@ class Outcome:
     tracks: list[Track] = field(default_factory=list)
 
 
-def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = lambda _: None) -> Outcome:
+def run_job(plan: JobPlan, output: Output, announce: Callable[[Finding], None] = lambda _: None) -> Outcome:
     """The calling process must have one thread. It forks the ranks, and adopts their orphans.
 
     ``announce`` is told of a timeout that the job has survived, since that job may never end, and of a large job's
@@ -69,15 +69,15 @@ def run_job(plan: Plan, output: Output, announce: Callable[[Finding], None] = la
             settings = dataclasses.replace(settings, spill=path_for_others(spill))
         if plan.check:
             wrap_thread_methods()
-            journals = stack.enter_context(_nameless_file())
-            settings = dataclasses.replace(settings, journal=path_for_others(journals))
+            sync_traces = stack.enter_context(_nameless_file())
+            settings = dataclasses.replace(settings, sync_trace=path_for_others(sync_traces))
         job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)
         stack.callback(job.space.leave)
         outcome = _Supervisor(plan, job, output, announce).run()
         if plan.check:
             from emu.sanitizer.analysis import check
 
-            _add_check(outcome, check(job, journals, ended_well=outcome.status == 0))
+            _add_check(outcome, check(job, sync_traces, ended_well=outcome.status == 0))
         if plan.trace:
             outcome.tracks = gather_tracks(job, spill)
         return outcome
@@ -102,13 +102,13 @@ def _add_check(outcome: Outcome, found: list[Finding]) -> None:
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, job: Job, output: Output, announce: Callable[[Finding], None]) -> None:
+    def __init__(self, plan: JobPlan, job: Job, output: Output, announce: Callable[[Finding], None]) -> None:
         self._plan = plan
         self._job = job
         self._announce = announce
         self._announced: set[object] = set()
         self._children = Children(job.size, output, self._on_exit, plan.debug_rank)
-        self._watcher = Watcher(job, self._nap)
+        self._watchdog = Watchdog(job, self._nap)
         self._next_check = 0.0
         self._deadline = time.monotonic() + (plan.timeout if plan.debug_rank is None else math.inf)
         output.gives_up = lambda: bool(self._children.stop_signal) or time.monotonic() > self._deadline
@@ -135,7 +135,7 @@ class _Supervisor:
 
     def _environment(self, rank: int, program: Program) -> dict[str, str]:
         plan, job = self._plan, self._job
-        environment = {**program.environment, **rank_environment(job.id, rank, job.topology.seats)}
+        environment = {**program.environment, **rank_environment(job.id, rank, job.topology.placements)}
         if plan.settings.rank_table:
             environment["RANK_TABLE_FILE"] = os.path.abspath(plan.settings.rank_table)
         if plan.debug_rank not in (None, rank):
@@ -155,22 +155,22 @@ class _Supervisor:
             self._children.pump(left)
 
     def _follow(self, deadline: float) -> Outcome:
-        children, watcher = self._children, self._watcher
-        self._next_check = time.monotonic() + watcher.interval
+        children, watchdog = self._children, self._watchdog
+        self._next_check = time.monotonic() + watchdog.interval
         while True:
             if number := children.stop_signal:
                 reason = "interrupted" if number == signal.SIGINT else f"ended by {signal.Signals(number).name}"
-                return self._outcome(watcher.interrupt(reason), 128 + number, reason)
+                return self._outcome(watchdog.interrupt(reason), 128 + number, reason)
             if children.output_error:
                 return self._outcome(self._nothing(), *_output_failure(children.output_error))
             if not children.running:
-                return self._outcome(watcher.check() or self._nothing())
+                return self._outcome(watchdog.check() or self._nothing())
             if (now := time.monotonic()) > deadline:
                 reason = f"the job did not end within {self._plan.timeout_name} {self._plan.timeout:g} s"
-                return self._outcome(watcher.interrupt(reason), TIMED_OUT, reason)
+                return self._outcome(watchdog.interrupt(reason), TIMED_OUT, reason)
             if now >= self._next_check:
-                self._next_check = now + watcher.interval
-                if verdict := watcher.check():
+                self._next_check = now + watchdog.interval
+                if verdict := watchdog.check():
                     return self._outcome(verdict)
                 if self._job.words[Shared.VERDICTS]:  # a rank proved it first, as its wait expired
                     return self._outcome(self._nothing())
@@ -179,19 +179,19 @@ class _Supervisor:
                 children.pump(min(self._next_check, deadline) - now)
 
     def _announce_timeouts(self) -> None:
-        for note in self._watcher.observer.notes.read("verdict"):
-            for finding in note["findings"] if time.monotonic_ns() - note["at"] > _ANNOUNCE_AFTER_NS else ():
+        for job_event in self._watchdog.reader.job_events.read("verdict"):
+            for finding in job_event["findings"] if time.monotonic_ns() - job_event["at"] > _ANNOUNCE_AFTER_NS else ():
                 if (key := (finding["kind"], *finding["culprits"])) not in self._announced:
                     self._announced.add(key)
                     self._announce(Finding.from_json(finding).as_warning())
 
     def _nothing(self) -> Verdict:
-        snapshot = self._watcher.observer.snapshot()
-        self._watcher.observer.add_tasks(snapshot)
+        snapshot = self._watchdog.reader.snapshot()
+        self._watchdog.reader.add_tasks(snapshot)
         return Verdict([], [], snapshot)
 
     def _outcome(self, verdict: Verdict, status: int | None = None, remark: str = "") -> Outcome:
-        findings = self._watcher.conclude(verdict)
+        findings = self._watchdog.conclude(verdict)
         errors = [finding for finding in findings if finding.severity == "error"]
         if status is None:
             failures = [rank.failure for rank in verdict.snapshot.ranks if rank.failure]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from emu.core.device_context import Handle, Place
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ACCESS, READ, WRITE
+from emu.core.device_context import DeviceContext, Handle
+from emu.errors import AclCode, EmuError
+from emu.evidence.sync_trace import READ, WRITE, MemoryRange
 from emu.memory.dtypes import as_dtype
 from emu.memory.heap import Heap
 from emu.memory.reduce import Array, Combine
@@ -25,56 +25,56 @@ _REDUCE_BLOCK = 1 << 20  # bytes reduced per turn at the arena's mutex
 class Buffer(Handle):
     """A 1-D array in device memory. Slices are views."""
 
-    __slots__ = ("__weakref__", "_array", "_offset", "_region", "_serial")
+    __slots__ = ("__weakref__", "_serial", "array", "offset", "region")
 
     def __init__(self, region: Region, offset: int, nbytes: int, dtype: np.dtype[Any]) -> None:
-        self._region = region
-        self._offset = offset  # in the arena
-        self._array: Array = region.arena.data[offset : offset + nbytes].view(dtype)
+        self.region = region
+        self.offset = offset  # in the arena
+        self.array: Array = region.arena.data[offset : offset + nbytes].view(dtype)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._array.dtype
+        return self.array.dtype
 
     @property
     def size(self) -> int:
-        return self._array.size
+        return self.array.size
 
     @property
     def nbytes(self) -> int:
-        return self._array.nbytes
+        return self.array.nbytes
 
     @property
     def name(self) -> str | None:
-        return self._region.name or None
+        return self.region.name or None
 
     def __len__(self) -> int:
-        return self._array.size
+        return self.array.size
 
     def __getitem__(self, index: slice) -> Buffer:
         if not isinstance(index, slice):
             raise EmuError(f"a Buffer takes slices only, not {index!r:.60}; numpy() gives its values")
         try:
-            start, stop, step = index.indices(self._array.size)
+            start, stop, step = index.indices(self.array.size)
         except (TypeError, ValueError) as error:
             raise EmuError(f"cannot slice a Buffer with {index!r:.60}: {error}") from None
         if step != 1:
             raise EmuError(f"a view of device memory is contiguous, so its step is 1, not {step}")
-        itemsize = self._array.itemsize
-        return Buffer(self._region, self._offset + start * itemsize, max(0, stop - start) * itemsize, self.dtype)
+        itemsize = self.array.itemsize
+        return Buffer(self.region, self.offset + start * itemsize, max(0, stop - start) * itemsize, self.dtype)
 
     def view(self, dtype: DTypeLike) -> Buffer:
         """The same bytes as another type."""
         new = as_dtype(dtype)
         if self.nbytes % new.itemsize:
             raise EmuError(f"{self.nbytes} bytes are not a whole number of {new} elements")
-        if self._offset % new.alignment:
-            raise EmuError(f"this view does not start at a multiple of {new.alignment} bytes", Code.ADDR_UNALIGNED)
-        return Buffer(self._region, self._offset, self.nbytes, new)
+        if self.offset % new.alignment:
+            raise EmuError(f"this view does not start at a multiple of {new.alignment} bytes", AclCode.ADDR_UNALIGNED)
+        return Buffer(self.region, self.offset, self.nbytes, new)
 
     def numpy(self) -> Array:
         """A copy of the contents, now. It waits for no stream."""
-        return self._touch(READ, "numpy()").copy()
+        return self.host_access(READ, "numpy()").copy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         raise TypeError("a Buffer is in device memory; numpy() copies it to the host")
@@ -85,18 +85,18 @@ class Buffer(Handle):
         if values.size != self.size:
             raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
         values = _converted(values, self.dtype)
-        self._touch(WRITE, "a write from the host")[...] = values
-        self._region.arena.rouse(self._offset, self.nbytes)
+        self.host_access(WRITE, "a write from the host")[...] = values
+        self.region.arena.rouse(self.offset, self.nbytes)
 
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open this range. With ``allow``, only those pids may."""
-        return self._region.export(self._offset, self.nbytes, self.dtype.name, allow)
+        return self.region.export(self.offset, self.nbytes, self.dtype.name, allow)
 
     def free(self) -> None:
         """Free the allocation at once: tasks that still use it fail. On an importer, only close the import."""
-        if (self._offset, self.nbytes) != (self._region.offset, self._region.nbytes):
+        if (self.offset, self.nbytes) != (self.region.offset, self.region.nbytes):
             raise EmuError("this is a view of part of a buffer; call free() on the whole one")
-        self._region.free()
+        self.region.free()
 
     def _number(self) -> int:
         """Its ``_serial``, which no other buffer has had. It gets one when first asked."""
@@ -104,23 +104,23 @@ class Buffer(Handle):
             self._serial = next(_serials)
         return self._serial
 
-    def _use(self) -> Array:
-        region = self._region
+    def checked_array(self) -> Array:
+        region = self.region
         region.check()
         if region.unbacked:
-            region.back(self._offset, self._array.nbytes)
-        return self._array
+            region.back(self.offset, self.array.nbytes)
+        return self.array
 
-    def _touch(self, mode: int, what: str) -> Array:
+    def host_access(self, mode: int, what: str) -> Array:
         """``_use``, by host code."""
-        array, member = self._use(), self._region.place.member
-        if member.journal:
-            member.journal.add(ACCESS, member.texts.caller(), what, (self._range(mode),))
+        array, rank_context = self.checked_array(), self.region.device_context.rank_context
+        if rank_context.sync_trace:
+            rank_context.sync_trace.access(rank_context.strings.caller(), what, (self.trace_range(mode),))
         return array
 
-    def _range(self, mode: int) -> tuple[int, int, int, int, int]:
+    def trace_range(self, mode: int) -> MemoryRange:
         """As the journal has it."""
-        return self._region.ident, self._region.handle, self._offset, self._offset + self._array.nbytes, mode
+        return MemoryRange(self.region.ident, self.region.handle, self.offset, self.offset + self.array.nbytes, mode)
 
     def __repr__(self) -> str:
         return f"<buffer{f' {self.name!r}' if self.name else ''} of {self.size} {self.dtype}>"
@@ -138,8 +138,8 @@ def allocate(heap: Heap, count: int, dtype: DTypeLike, name: str) -> Buffer:
     return Buffer(region, region.offset, nbytes, kind)
 
 
-def open_memory(place: Place, key: str) -> Buffer:
-    region = Imported(place, key)
+def open_memory(device_context: DeviceContext, key: str) -> Buffer:
+    region = Imported(device_context, key)
     return Buffer(region, region.offset, region.nbytes, as_dtype(region.dtype))
 
 
@@ -175,40 +175,40 @@ def check_pair(verb: str, dst: Buffer, src: Buffer) -> None:
     """The bounds check of every copy and reduction."""
     for buffer in (dst, src):
         check_buffer(verb, buffer)
-    if dst._array.size != src._array.size:
+    if dst.array.size != src.array.size:
         raise EmuError(f"cannot {verb} {src!r} into {dst!r}: the lengths differ. Slice the longer one")
-    if dst._array.dtype != src._array.dtype:
+    if dst.array.dtype != src.array.dtype:
         raise EmuError(f"cannot {verb} {src!r} into {dst!r}: the types differ. view() reinterprets the bytes")
 
 
 def check_buffer(verb: str, buffer: Buffer) -> None:
     if not isinstance(buffer, Buffer):
         raise EmuError(f"{verb} takes device buffers, not {type(buffer).__name__}; dev.array() makes one")
-    buffer._region.check()
+    buffer.region.check()
 
 
 def copy(dst: Buffer, src: Buffer) -> None:
-    to, values = dst._use(), src._use()
+    to, values = dst.checked_array(), src.checked_array()
     to[...] = values.copy() if overlap(dst, src) else values
     finish([dst], [src])
 
 
 def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
     """Atomic per element against other reductions, from any process."""
-    to, values = dst._use(), src._use()
+    to, values = dst.checked_array(), src.checked_array()
     if overlap(dst, src):
         values = values.copy()
-    member, mutex = dst._region.place.member, dst._region.arena.mutex
+    rank_context, mutex = dst.region.device_context.rank_context, dst.region.arena.mutex
     step = _REDUCE_BLOCK // to.itemsize
     with np.errstate(all="ignore"):
         for start in range(0, to.size, step):
-            with member.holding(mutex, site):
+            with rank_context.holding(mutex, site):
                 combine(to[start : start + step], values[start : start + step])
     finish([dst], [src])
 
 
 def read_only(buffer: Buffer) -> Array:
-    array = buffer._use().view()
+    array = buffer.checked_array().view()
     array.flags.writeable = False
     return array
 
@@ -216,16 +216,16 @@ def read_only(buffer: Buffer) -> Array:
 def finish(writes: Sequence[Buffer], reads: Sequence[Buffer] = ()) -> None:
     """After a task. Memory that was freed while it ran may already have been another allocation's."""
     for buffer in writes:
-        buffer._region.arena.rouse(buffer._offset, buffer._array.nbytes)
-        buffer._region.check()
+        buffer.region.arena.rouse(buffer.offset, buffer.array.nbytes)
+        buffer.region.check()
     for buffer in reads:
-        buffer._region.check()
+        buffer.region.check()
 
 
 def overlap(a: Buffer, b: Buffer) -> bool:
     # By name, since NumPy cannot see that two mappings show the same memory.
     return (
-        a._offset < b._offset + b._array.nbytes
-        and b._offset < a._offset + a._array.nbytes
-        and a._region.arena.name == b._region.arena.name
+        a.offset < b.offset + b.array.nbytes
+        and b.offset < a.offset + a.array.nbytes
+        and a.region.arena.name == b.region.arena.name
     )

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from emu.core.waits import ParkedWait
 from emu.evidence.conditions import TESTS, Until
-from emu.evidence.sync_trace import ACCESS, OBSERVE, SIGNAL, SIGNALLED, Journal
-from emu.evidence.wait_table import Posted, WaitKind, counter_home
+from emu.evidence.sync_trace import SIGNAL, MemoryRange, SyncTrace
+from emu.evidence.wait_table import PostedWait, WaitKind, counter_home
 from emu.ipc import files
 from emu.ipc.names import DEVICE_MEMORY, Uid
 from emu.ipc.parking import ParkingLot, Sleeper, is_parked, wake
@@ -37,13 +37,13 @@ class Writer(NamedTuple):
 class Flag:
     """One element of an integer buffer. ``label`` is what reports call it."""
 
-    __slots__ = ("arena", "format", "ident", "journal", "label", "member", "offset", "region")
+    __slots__ = ("arena", "format", "ident", "label", "offset", "rank_context", "region", "sync_trace")
 
     def __init__(self, buffer: Buffer, label: str = "", *, format: str = "Q") -> None:
-        self.region = region = buffer._region
-        self.arena, self.member = region.arena, region.place.member
-        self.offset, self.format, self.label = buffer._offset, format, label
-        self.journal = self.member.journal
+        self.region = region = buffer.region
+        self.arena, self.rank_context = region.arena, region.device_context.rank_context
+        self.offset, self.format, self.label = buffer.offset, format, label
+        self.sync_trace = self.rank_context.sync_trace
         self.ident = (self.arena.ident + self.offset) & 2**56 - 1
         self.arena.back_header()
         if region.unbacked:
@@ -56,22 +56,24 @@ class Flag:
         return value
 
     def peek(self, site: int = 0) -> int:
-        with self.member.holding(self.arena.mutex, site):
+        with self.rank_context.holding(self.arena.mutex, site):
             value = self.read()
             self.note_seen(Until.EQUAL, value)
             return value
 
     def update(self, change: Callable[[int], int], site: int, block: int = NO_BLOCK, how: int = SET) -> None:
         """Replace the value, in one step."""
-        lot, journal = self.arena.mutex, self.journal
+        lot, sync_trace = self.arena.mutex, self.sync_trace
         try:
             if not lot.take(0):
-                self.member.lock(lot, site)
+                self.rank_context.lock(lot, site)
             old = self.read()
-            if journal:  # under the lock, so that the journal has the writes and waits of a flag in their true order
+            if sync_trace:  # under the lock, so that the journal has the writes and waits of a flag in their true order
                 region, end = self.region, self.offset + struct.calcsize(self.format)
-                journal.add(ACCESS, site, "a flag write", [(region.ident, region.handle, self.offset, end, SIGNAL)])
-                journal.add(SIGNALLED, region.ident, self.offset, old)
+                sync_trace.access(
+                    site, "a flag write", [MemoryRange(region.ident, region.handle, self.offset, end, SIGNAL)]
+                )
+                sync_trace.flag_write(region.ident, self.offset, old)
             sleepers = self.store(change(old), site, block, how)
         finally:
             lot.give_if_held()
@@ -79,17 +81,19 @@ class Flag:
 
     def store(self, value: int, site: int, block: int, how: int) -> list[Sleeper]:
         """With the lot locked. The value wraps. Returns whom to wake."""
-        memory, member, offset = self.arena.segment.bytes, self.member, self.offset
+        memory, rank_context, offset = self.arena.segment.bytes, self.rank_context, self.offset
         size = struct.calcsize(self.format)
         memory[offset : offset + size] = (value % 256**size).to_bytes(size, "little")
-        who = (member.rank + 1) << 2 | how
-        _WRITER.pack_into(memory, _writer_at(offset), _stamp(offset, self.read()), member.job.id, who, block, site)
+        who = (rank_context.rank + 1) << 2 | how
+        _WRITER.pack_into(
+            memory, _writer_at(offset), _stamp(offset, self.read()), rank_context.job.id, who, block, site
+        )
         return self.arena.mutex.unpark(offset)
 
     def note_seen(self, until: Until | None = None, wanted: int = 0) -> None:
         """This thread now comes after the write that made the condition true; without one, after all writes."""
-        if self.journal:
-            self.journal.add(OBSERVE, self.region.ident, self.offset, None if until is None else int(until), wanted)
+        if self.sync_trace:
+            self.sync_trace.flag_read(self.region.ident, self.offset, None if until is None else int(until), wanted)
 
     def __str__(self) -> str:
         return self.label or f"the word at byte {self.offset - self.region.offset} of {self.region}"
@@ -136,10 +140,10 @@ class FlagWait(ParkedWait):
             flag.note_seen(self._until, self._wanted)
             return flag.store(0, self.site, NO_BLOCK, SET) if self._clears else []
         if not self.target:
-            self.target, self.name = 1, self.name or flag.member.texts.intern(str(flag))
+            self.target, self.name = 1, self.name or flag.rank_context.strings.intern(str(flag))
         return None
 
-    def before(self, journal: Journal) -> None:
+    def before(self, sync_trace: SyncTrace) -> None:
         """It notes what it has seen as it ends."""
 
     after = before
@@ -164,7 +168,7 @@ class Seen(NamedTuple):
         return TESTS[self.until][0].format(self.wanted)
 
 
-def observe(posted: Posted) -> Seen | None:
+def observe(posted: PostedWait) -> Seen | None:
     """Values can fall again, so a wait also counts as over if its sleeper has left the lot."""
     name = f"{DEVICE_MEMORY}{counter_home(posted)}"
     until, format, is_tag, meant = _Terms.unpack(posted.index_)
@@ -173,10 +177,10 @@ def observe(posted: Posted) -> Seen | None:
     if not (word and entry and lot):
         return None
     value, wanted = struct.unpack(format, word)[0], struct.unpack_from(format, posted.value.to_bytes(8, "little"))[0]
-    bell = Uid(posted.bell_job, posted.bell_rank, posted.bell_serial)
+    semaphore = Uid(posted.semaphore_job, posted.semaphore_rank, posted.semaphore_serial)
     stamp, job, rank, block, site = _WRITER.unpack(entry)
     return Seen(
-        until, wanted, value, bool(TESTS[until][1](value, wanted)) or not is_parked(lot, bell), meant, is_tag,
+        until, wanted, value, bool(TESTS[until][1](value, wanted)) or not is_parked(lot, semaphore), meant, is_tag,
         Writer(job, (rank >> 2) - 1, rank & 3, block, site) if rank and stamp == _stamp(posted.offset, value) else None,
     )  # fmt: skip
 

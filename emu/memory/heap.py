@@ -6,8 +6,8 @@ import collections
 import gc
 import threading
 
-from emu.core.device_context import Place
-from emu.errors import Code, EmuError
+from emu.core.device_context import DeviceContext
+from emu.errors import AclCode, EmuError
 from emu.ipc.segment import PAGE, round_up
 from emu.memory.arena import ALIGNMENT, OwnArena
 
@@ -26,13 +26,17 @@ class Heap:
     A ``sparse`` one is internal too, and leaves it to its regions to back what is used.
     """
 
-    def __init__(self, place: Place, *, internal: bool = False, sparse: bool = False) -> None:
+    def __init__(self, device_context: DeviceContext, *, internal: bool = False, sparse: bool = False) -> None:
         internal |= sparse
-        self.place, self.internal, self.sparse = place, internal, sparse
-        self.capacity = 2**63 if internal else place.member.job.settings.device_memory
+        self.device_context, self.internal, self.sparse = device_context, internal, sparse
+        self.capacity = 2**63 if internal else device_context.rank_context.job.settings.device_memory
         self.exported: set[object] = set()  # kept from the garbage collector
         self._used = 0
-        self._usage = memoryview(bytearray(8)).cast("Q") if internal else place.member.board.usage(place.device)
+        self._usage = (
+            memoryview(bytearray(8)).cast("Q")
+            if internal
+            else device_context.rank_context.wait_table.usage(device_context.device)
+        )
         self._usage[0] = 1
         self._arenas: list[OwnArena] = []
         self._lock = threading.Lock()
@@ -56,16 +60,16 @@ class Heap:
             self._collect()
             if self._used + size > self.capacity:
                 raise EmuError(
-                    f"device {self.place.device} is out of memory: {format_bytes(size)} wanted, with "
+                    f"device {self.device_context.device} is out of memory: {format_bytes(size)} wanted, with "
                     f"{format_bytes(self._used)} of {format_bytes(self.capacity)} in use. Free some, or raise the "
                     "capacity with --device-memory or EMU_DEVICE_MEMORY",
-                    Code.MEMORY_ALLOCATION,
+                    AclCode.MEMORY_ALLOCATION,
                 )
             for arena in self._arenas:
                 if (offset := arena.take(size, backed=not self.sparse)) is not None:
                     break
             else:
-                arena = OwnArena(self.place.member.new_uid(), size)
+                arena = OwnArena(self.device_context.rank_context.new_uid(), size)
                 offset = arena.take(size, backed=not self.sparse)
                 assert offset is not None
                 self._arenas.append(arena)

@@ -8,9 +8,9 @@ from ctypes import c_size_t, c_ssize_t, c_ulong, c_void_p
 
 import numpy as np
 
-from emu.core.device_context import Place
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ACCESS, ENDED, MADE, WRITE
+from emu.core.device_context import DeviceContext
+from emu.errors import AclCode, EmuError
+from emu.evidence.sync_trace import WRITE, MemoryRange
 from emu.ipc import libc
 from emu.memory.arena import Arena
 from emu.memory.region import Region
@@ -81,7 +81,9 @@ class _PrivateArena(Arena):
         try:
             self.data = np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
         except (OSError, OverflowError) as error:
-            raise EmuError(f"cannot allocate {nbytes} bytes of host memory: {error}", Code.MEMORY_ALLOCATION) from None
+            raise EmuError(
+                f"cannot allocate {nbytes} bytes of host memory: {error}", AclCode.MEMORY_ALLOCATION
+            ) from None
         self.address = self.data.ctypes.data
         self.name = f"host {self.address:x}"
 
@@ -90,25 +92,25 @@ class _PrivateArena(Arena):
 
 
 class Private(Region):
-    def __init__(self, place: Place, nbytes: int, name: str, site: int = 0) -> None:
-        super().__init__(place, _PrivateArena(nbytes), 0, nbytes, name)
-        if journal := place.member.journal:
-            self.ident = place.member.new_ident()
-            journal.add(MADE, site, "buffer", self.ident, name, place.device, 0, nbytes)
+    def __init__(self, device_context: DeviceContext, nbytes: int, name: str, site: int = 0) -> None:
+        super().__init__(device_context, _PrivateArena(nbytes), 0, nbytes, name)
+        if sync_trace := device_context.rank_context.sync_trace:
+            self.ident = device_context.rank_context.new_ident()
+            sync_trace.created(site, "buffer", self.ident, name, device_context.device, 0, nbytes)
 
 
 class Pinned(Private):
     """The program writes it through plain pointers, unseen. So --check takes it to be initialized."""
 
-    def __init__(self, place: Place, nbytes: int) -> None:
-        site = place.member.texts.caller()
-        super().__init__(place, nbytes, "pinned host memory", site)
-        if journal := place.member.journal:
-            journal.add(ACCESS, site, "its allocation", ((self.ident, 0, 0, nbytes, WRITE),))
+    def __init__(self, device_context: DeviceContext, nbytes: int) -> None:
+        site = device_context.rank_context.strings.caller()
+        super().__init__(device_context, nbytes, "pinned host memory", site)
+        if sync_trace := device_context.rank_context.sync_trace:
+            sync_trace.access(site, "its allocation", [MemoryRange(self.ident, 0, 0, nbytes, WRITE)])
 
     def free(self) -> None:
         """The addresses stay taken for as long as a task refers to them."""
         super().free()
         libc.blocking.madvise(self.arena.address, self.nbytes, mmap.MADV_DONTNEED)
-        if journal := self.place.member.journal:
-            journal.add(ENDED, "buffer", self.ident)
+        if sync_trace := self.device_context.rank_context.sync_trace:
+            sync_trace.ended("buffer", self.ident)

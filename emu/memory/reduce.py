@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 
 Array = NDArray[Any]
 Combine = Callable[[Array, Array], object]
@@ -56,5 +56,5 @@ def combiner(op: str, dtype: np.dtype[Any]) -> Combine:
         raise EmuError(f"op must be 'sum', 'prod', 'max' or 'min', not {op!r:.60}")
     if dtype.name not in REDUCIBLE:
         supported = ", ".join(REDUCIBLE)
-        raise EmuError(f"{dtype} cannot be reduced; these can: {supported}", Code.FEATURE_NOT_SUPPORT)
+        raise EmuError(f"{dtype} cannot be reduced; these can: {supported}", AclCode.FEATURE_NOT_SUPPORT)
     return combine

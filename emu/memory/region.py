@@ -5,11 +5,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 
-from emu.core.device_context import Place
-from emu.core.exports import Grant, open_key, withdrawn
-from emu.errors import Code, EmuError
+from emu.core.device_context import DeviceContext
+from emu.core.exports import Export, open_key, withdrawn
+from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
-from emu.evidence.sync_trace import ACCESS, ENDED, FREE, MADE, READ
+from emu.evidence.sync_trace import READ, MemoryRange
 from emu.ipc.names import MissingName, Uid, c_string
 from emu.job.faults import ALLOCATION
 from emu.memory.arena import Arena
@@ -32,13 +32,13 @@ class Region:
     is_ours = False  # an allocation that was not freed, which needs no other check while the rank is in its job
     unbacked: frozenset[int] | set[int] = frozenset()  # the chunks that this process has not seen to
 
-    def __init__(self, place: Place, arena: Arena, offset: int, nbytes: int, name: str) -> None:
-        self.place = place
+    def __init__(self, device_context: DeviceContext, arena: Arena, offset: int, nbytes: int, name: str) -> None:
+        self.device_context = device_context
         self.arena = arena
         self.offset = offset
         self.nbytes = nbytes
         self.name = name
-        self.owner = (place.member.job.id, place.member.rank, place.device)
+        self.owner = (device_context.rank_context.job.id, device_context.rank_context.rank, device_context.device)
         self.freed_at: int | None = None  # the site of free()
         self.ident = self.handle = 0  # for the journal: of the allocation, and of this import of it
 
@@ -59,25 +59,25 @@ class Region:
 
     def check(self) -> None:
         """Refuse memory that is no longer ours to touch."""
-        member = self.place.member
-        if member.refusal or self.freed_at is not None:
-            member.check()
+        rank_context = self.device_context.rank_context
+        if rank_context.refusal or self.freed_at is not None:
+            rank_context.check()
             self._note_stale_use()
-            line = member.texts.line(self.freed_at or 0)
-            raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", Code.INVALID_HANDLE)
+            line = rank_context.strings.line(self.freed_at or 0)
+            raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", AclCode.INVALID_HANDLE)
 
     def free(self) -> None:
         Region.check(self)  # an import can be closed even after its exporter has freed it
-        self.is_ours, self.freed_at = False, self.place.member.texts.caller()
-        if journal := self.place.member.journal:
-            journal.add(FREE, self.freed_at, self.ident, self.handle)
+        self.is_ours, self.freed_at = False, self.device_context.rank_context.strings.caller()
+        if sync_trace := self.device_context.rank_context.sync_trace:
+            sync_trace.free(self.freed_at, self.ident, self.handle)
 
     def _note_stale_use(self) -> None:
         """A task has noted its accesses already; a refused call has not."""
-        member = self.place.member
-        if member.journal and member.thread.actor is None:
-            whole = (self.ident, self.handle, self.offset, self.offset + self.nbytes, READ)
-            member.journal.add(ACCESS, member.texts.caller(), "a call that was refused", (whole,))
+        rank_context = self.device_context.rank_context
+        if rank_context.sync_trace and rank_context.thread.actor is None:
+            whole = MemoryRange(self.ident, self.handle, self.offset, self.offset + self.nbytes, READ)
+            rank_context.sync_trace.access(rank_context.strings.caller(), "a call that was refused", (whole,))
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         raise NotImplementedError
@@ -92,34 +92,42 @@ class Allocation(Region):
     _held = False
 
     def __init__(self, heap: Heap, nbytes: int, name: str) -> None:
-        faults = heap.place.member.faults
-        for fault in faults.due(ALLOCATION, heap.place.device, name) if faults.waiting and not heap.internal else ():
+        faults = heap.device_context.rank_context.faults
+        for fault in (
+            faults.due(ALLOCATION, heap.device_context.device, name) if faults.waiting and not heap.internal else ()
+        ):
             faults.fire(fault)
-            message = f"device {heap.place.device} is out of memory: the fault {fault._spec!r} was injected"
-            raise EmuError(message, Code.MEMORY_ALLOCATION)
+            message = f"device {heap.device_context.device} is out of memory: the fault {fault.spec!r} was injected"
+            raise EmuError(message, AclCode.MEMORY_ALLOCATION)
         self._heap = heap
         self._arena, offset = heap.take(nbytes)
-        super().__init__(heap.place, self._arena, offset, nbytes, name)
-        self._grants: dict[tuple[int, int, str], Grant] = {}
-        self._closed: list[Grant] = []  # their importers must still learn of a free
+        super().__init__(heap.device_context, self._arena, offset, nbytes, name)
+        self._exports: dict[tuple[int, int, str], Export] = {}
+        self._closed: list[Export] = []  # their importers must still learn of a free
         self._held = self.is_ours = True
-        member = heap.place.member
-        if member.journal:
-            self.ident = member.new_ident()
+        rank_context = heap.device_context.rank_context
+        if rank_context.sync_trace:
+            self.ident = rank_context.new_ident()
         if heap.sparse:
             self._make_sparse()
-        if member.journal and (heap.sparse or not heap.internal):
+        if rank_context.sync_trace and (heap.sparse or not heap.internal):
             self.arena.data[offset : offset + nbytes * (not heap.sparse)] = POISON
-            member.journal.add(
-                MADE, member.texts.caller(), "buffer", self.ident, name, heap.place.device, offset, nbytes
+            rank_context.sync_trace.created(
+                rank_context.strings.caller(),
+                "buffer",
+                self.ident,
+                name,
+                heap.device_context.device,
+                offset,
+                nbytes,
             )
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         self.check()
-        if grant := self._grants.get((offset, nbytes, dtype)):
-            return grant.extend(allow)
-        if len(self._grants) == MAX_EXPORTS:
-            raise EmuError(f"at most {MAX_EXPORTS} ranges of one allocation can be exported", Code.MEMORY_ALLOCATION)
+        if export := self._exports.get((offset, nbytes, dtype)):
+            return export.extend(allow)
+        if len(self._exports) == MAX_EXPORTS:
+            raise EmuError(f"at most {MAX_EXPORTS} ranges of one allocation can be exported", AclCode.MEMORY_ALLOCATION)
         real_name = self.arena.segment.name.encode()
         record = _NAME_MAP.pack(
             real_name,
@@ -127,36 +135,44 @@ class Allocation(Region):
             nbytes,
             1,
             offset,
-            self.place.device,
+            self.device_context.device,
             self.ident,
             dtype.encode(),
             self.name.encode(),
             self._heap.sparse,
         )
-        grant = self._grants[offset, nbytes, dtype] = Grant(self.place.member, "memory", record, allow)
-        struct.pack_into("106s", grant.segment.bytes, _MAPPED_NAME_AT, grant.segment.name.encode())
-        if (member := self.place.member).journal:
-            member.journal.add(MADE, member.texts.caller(), "exported buffer", self.ident, self.name, self.place.device)
+        export = self._exports[offset, nbytes, dtype] = Export(
+            self.device_context.rank_context, "memory", record, allow
+        )
+        struct.pack_into("106s", export.segment.bytes, _MAPPED_NAME_AT, export.segment.name.encode())
+        if (rank_context := self.device_context.rank_context).sync_trace:
+            rank_context.sync_trace.created(
+                rank_context.strings.caller(),
+                "exported buffer",
+                self.ident,
+                self.name,
+                self.device_context.device,
+            )
         self._heap.exported.add(self)
-        return grant.key
+        return export.key
 
     def withdraw(self, key: str) -> None:
         """Let nobody else open a key. Those who have can go on."""
-        for span, grant in list(self._grants.items()):
-            if grant.key == key:
-                grant.close()
-                del self._grants[span]
-                if grant.was_opened:
-                    self._closed = [*self._closed[1 - MAX_EXPORTS :], grant]
+        for span, export in list(self._exports.items()):
+            if export.key == key:
+                export.close()
+                del self._exports[span]
+                if export.was_opened:
+                    self._closed = [*self._closed[1 - MAX_EXPORTS :], export]
                 else:
-                    grant.revoke()
+                    export.revoke()
 
     def free(self) -> None:
         super().free()
-        for grant in (*self._grants.values(), *self._closed):
-            grant.segment.bytes[_VALID_FLAG_AT] = 0
-            grant.revoke()
-        self._grants.clear()
+        for export in (*self._exports.values(), *self._closed):
+            export.segment.bytes[_VALID_FLAG_AT] = 0
+            export.revoke()
+        self._exports.clear()
         self._closed = []
         self._heap.exported.discard(self)
         self.arena.rouse(self.offset, self.nbytes)
@@ -164,10 +180,10 @@ class Allocation(Region):
 
     def _give_back(self) -> None:
         # Not in a forked child or after leaving the job, where the memory is still in others' use.
-        if self._held and not self.place.member.refusal:
+        if self._held and not self.device_context.rank_context.refusal:
             self._held = False
-            if journal := self.place.member.journal:
-                journal.add(ENDED, "buffer", self.ident)
+            if sync_trace := self.device_context.rank_context.sync_trace:
+                sync_trace.ended("buffer", self.ident)
             self._heap.give_back(self._arena, self.offset, self.nbytes)
 
     __del__ = _give_back
@@ -182,18 +198,18 @@ def exported_range(key: bytes, arena: Uid) -> tuple[int, int] | None:
 class Imported(Region):
     """A range that was opened by key. It outlives its exporter's process, but not its exporter's ``free``."""
 
-    def __init__(self, place: Place, key: str) -> None:
-        self._name_map = open_key(place.member, "memory", key).bytes
+    def __init__(self, device_context: DeviceContext, key: str) -> None:
+        self._name_map = open_key(device_context.rank_context, "memory", key).bytes
         real_name, _, nbytes, valid, offset, device, ident, dtype, name, sparse = _NAME_MAP.unpack_from(self._name_map)
         uid = Uid.find(c_string(real_name))
         try:
             if not valid:
                 raise MissingName(key)
-            super().__init__(place, Arena.open(c_string(real_name)), offset, nbytes, c_string(name))
+            super().__init__(device_context, Arena.open(c_string(real_name)), offset, nbytes, c_string(name))
         except MissingName:
             raise withdrawn("memory", f"rank {uid.rank}") from None
         self.owner = (uid.job, uid.rank, device)
-        self.ident, self.handle = ident, place.member.new_ident()
+        self.ident, self.handle = ident, device_context.rank_context.new_ident()
         self.dtype = c_string(dtype)
         if sparse:
             self._make_sparse()
@@ -206,7 +222,7 @@ class Imported(Region):
         super().check()
         if not self._name_map[_VALID_FLAG_AT]:
             self._note_stale_use()
-            raise EmuError(f"{self} was freed by its exporter, rank {self.owner[1]}", Code.INVALID_HANDLE)
+            raise EmuError(f"{self} was freed by its exporter, rank {self.owner[1]}", AclCode.INVALID_HANDLE)
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")

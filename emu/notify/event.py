@@ -12,12 +12,12 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from emu.core.device_context import Handle, Place
-from emu.core.exports import Grant, open_key, withdrawn
+from emu.core.device_context import DeviceContext, Handle
+from emu.core.exports import Export, open_key, withdrawn
 from emu.core.waits import ParkedWait
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
-from emu.evidence.sync_trace import ACQUIRE, RECENT, RELEASE, Journal
+from emu.evidence.sync_trace import RECENT, SyncTrace
 from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
 from emu.ipc.names import EVENT, MissingName, Uid, c_string
@@ -54,8 +54,10 @@ class Ticket(NamedTuple):
 class SharedEvent:
     """The event's state. Handles and queued tasks keep it alive. It changes only under ``lot``."""
 
-    def __init__(self, place: Place, segment: Segment, semaphore: Semaphore, lot: ParkingLot, name: str) -> None:
-        self.member = place.member
+    def __init__(
+        self, device_context: DeviceContext, segment: Segment, semaphore: Semaphore, lot: ParkingLot, name: str
+    ) -> None:
+        self.rank_context = device_context.rank_context
         self.segment = segment
         self.words = segment.words
         self.uid = Uid.find(segment.name)
@@ -65,14 +67,14 @@ class SharedEvent:
         self.semaphore = semaphore
         self.lot = lot
         self.name = name
-        self.name_id = place.member.texts.intern(name)
+        self.name_id = device_context.rank_context.strings.intern(name)
 
     def lane(self, index: int) -> memoryview:
         return self.words[_LANES + index * _LANE_WORDS :][:_LANE_WORDS]
 
     def issue(self, recorder: int) -> Ticket:
         """Make a new record the latest. ``recorder`` is the packed ``Recorder`` of its stream."""
-        with self.member.holding(self.lot):
+        with self.rank_context.holding(self.lot):
             index = self._lane_for(recorder)
             lane = self.lane(index)
             lane[_RECORDER] = recorder
@@ -92,14 +94,16 @@ class SharedEvent:
             if not lane[_ISSUED]:
                 break
         if idle is None:
-            raise EmuError(f"more than {MAX_LANES} streams have unfinished records of {self}", Code.NO_EVENT_RESOURCE)
+            raise EmuError(
+                f"more than {MAX_LANES} streams have unfinished records of {self}", AclCode.NO_EVENT_RESOURCE
+            )
         return idle
 
     def complete(self, ticket: Ticket, *, dropped: bool = False) -> None:
         """Release the record's waiters: with an error, if its stream ``dropped`` it."""
-        if self.member.journal:
-            self.member.journal.add(RELEASE, (self.ident, ticket.ordinal), RECENT)
-        with self.member.holding(self.lot):
+        if self.rank_context.sync_trace:
+            self.rank_context.sync_trace.release((self.ident, ticket.ordinal), RECENT)
+        with self.rank_context.holding(self.lot):
             lane = self.lane(ticket.lane)
             if dropped:
                 if not lane[_LAST_DROPPED] or lane[_LAST_DROPPED] != ticket.number - 1:
@@ -114,12 +118,12 @@ class SharedEvent:
 
     def note_seen(self, ticket: Ticket) -> None:
         """This thread now comes after that record."""
-        if ticket.number and self.member.journal:
-            self.member.journal.add(ACQUIRE, (self.ident, ticket.ordinal), RECENT)
+        if ticket.number and self.rank_context.sync_trace:
+            self.rank_context.sync_trace.acquire((self.ident, ticket.ordinal), RECENT)
 
     def latest(self) -> tuple[Ticket, int, int]:
         """The latest record (number 0 if there is none), its status and when it completed."""
-        with self.member.holding(self.lot):
+        with self.rank_context.holding(self.lot):
             status = _RECORD_STATUS.unpack_from(self.segment.bytes)[0]
             return Ticket(self.words[_LATEST_LANE], self.words[_LATEST]), status, self.words[_TIMESTAMP]
 
@@ -134,7 +138,7 @@ class Event(Handle):
         self._shared: SharedEvent | None = shared
         self._name = shared.name
         self._pins = pins  # where the device keeps exported events alive; None on an importer
-        self._grant: Grant | None = None
+        self.key_export: Export | None = None
 
     @property
     def name(self) -> str | None:
@@ -142,7 +146,7 @@ class Event(Handle):
 
     def query(self) -> bool:
         """Whether the latest record has run. True if there is none."""
-        shared = self._use()
+        shared = self.checked_state()
         ticket, status, _ = shared.latest()
         if status != PENDING:
             shared.note_seen(ticket)
@@ -150,74 +154,76 @@ class Event(Handle):
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the latest record has run."""
-        shared = self._use()
-        wait = EventWait(shared, shared.member.texts.caller(), check_timeout(timeout, EventWait.timeout))
-        wait.code = Code.EVENT_SYNC_TIMEOUT
-        shared.member.block(wait)
+        shared = self.checked_state()
+        wait = EventWait(shared, shared.rank_context.strings.caller(), check_timeout(timeout, EventWait.timeout))
+        wait.code = AclCode.EVENT_SYNC_TIMEOUT
+        shared.rank_context.block(wait)
         shared.note_seen(wait._ticket)
 
     def elapsed_time(self, end: Event) -> float:
         """Seconds from this event's latest record to ``end``'s."""
         if not isinstance(end, Event):
             raise EmuError(f"elapsed_time() takes an Event, not {type(end).__name__}")
-        start = self._timestamp()
-        return (end._timestamp() - start) / 1e9
+        start = self.timestamp()
+        return (end.timestamp() - start) / 1e9
 
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open it. With ``allow``, only those pids may."""
-        shared = self._use()
+        shared = self.checked_state()
         if self._pins is None:
             raise EmuError(f"{shared} was imported; only its owner can export it. Pass the owner's key on instead")
-        with shared.member.holding(shared.lot):
-            if self._grant:
-                return self._grant.extend(allow)
+        with shared.rank_context.holding(shared.lot):
+            if self.key_export:
+                return self.key_export.extend(allow)
             record = _KEY_RECORD.pack(shared.segment.name.encode(), self._name.encode())
-            self._grant = Grant(shared.member, "event", record, allow)
+            self.key_export = Export(shared.rank_context, "event", record, allow)
             self._pins.add(self)
-            return self._grant.key
+            return self.key_export.key
 
     def destroy(self) -> None:
         """Close this handle. Queued tasks, and processes that have the event open, go on using it."""
-        self._use()
+        self.checked_state()
         self._shared = None
-        if self._grant and self._pins:
-            self._grant.revoke()
-            self._grant = None
+        if self.key_export and self._pins:
+            self.key_export.revoke()
+            self.key_export = None
             self._pins.discard(self)
 
-    def _timestamp(self) -> int:
-        shared = self._use()
+    def timestamp(self) -> int:
+        shared = self.checked_state()
         _, status, timestamp = shared.latest()
         if status == NOT_RECORDED:
-            raise EmuError(f"{shared} has no time: it was never recorded", Code.INTERNAL_ERROR)
+            raise EmuError(f"{shared} has no time: it was never recorded", AclCode.INTERNAL_ERROR)
         if status == PENDING or not timestamp:
-            raise EmuError(f"{shared} has no time yet: synchronize it first", Code.EVENT_TIMESTAMP_INVALID)
+            raise EmuError(f"{shared} has no time yet: synchronize it first", AclCode.EVENT_TIMESTAMP_INVALID)
         return timestamp
 
-    def _use(self) -> SharedEvent:
+    def checked_state(self) -> SharedEvent:
         if self._shared is None:
             raise EmuError(
-                f"{f'event {self._name!r}' if self._name else 'the event'} was destroyed", Code.INVALID_HANDLE
+                f"{f'event {self._name!r}' if self._name else 'the event'} was destroyed", AclCode.INVALID_HANDLE
             )
-        self._shared.member.check()
+        self._shared.rank_context.check()
         return self._shared
 
     def __repr__(self) -> str:
         return f"<event {self._name!r}>" if self._name else "<event>"
 
 
-def create_event(place: Place, lot: ParkingLot, name: str, pins: set[Event]) -> Event:
-    member = place.member
-    segment = Segment.create(f"{EVENT}{member.new_uid()}", 8 * (_LANES + MAX_LANES * _LANE_WORDS))
-    semaphore = Semaphore.create(member.new_uid())
+def create_event(device_context: DeviceContext, lot: ParkingLot, name: str, pins: set[Event]) -> Event:
+    rank_context = device_context.rank_context
+    segment = Segment.create(f"{EVENT}{rank_context.new_uid()}", 8 * (_LANES + MAX_LANES * _LANE_WORDS))
+    semaphore = Semaphore.create(rank_context.new_uid())
     segment.on_last_close(f"sem.{semaphore.name}")
     _SHARE_INFO.pack_into(segment.bytes, 0, NOT_RECORDED, semaphore.name.encode(), lot.segment.name.encode())
-    segment.words[_IDENT], segment.words[_PHYSICAL] = member.new_ident(), place.physical
-    return Event(SharedEvent(place, segment, semaphore, lot, name), pins)
+    segment.words[_IDENT], segment.words[_PHYSICAL] = rank_context.new_ident(), device_context.physical
+    return Event(SharedEvent(device_context, segment, semaphore, lot, name), pins)
 
 
-def open_event(place: Place, key: str) -> Event:
-    segment_name, name = map(c_string, _KEY_RECORD.unpack_from(open_key(place.member, "event", key).bytes))
+def open_event(device_context: DeviceContext, key: str) -> Event:
+    segment_name, name = map(
+        c_string, _KEY_RECORD.unpack_from(open_key(device_context.rank_context, "event", key).bytes)
+    )
     try:
         segment = Segment.open(segment_name)
     except MissingName:
@@ -225,7 +231,7 @@ def open_event(place: Place, key: str) -> Event:
     _, semaphore_name, mutex_name = _SHARE_INFO.unpack_from(segment.bytes)
     semaphore = Semaphore.open(Uid.find(c_string(semaphore_name)))
     segment.on_last_close(f"sem.{semaphore.name}")
-    return Event(SharedEvent(place, segment, semaphore, open_lot(Uid.find(c_string(mutex_name))), name), None)
+    return Event(SharedEvent(device_context, segment, semaphore, open_lot(Uid.find(c_string(mutex_name))), name), None)
 
 
 class EventWait(ParkedWait):
@@ -246,25 +252,25 @@ class EventWait(ParkedWait):
         if lane[_COMPLETED] >= number:
             self.withdraw()
             if number and lane[_FIRST_DROPPED] <= number <= lane[_LAST_DROPPED]:
-                raise EmuError(f"the stream that was to record {event} stopped before it did", Code.STREAM_ABORT)
+                raise EmuError(f"the stream that was to record {event} stopped before it did", AclCode.STREAM_ABORT)
             return []
         # Another job's semaphore loses its name when that job ends, and then could not be posted.
-        if not self._parked and not event.words[_SEMAPHORE_TAKEN] and event.uid.job == event.member.job.id:
+        if not self._parked and not event.words[_SEMAPHORE_TAKEN] and event.uid.job == event.rank_context.job.id:
             event.words[_SEMAPHORE_TAKEN] = 1
-            self.semaphore = event.semaphore
+            self.shared_semaphore = event.semaphore
         self.target = number
         return None
 
-    def before(self, journal: Journal) -> None:
+    def before(self, sync_trace: SyncTrace) -> None:
         """A wait orders nothing until it is over."""
 
-    def after(self, journal: Journal) -> None:
+    def after(self, sync_trace: SyncTrace) -> None:
         self._event.note_seen(self._ticket)
 
     def withdraw(self) -> bool:
-        if self.semaphore:
+        if self.shared_semaphore:
             self._event.words[_SEMAPHORE_TAKEN] = 0
-            self.semaphore = None
+            self.shared_semaphore = None
         return False
 
     def describe(self) -> str:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 
-from emu.core.device_context import Handle, Place
-from emu.core.exports import Grant, open_key, withdrawn
+from emu.core.device_context import DeviceContext, Handle
+from emu.core.exports import Export, open_key, withdrawn
 from emu.core.waits import ParkedWait
-from emu.errors import Code, EmuError
-from emu.evidence.job_events import add_note
+from emu.errors import AclCode, EmuError
+from emu.evidence.job_events import add_job_event
 from emu.evidence.strings import MAX_NAME_BYTES
-from emu.evidence.sync_trace import ENDED, MADE, RECORD, WAIT, Journal
-from emu.evidence.wait_table import Limit, WaitKind
+from emu.evidence.sync_trace import SyncTrace
+from emu.evidence.wait_table import TimeoutSource, WaitKind
 from emu.ipc.names import Uid, c_string
 from emu.ipc.parking import Sleeper, wake
 from emu.notify import pool as layout
@@ -25,18 +25,22 @@ _IPC_NAME = struct.Struct(f"<128sQQ{MAX_NAME_BYTES}s")
 class Notify(Handle):
     """One of a device's notifies. Streams of that device wait on it; any stream that has it can record it."""
 
-    def __init__(self, place: Place, pool: Pool, slot: int, ident: int, name: str, *, owned: bool) -> None:
-        self._place = place
-        self._pool = pool
+    def __init__(
+        self, device_context: DeviceContext, pool: Pool, slot: int, ident: int, name: str, *, owned: bool
+    ) -> None:
+        self.device_context = device_context
+        self.pool = pool
         self._slot = slot
         self._ident = ident
         self._name = name
-        self._name_id = place.member.texts.intern(name)
+        self._name_id = device_context.rank_context.strings.intern(name)
         self._facts = pool.facts(slot)
         self._owned = owned
         self._destroyed = False
-        self._merges = place.member.job.settings.notify_mode == "hardware"  # a record through it that finds it set
-        self._grant: Grant | None = None
+        self.merges = (
+            device_context.rank_context.job.settings.notify_mode == "hardware"
+        )  # a record through it that finds it set
+        self.key_export: Export | None = None
         self._warned: set[tuple[int, int, int]] = set()
 
     @property
@@ -51,93 +55,95 @@ class Notify(Handle):
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open it. With ``allow``, only those pids may."""
         self._check()
-        member = self._place.member
+        rank_context = self.device_context.rank_context
         if not self._owned:
             raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")
-        with member.holding(self._pool.lot):
-            if self._grant:
-                return self._grant.extend(allow)
-            record = _IPC_NAME.pack(self._pool.segment.name.encode(), self._slot, self._ident, self._name.encode())
-            self._grant = Grant(member, "notify", record, allow)
-            self._facts[layout.KEY] = 1 + self._grant.uid.serial
-            return self._grant.key
+        with rank_context.holding(self.pool.lot):
+            if self.key_export:
+                return self.key_export.extend(allow)
+            record = _IPC_NAME.pack(self.pool.segment.name.encode(), self._slot, self._ident, self._name.encode())
+            self.key_export = Export(rank_context, "notify", record, allow)
+            self._facts[layout.KEY] = 1 + self.key_export.uid.serial
+            return self.key_export.key
 
     def destroy(self) -> None:
         """Give the slot back, at once: tasks that still use it fail. On an importer, only close the handle."""
-        with self._place.member.holding(self._pool.lot):
+        with self.device_context.rank_context.holding(self.pool.lot):
             self._check()
             self._destroyed = True
             if not self._owned:
                 if self._facts[IDENT] == self._ident:
                     self._facts[layout.OPENS] -= 1
                 return
-            self._pool.release(self._slot)
-            sleepers = self._pool.lot.unpark(2 * self._slot) + self._pool.lot.unpark(2 * self._slot + 1)
-        if self._grant:
-            self._grant.revoke()
-            self._grant = None
+            self.pool.release(self._slot)
+            sleepers = self.pool.lot.unpark(2 * self._slot) + self.pool.lot.unpark(2 * self._slot + 1)
+        if self.key_export:
+            self.key_export.revoke()
+            self.key_export = None
         wake(sleepers)
-        if journal := self._place.member.journal:
-            journal.add(ENDED, "notify", self._ident)
+        if sync_trace := self.device_context.rank_context.sync_trace:
+            sync_trace.ended("notify", self._ident)
         self._publish_usage()
 
-    def _is_imported(self) -> bool:
-        with self._place.member.holding(self._pool.lot):
+    def is_imported(self) -> bool:
+        with self.device_context.rank_context.holding(self.pool.lot):
             return self._owned and bool(self._facts[layout.OPENS])
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         """Clear the bit, now."""
-        wait = NotifyWait(self, 0, 0, Limit.CALLER)
-        with self._place.member.holding(self._pool.lot):
+        wait = NotifyWait(self, 0, 0, TimeoutSource.CALLER)
+        with self.device_context.rank_context.holding(self.pool.lot):
             self._check()
             sleepers = wait.advance()
         if sleepers is not None:
             wake(sleepers)
-            if journal := self._place.member.journal:
-                wait.after(journal)
+            if sync_trace := self.device_context.rank_context.sync_trace:
+                wait.after(sync_trace)
 
     def _publish_usage(self) -> None:
-        self._place.member.board.usage(self._place.device)[1] = 1 + self._pool.words[layout.REF_CNT]
+        self.device_context.rank_context.wait_table.usage(self.device_context.device)[1] = (
+            1 + self.pool.words[layout.REF_CNT]
+        )
 
     def _check(self) -> None:
-        self._place.member.check()
+        self.device_context.rank_context.check()
         if self._destroyed:
-            raise EmuError(f"{self} was destroyed", Code.INVALID_HANDLE)
+            raise EmuError(f"{self} was destroyed", AclCode.INVALID_HANDLE)
 
     def __str__(self) -> str:
         return f"notify {self._name!r}" if self._name else f"notify {self._slot}"
 
     def __repr__(self) -> str:
-        return f"<{self} of rank {self._pool.uid.rank}, device {self._pool.device}>"
+        return f"<{self} of rank {self.pool.uid.rank}, device {self.pool.device}>"
 
 
-def create_notify(place: Place, pool: Pool, name: str) -> Notify:
-    member = place.member
-    ident, site = member.new_ident(), member.texts.caller()
-    with member.holding(pool.lot, site):
-        notify = Notify(place, pool, pool.claim(ident), ident, name, owned=True)
+def create_notify(device_context: DeviceContext, pool: Pool, name: str) -> Notify:
+    rank_context = device_context.rank_context
+    ident, site = rank_context.new_ident(), rank_context.strings.caller()
+    with rank_context.holding(pool.lot, site):
+        notify = Notify(device_context, pool, pool.claim(ident), ident, name, owned=True)
         notify._facts[layout.NAME] = notify._name_id
         notify._facts[layout.SITE] = site
     notify._publish_usage()
-    if member.journal:
-        member.journal.add(MADE, site, "notify", ident, name, place.device)
+    if rank_context.sync_trace:
+        rank_context.sync_trace.created(site, "notify", ident, name, device_context.device)
     return notify
 
 
-def open_notify(place: Place, key: str) -> Notify:
-    member = place.member
-    pool_name, slot, ident, name = _IPC_NAME.unpack_from(open_key(member, "notify", key).bytes)
+def open_notify(device_context: DeviceContext, key: str) -> Notify:
+    rank_context = device_context.rank_context
+    pool_name, slot, ident, name = _IPC_NAME.unpack_from(open_key(rank_context, "notify", key).bytes)
     pool = Pool.open(Uid.find(c_string(pool_name)))
     facts = pool.facts(slot)
-    with member.holding(pool.lot):
+    with rank_context.holding(pool.lot):
         if facts[IDENT] != ident:
             raise withdrawn("notify", f"rank {pool.uid.rank}")
         facts[layout.OPENS] += 1
-        if pool.uid.job == member.job.id:
-            facts[layout.IMPORTERS + member.rank // 64] |= 1 << member.rank % 64
+        if pool.uid.job == rank_context.job.id:
+            facts[layout.IMPORTERS + rank_context.rank // 64] |= 1 << rank_context.rank % 64
         else:
             facts[layout.OUTSIDERS] = 1
-    return Notify(place, pool, slot, ident, c_string(name), owned=False)
+    return Notify(device_context, pool, slot, ident, c_string(name), owned=False)
 
 
 class _NotifyUse(ParkedWait):
@@ -145,37 +151,37 @@ class _NotifyUse(ParkedWait):
 
     ordinal = 0
 
-    def __init__(self, notify: Notify, site: int, timeout: float, limit: Limit) -> None:
+    def __init__(self, notify: Notify, site: int, timeout: float, timeout_source: TimeoutSource) -> None:
         self._notify = notify
-        self.lot = notify._pool.lot
-        self.home = notify._pool.uid
+        self.lot = notify.pool.lot
+        self.home = notify.pool.uid
         self.index = notify._slot
         self.ident = notify._ident
         self.name = notify._name_id
         self.site = site
         self.timeout = timeout
-        self.limit = limit
+        self.timeout_source = timeout_source
 
-    def before(self, journal: Journal) -> None:
+    def before(self, sync_trace: SyncTrace) -> None:
         if self.kind == WaitKind.NOTIFY_CLEAR:
-            journal.add(RECORD, self.site, self.ident, str(self._notify))
+            sync_trace.notify_record(self.site, self.ident, str(self._notify))
 
-    def after(self, journal: Journal) -> None:
+    def after(self, sync_trace: SyncTrace) -> None:
         if self.kind == WaitKind.NOTIFY:
-            journal.add(WAIT, self.ident)
+            sync_trace.notify_wait(self.ident)
 
     def _stale(self) -> EmuError:
-        return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", Code.INVALID_HANDLE)
+        return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", AclCode.INVALID_HANDLE)
 
 
 class NotifyWait(_NotifyUse):
     kind = WaitKind.NOTIFY
 
     def looks_blocked(self) -> bool:
-        return not self._notify._pool.words[RECORD_CNT + self.index]
+        return not self._notify.pool.words[RECORD_CNT + self.index]
 
     def advance(self) -> list[Sleeper] | None:
-        facts, words, slot = self._notify._facts, self._notify._pool.words, self.index
+        facts, words, slot = self._notify._facts, self._notify.pool.words, self.index
         if facts[IDENT] != self.ident:
             raise self._stale()
         if words[RECORD_CNT + slot]:
@@ -196,17 +202,17 @@ class NotifyRecord(_NotifyUse):
     kind = WaitKind.NOTIFY_CLEAR
     _collided = False
 
-    def __init__(self, notify: Notify, site: int, timeout: float, limit: Limit, recorder: int) -> None:
+    def __init__(self, notify: Notify, site: int, timeout: float, timeout_source: TimeoutSource, recorder: int) -> None:
         """``recorder`` is a packed ``Recorder``."""
-        _NotifyUse.__init__(self, notify, site, timeout, limit)
+        _NotifyUse.__init__(self, notify, site, timeout, timeout_source)
         self.recorder = recorder
 
     def advance(self) -> list[Sleeper] | None:
-        facts, words, slot = self._notify._facts, self._notify._pool.words, self.index
+        facts, words, slot = self._notify._facts, self._notify.pool.words, self.index
         if facts[IDENT] != self.ident:
             raise self._stale()
         if words[RECORD_CNT + slot]:
-            merge = self._notify._merges
+            merge = self._notify.merges
             if not self._collided:
                 self._collided = True
                 self._warn(merge)
@@ -227,9 +233,10 @@ class NotifyRecord(_NotifyUse):
         pair = (notify._facts[RECORDER], notify._facts[RECORD_SITE], self.site)
         if pair not in notify._warned:
             notify._warned.add(pair)
-            add_note(
-                notify._place.member.job, "lost-signal", notify=str(notify), ident=self.ident, merged=merged,
-                owner=self.home[:2], device=notify._place.device,
+            add_job_event(
+                notify.device_context.rank_context.job, "lost-signal", notify=str(notify), ident=self.ident,
+                merged=merged,
+                owner=self.home[:2], device=notify.device_context.device,
                 records=[(*Recorder.unpack(pair[0]), pair[1]), (*Recorder.unpack(self.recorder), self.site)],
             )  # fmt: skip
 

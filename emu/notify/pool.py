@@ -6,8 +6,8 @@ import struct
 import weakref
 from typing import NamedTuple
 
-from emu.core.device_context import Place
-from emu.errors import Code, EmuError
+from emu.core.device_context import DeviceContext
+from emu.errors import AclCode, EmuError
 from emu.ipc import files
 from emu.ipc.names import NOTIFY, Uid
 from emu.ipc.parking import ParkingLot
@@ -50,13 +50,13 @@ class Pool:
         self.device: int = _HEAD.unpack_from(segment.bytes)[0]
 
     @classmethod
-    def create(cls, place: Place, lot: ParkingLot) -> Pool:
-        uid = place.member.new_uid()
+    def create(cls, device_context: DeviceContext, lot: ParkingLot) -> Pool:
+        uid = device_context.rank_context.new_uid()
         size = 8 * (_FACTS + NOTIFY_MAX * _FACT_WORDS)
         segment = Segment.create(f"{NOTIFY}{uid}", size, reserve=8 * _FACTS, lasting=True)
-        _HEAD.pack_into(segment.bytes, 0, place.device, segment.name.encode(), 1)
+        _HEAD.pack_into(segment.bytes, 0, device_context.device, segment.name.encode(), 1)
         segment.words[_LOT_SERIAL] = Uid.find(lot.segment.name).serial
-        segment.words[_PHYSICAL] = place.physical
+        segment.words[_PHYSICAL] = device_context.physical
         return cls(uid, segment, lot)
 
     @classmethod
@@ -78,7 +78,7 @@ class Pool:
         except ValueError:
             raise EmuError(
                 f"device {self.device} has no notify left: all {NOTIFY_MAX} are in use. destroy() gives one back",
-                Code.NO_NOTIFY_RESOURCE,
+                AclCode.NO_NOTIFY_RESOURCE,
             ) from None
         self.segment.reserve(8 * (_FACTS + slot * _FACT_WORDS), 8 * _FACT_WORDS)
         facts = self.facts(slot)

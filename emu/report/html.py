@@ -8,7 +8,7 @@ from html import escape
 
 from emu.evidence.snapshot import Snapshot
 from emu.report.findings import Finding, name_ranks
-from emu.report.text import Group, describe, fold, place_of, source_of
+from emu.report.text import SiteGroup, describe, fold, location_of, source_of
 
 _NODES_PER_ROLE = 8
 _RADIUS = 30
@@ -62,7 +62,7 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield f"</table>{_graph(finding) if finding.waits_for else ''}</div>"
 
 
-def _row(group: Group, culprit: bool) -> str:
+def _row(group: SiteGroup, culprit: bool) -> str:
     site = group.site
     lines = [escape(("behind them: " if site.role == "behind" else "") + describe(site))]
     lines += [_located(*frame[:2]) for frame in site.stack] or [_located(site.file, site.line)] * bool(site.file)
@@ -74,7 +74,7 @@ def _row(group: Group, culprit: bool) -> str:
 
 def _located(file: str | None, line: int | None) -> str:
     source = source_of(file, line)
-    return f'<span title="{escape(file or "")}">{escape(place_of(file, line))}</span> ' + (
+    return f'<span title="{escape(file or "")}">{escape(location_of(file, line))}</span> ' + (
         f"<code>{escape(source)}</code>" if source else ""
     )
 

@@ -19,7 +19,7 @@ _GROUPS_SHOWN, _BEHIND_SHOWN, _FRAMES_SHOWN = 8, 4, 8
 Paint = Callable[[str, str], str]
 
 
-class Group(NamedTuple):
+class SiteGroup(NamedTuple):
     """Ranks that do the same thing at the same line. ``site`` is the first one's."""
 
     ranks: list[int]
@@ -35,7 +35,7 @@ def source_of(file: str | None, line: int | None) -> str:
     return linecache.getline(file, line).strip()[:160] if file and line and os.path.isfile(file) else ""
 
 
-def place_of(file: str | None, line: int | None) -> str:
+def location_of(file: str | None, line: int | None) -> str:
     return str(Line(file, line or 0)) if file else ""
 
 
@@ -44,9 +44,9 @@ def describe(site: Site) -> str:
     return what if site.stream is None else f"stream {site.stream} {what}"
 
 
-def fold(finding: Finding) -> tuple[list[Group], list[Group]]:
+def fold(finding: Finding) -> tuple[list[SiteGroup], list[SiteGroup]]:
     """The causes, and the ranks that only wait behind them."""
-    groups: dict[object, Group] = {}
+    groups: dict[object, SiteGroup] = {}
     repeats: collections.Counter[object] = collections.Counter()
     shown = {site.rank for site in finding.sites if site.role == "cause"}
     for site in finding.sites:
@@ -58,7 +58,7 @@ def fold(finding: Finding) -> tuple[list[Group], list[Group]]:
         what = site.what if finding.kind == "collective-mismatch" else re.sub(r"\d+", "", describe(site))
         key = (site.comm, site.role, site.rank in finding.culprits, site.file, site.line, what)
         repeats[site.rank, key] += 1  # two streams of one rank stay apart
-        groups.setdefault((key, repeats[site.rank, key]), Group([], site)).ranks.append(site.rank)
+        groups.setdefault((key, repeats[site.rank, key]), SiteGroup([], site)).ranks.append(site.rank)
     causes = [group for group in groups.values() if group.site.role == "cause"]
     return causes, [group for group in groups.values() if group.site.role == "behind"]
 
@@ -79,12 +79,12 @@ def _lines(finding: Finding, prefix: str, paint: Paint) -> Iterator[str]:
     width = min(width, 14)
     indent = " " * (width + 4)
 
-    def heading(group: Group, text: str) -> str:
+    def heading(group: SiteGroup, text: str) -> str:
         style = "culprit" if group.site.rank in finding.culprits else "rank"
         return f"  {paint(style, name_ranks(group.ranks).ljust(width))}  {paint('', text)}"
 
     def located(file: str | None, line: int | None, function: str = "") -> str:
-        where = place_of(file, line) + (f" in {function}" if function else "")
+        where = location_of(file, line) + (f" in {function}" if function else "")
         return f"{indent}{paint('place', where)}   {paint('', source_of(file, line))}".rstrip()
 
     for group in causes[:_GROUPS_SHOWN]:
@@ -101,7 +101,7 @@ def _lines(finding: Finding, prefix: str, paint: Paint) -> Iterator[str]:
         yield from (indent + paint("dim", detail) for detail in site.details)
     for group in behind[:_BEHIND_SHOWN]:
         site = group.site
-        yield heading(group, f"behind them: {describe(site)}  ") + paint("place", place_of(site.file, site.line))
+        yield heading(group, f"behind them: {describe(site)}  ") + paint("place", location_of(site.file, site.line))
     if hidden := [rank for group in causes[_GROUPS_SHOWN:] + behind[_BEHIND_SHOWN:] for rank in group.ranks]:
         yield paint("dim", f"  and more on {name_ranks(hidden)}; --report has every line")
     if finding.sites:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from emu.evidence.strings import TextReader
-from emu.evidence.task_log import Entry
+from emu.evidence.strings import StringTableReader
+from emu.evidence.task_log import TaskRecord
 from emu.job.task_types import TaskType
 
-Event = dict[str, Any]
+ChromeEvent = dict[str, Any]
 
 _SIGNALS = {TaskType.NOTIFY_RECORD, TaskType.RECORD, TaskType.MULTIDEV_RECORD}
 _WAITS = {TaskType.NOTIFY_WAIT, TaskType.WAIT}
@@ -26,8 +26,8 @@ class Track:
     device: int
     stream: int
     name: str
-    entries: list[Entry]
-    texts: TextReader
+    entries: list[TaskRecord]
+    strings: StringTableReader
     ended_at: int  # when its process did
 
     @property
@@ -35,13 +35,13 @@ class Track:
         return self.entries[-1].position + 1 - len(self.entries) if self.entries else 0
 
 
-def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Event]:
+def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[ChromeEvent]:
     """Times are in microseconds from ``origin``. A thread id is unique in the job, and never 0, as Perfetto needs."""
     for rank in range(size):
         yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
         yield {"ph": "M", "name": "process_sort_index", "pid": rank, "args": {"sort_index": rank}}
-    signals: dict[tuple[int, int], list[Event]] = {}
-    waits: list[tuple[tuple[int, int], Event]] = []
+    signals: dict[tuple[int, int], list[ChromeEvent]] = {}
+    waits: list[tuple[tuple[int, int], ChromeEvent]] = []
     for tid, track in enumerate(tracks, size + 1):
         thread = {"pid": track.rank, "tid": tid}
         label = f"stream {track.stream}" + (f" {track.name!r}" if track.name else "") + f" (device {track.device})"
@@ -76,13 +76,13 @@ def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Ev
         yield {"ph": "E", **marker, "ts": wait["ts"] + 0.001}
 
 
-def _about(track: Track, entry: Entry) -> Event:
-    category, name, line = _CATEGORIES[entry.type], track.texts.text(entry.name), track.texts.line(entry.site)
-    arguments: Event = {"task": entry.task_id, "stream": track.stream, "device": track.device}
+def _about(track: Track, entry: TaskRecord) -> ChromeEvent:
+    category, name, line = _CATEGORIES[entry.type], track.strings.text(entry.name), track.strings.line(entry.site)
+    arguments: ChromeEvent = {"task": entry.task_id, "stream": track.stream, "device": track.device}
     if line:
         arguments["file"], arguments["line"] = line
-    for note in filter(None, map(track.texts.text, (entry.note, entry.qos))):
-        arguments |= json.loads(note)
+    for trace_args in filter(None, map(track.strings.text, (entry.trace_args, entry.qos))):
+        arguments |= json.loads(trace_args)
     if entry.nbytes:
         arguments["bytes"] = entry.nbytes
     if entry.code:

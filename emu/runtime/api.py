@@ -13,8 +13,8 @@ from types import TracebackType
 from typing import TypeVar
 
 from emu.errors import EmuError
-from emu.evidence.sync_trace import ACQUIRE, OPTIONAL, RELEASE
-from emu.hang.native import Program
+from emu.evidence.sync_trace import OPTIONAL
+from emu.hang.native import NativeProgram
 from emu.hang.stacks import arm_dumps, current_frames
 from emu.ipc import libc, namespace
 from emu.job.faults import FailedTask, Fault
@@ -23,15 +23,15 @@ from emu.job.job import Job, Row, State
 from emu.job.settings import Settings, check_timeout
 from emu.report.text import plain, render, wants_colour
 from emu.runtime.device import Device
-from emu.runtime.process import Rank
+from emu.runtime.process import RankProcess
 
 T = TypeVar("T")
 
-_rank: Rank | None = None
+_rank: RankProcess | None = None
 _joining = threading.RLock()
 
 
-def current() -> Rank:
+def current() -> RankProcess:
     """This process's rank. The first call joins the job."""
     return _rank or join()
 
@@ -40,7 +40,7 @@ def other_threads() -> set[int]:
     return current_frames().keys() - {threading.get_ident()}
 
 
-def join(bystanders: Collection[int] = ()) -> Rank:
+def join(bystanders: Collection[int] = ()) -> RankProcess:
     """``bystanders`` are threads that will never use the emulator."""
     global _rank
     if _rank is None:
@@ -49,22 +49,22 @@ def join(bystanders: Collection[int] = ()) -> Rank:
                 who = identify(os.environ)
                 if not who.launched and who.rank == 0:
                     namespace.sweep()
-                _rank = Rank(Job.join(who), who.rank, bystanders)
+                _rank = RankProcess(Job.join(who), who.rank, bystanders)
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
-                if who.job is not None and not Program.embeds_python:
-                    arm_dumps(_rank.member)
+                if who.job is not None and not NativeProgram.embeds_python:
+                    arm_dumps(_rank.rank_context)
     return _rank
 
 
 def rank() -> int:
     """This process's rank in its job, from 0."""
-    return current().member.rank
+    return current().rank_context.rank
 
 
 def world_size() -> int:
     """How many ranks the job has."""
-    return current().member.job.size
+    return current().rank_context.job.size
 
 
 def device(index: int | None = None) -> Device:
@@ -91,22 +91,22 @@ def inject(fault: str, on_failure: Callable[[FailedTask], object] | None = None)
 
 def happens_before(tag: object) -> None:
     """Tell --check that what this thread has done so far comes before every later ``happens_after(tag)``."""
-    if journal := current().member.journal:
-        journal.add(RELEASE, ("declared", str(tag)), OPTIONAL)
+    if sync_trace := current().rank_context.sync_trace:
+        sync_trace.release(("declared", str(tag)), OPTIONAL)
 
 
 def happens_after(tag: object) -> None:
     """Call it after the outside wait, such as ``MPI_Barrier``, that makes that true. It does not block."""
-    if journal := current().member.journal:
-        journal.add(ACQUIRE, ("declared", str(tag)), OPTIONAL)
+    if sync_trace := current().rank_context.sync_trace:
+        sync_trace.acquire(("declared", str(tag)), OPTIONAL)
 
 
 @contextlib.contextmanager
-def isolated(settings: Settings, title: str) -> Iterator[Rank]:
+def isolated(settings: Settings, title: str) -> Iterator[RankProcess]:
     """Be the one rank of a new job for the length of the block. Threads that already exist are not part of it."""
     global _rank
     previous = _rank
-    own = _rank = Rank(Job.start(1, settings, command=title, launcher=False), 0, other_threads())
+    own = _rank = RankProcess(Job.start(1, settings, command=title, launcher=False), 0, other_threads())
     try:
         yield own
     finally:
@@ -121,11 +121,11 @@ def fail(error: BaseException) -> None:
         current().leave(error)
 
 
-def _hook_exceptions(own: Rank) -> None:
+def _hook_exceptions(own: RankProcess) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if not (isinstance(error, EmuError) and error._verdict and own.member.job.launcher_pid):
+        if not (isinstance(error, EmuError) and error.verdict and own.rank_context.job.launcher_pid):
             previous(kind, error, traceback)  # else the launcher prints it, once for all ranks
         if not (hasattr(sys, "ps1") or sys.flags.inspect):  # at a prompt, the program goes on
             fail(error)
@@ -133,7 +133,7 @@ def _hook_exceptions(own: Rank) -> None:
     sys.excepthook = hook
 
 
-def _hook_multiprocessing(own: Rank) -> None:
+def _hook_multiprocessing(own: RankProcess) -> None:
     """Its children end with ``os._exit``, and print their exceptions themselves."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or multiprocessing.parent_process() is None:
@@ -146,7 +146,7 @@ def _hook_multiprocessing(own: Rank) -> None:
             return
         threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
         at_exit()
-        if own.member.row[Row.STATE] == State.FAILED:
+        if own.rank_context.row[Row.STATE] == State.FAILED:
             sys.stdout.flush()
             os._exit(1)
 
@@ -154,7 +154,7 @@ def _hook_multiprocessing(own: Rank) -> None:
 
 
 def at_exit() -> None:
-    if _rank is None or _rank.member.refusal:
+    if _rank is None or _rank.rank_context.refusal:
         return
     try:
         _rank.drain()
@@ -169,18 +169,18 @@ def at_exit() -> None:
 
 def at_native_exit() -> None:
     """A compiled program does not finish its streams: what their tasks use may be gone with ``main``."""
-    if _rank is not None and not _rank.member.refusal:
-        _rank.member.ends_with_process = True
+    if _rank is not None and not _rank.rank_context.refusal:
+        _rank.rank_context.ends_with_process = True
         for text in _rank.unfinished():
-            print(plain(f"emu: warning: rank {_rank.member.rank} exits, but {text}"), file=sys.stderr)
+            print(plain(f"emu: warning: rank {_rank.rank_context.rank} exits, but {text}"), file=sys.stderr)
         _leave_in_order(_rank)
 
 
-def _leave_in_order(own: Rank) -> None:
-    if not own.member.job.launcher_pid and (findings := own.warnings()):
+def _leave_in_order(own: RankProcess) -> None:
+    if not own.rank_context.job.launcher_pid and (findings := own.warnings()):
         print(render(findings, prefix="emu: ", colour=wants_colour(2)), file=sys.stderr)
     own.leave()
 
 
-def joined() -> Rank | None:
+def joined() -> RankProcess | None:
     return _rank

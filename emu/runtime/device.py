@@ -8,8 +8,8 @@ import threading
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from emu.core.device_context import Handle, Place, checked_name
-from emu.errors import Code, EmuError
+from emu.core.device_context import DeviceContext, Handle, checked_name
+from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import WRITE
 from emu.ipc.parking import ParkingLot
 from emu.job.settings import check_timeout
@@ -20,7 +20,7 @@ from emu.memory.heap import Heap
 from emu.notify.event import Event, create_event, open_event
 from emu.notify.notify import Notify, create_notify, open_notify
 from emu.notify.pool import Pool
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 from emu.stream.rdma import MAX_QUEUE_PAIRS, QueuePair
 from emu.stream.stream import Stream, drain_all, raise_first
 
@@ -30,9 +30,9 @@ MAX_STREAMS = 1984
 class Device(Handle):
     """Makes the device's streams, buffers, notifies and events, and opens those of others."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self._heap = Heap(place)
+    def __init__(self, device_context: DeviceContext) -> None:
+        self.device_context = device_context
+        self._heap = Heap(device_context)
         self._lock = threading.RLock()
         self._streams: dict[Stream, None] = {}
         self._default_stream: Stream | None = None
@@ -41,7 +41,7 @@ class Device(Handle):
 
     @property
     def id(self) -> int:
-        return self._place.device
+        return self.device_context.device
 
     @property
     def default_stream(self) -> Stream:
@@ -57,8 +57,8 @@ class Device(Handle):
         with self._lock:
             if len(self._streams) == MAX_STREAMS:
                 message = f"device {self.id} has no stream left: all {MAX_STREAMS} are in use. destroy() gives one back"
-                raise EmuError(message, Code.NO_STREAM_RESOURCE)
-            stream = Stream(self._place, checked_name(name), stop_on_failure, self._forget_stream)
+                raise EmuError(message, AclCode.NO_STREAM_RESOURCE)
+            stream = Stream(self.device_context, checked_name(name), stop_on_failure, self.forget_stream)
             self._streams[stream] = None
             return stream
 
@@ -69,7 +69,7 @@ class Device(Handle):
 
     def zeros(self, count: int, dtype: DTypeLike = "f4", *, name: str | None = None) -> Buffer:
         buffer = self.empty(count, dtype, name=name)
-        buffer._touch(WRITE, "zeros()").view("u1").fill(0)
+        buffer.host_access(WRITE, "zeros()").view("u1").fill(0)
         return buffer
 
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Buffer:
@@ -88,81 +88,81 @@ class Device(Handle):
         self._check()
         with self._lock:
             pool = self._pool
-        return create_notify(self._place, pool, checked_name(name))
+        return create_notify(self.device_context, pool, checked_name(name))
 
     def event(self, name: str | None = None) -> Event:
         self._check()
         with self._lock:
             lot = self._lot
-        return create_event(self._place, lot, checked_name(name), self._exported_events)
+        return create_event(self.device_context, lot, checked_name(name), self._exported_events)
 
     def queue_pair(self) -> QueuePair:
         self._check()
         with self._lock:
             if len(self._queue_pairs) == MAX_QUEUE_PAIRS:
                 message = f"device {self.id} has no queue pair left: all {MAX_QUEUE_PAIRS} are in use"
-                raise EmuError(message, Code.MEMORY_ALLOCATION)
-            pair = QueuePair(self._place, self._queue_pairs.discard)
+                raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+            pair = QueuePair(self.device_context, self._queue_pairs.discard)
             self._queue_pairs.add(pair)
             return pair
 
     def open_memory(self, key: str) -> Buffer:
         self._check()
-        return open_memory(self._place, key)
+        return open_memory(self.device_context, key)
 
     def open_notify(self, key: str) -> Notify:
         self._check()
-        return open_notify(self._place, key)
+        return open_notify(self.device_context, key)
 
     def open_event(self, key: str) -> Event:
         self._check()
-        return open_event(self._place, key)
+        return open_event(self.device_context, key)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until every stream, and every non-blocking callback, has finished; raise the earliest error."""
-        member = self._place.member
-        member.check()
-        engines = self._engines()
-        drain_all(engines, member.texts.caller(), check_timeout(timeout, math.inf))
-        raise_first(engines)
+        rank_context = self.device_context.rank_context
+        rank_context.check()
+        executors = self.executors()
+        drain_all(executors, rank_context.strings.caller(), check_timeout(timeout, math.inf))
+        raise_first(executors)
 
     @functools.cached_property
     def _lot(self) -> ParkingLot:
-        return ParkingLot.create(self._place.member.new_uid())
+        return ParkingLot.create(self.device_context.rank_context.new_uid())
 
     @functools.cached_property
     def _pool(self) -> Pool:
-        return Pool.create(self._place, self._lot)
+        return Pool.create(self.device_context, self._lot)
 
     @functools.cached_property
-    def _internal_heap(self) -> Heap:
-        return Heap(self._place, internal=True)
+    def internal_heap(self) -> Heap:
+        return Heap(self.device_context, internal=True)
 
     @functools.cached_property
-    def _sparse_heap(self) -> Heap:
-        return Heap(self._place, sparse=True)
+    def sparse_heap(self) -> Heap:
+        return Heap(self.device_context, sparse=True)
 
-    def _flag(self, label: str, format: str = "Q") -> Flag:
+    def new_flag(self, label: str, format: str = "Q") -> Flag:
         """A flag in the emulator's own memory. It starts at 0, and lasts while anything refers to it."""
         with self._lock:
-            word = allocate(self._internal_heap, 1, "u8", label)
-        word._array[0] = 0
+            word = allocate(self.internal_heap, 1, "u8", label)
+        word.array[0] = 0
         return Flag(word, label, format=format)
 
-    def _engines(self) -> list[Engine]:
+    def executors(self) -> list[StreamExecutor]:
         with self._lock:
-            return [engine for stream in self._streams for engine in stream._engines()]
+            return [executor for stream in self._streams for executor in stream.executors()]
 
-    def _forget_stream(self, stream: Stream) -> None:
+    def forget_stream(self, stream: Stream) -> None:
         if stream is self._default_stream:
             raise EmuError("the default stream cannot be destroyed")
         with self._lock:
             self._streams.pop(stream, None)
 
     def _check(self) -> None:
-        member = self._place.member
-        if member.thread.device is None or member.refusal:
-            self._place.require_current("this call")
+        rank_context = self.device_context.rank_context
+        if rank_context.thread.device is None or rank_context.refusal:
+            self.device_context.require_current("this call")
 
     def __repr__(self) -> str:
-        return f"<device {self.id} of rank {self._place.member.rank}>"
+        return f"<device {self.id} of rank {self.device_context.rank_context.rank}>"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import IO
 
-from emu.evidence.strings import TextReader
-from emu.evidence.sync_trace import JournalReader
+from emu.evidence.strings import StringTableReader
+from emu.evidence.sync_trace import SyncTraceReader
 from emu.job.job import Job, Row
 from emu.report.findings import Finding, name_ranks
 from emu.sanitizer.checker import Checker
@@ -15,9 +15,9 @@ from emu.sanitizer.hazards import Explainer, incomplete
 
 def check(job: Job, file: IO[bytes], *, ended_well: bool) -> list[Finding]:
     """Once the ranks have ended, and while the job's names still exist."""
-    reader, pids = JournalReader(file), job.column(Row.PID)
-    texts = [TextReader(job.file(f"texts-{rank}")) for rank in range(job.size)]
-    line_of = functools.cache(lambda rank, site: texts[rank].line(site))
+    reader, pids = SyncTraceReader(file), job.column(Row.PID)
+    strings = [StringTableReader(job.file(f"strings-{rank}")) for rank in range(job.size)]
+    line_of = functools.cache(lambda rank, site: strings[rank].line(site))
     checker = Checker().run(reader)
     explainer = Explainer(checker, pids, line_of)
     findings = explainer.findings(ended_well=ended_well) + explainer.leaks()

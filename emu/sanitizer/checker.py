@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from emu.evidence import sync_trace
 from emu.evidence.conditions import TESTS
-from emu.evidence.sync_trace import INNER, ONCE, OPTIONAL, READ, RECENT, Event
+from emu.evidence.sync_trace import INNER, ONCE, OPTIONAL, READ, RECENT, MemoryRange, TraceRecord
 from emu.sanitizer.history import Access, Clock, History, is_before
 
 _RECENT_KEYS = 50_000
@@ -77,7 +78,7 @@ class Checker:
             self._wait, self._made, self._ended, self._free, self._end, self._signalled, self._observe,
         ]  # fmt: skip
 
-    def run(self, events: Iterable[tuple[int, int, Event]]) -> Checker:
+    def run(self, events: Iterable[tuple[int, int, TraceRecord]]) -> Checker:
         numbers, handlers, inner = self._numbers, self._handlers, self._inner
         try:
             for _, rank, (_, kind, actor, *facts) in events:
@@ -85,13 +86,13 @@ class Checker:
                     if not inner:
                         continue
                     kind -= INNER
-                    if kind == journal.ACCESS:  # the program's own buffers are the other checker's
+                    if kind == sync_trace.ACCESS:  # the program's own buffers are the other checker's
                         facts[2] = [
                             each
                             for each in facts[2]
                             if each[0] in self._memory and self._memory[each[0]][0].kind == "stage"
                         ]
-                elif inner and kind in (journal.ACCESS, journal.FREE):
+                elif inner and kind in (sync_trace.ACCESS, sync_trace.FREE):
                     continue
                 number = numbers.get((rank, actor))
                 handlers[kind](self._number(rank, actor) if number is None else number, *facts)
@@ -201,7 +202,7 @@ class Checker:
 
     # Memory.
 
-    def _access(self, actor: int, site: int, what: str, ranges: Iterable[tuple[int, int, int, int, int]]) -> None:
+    def _access(self, actor: int, site: int, what: str, ranges: Iterable[MemoryRange]) -> None:
         clock = self._clocks[actor]
         for allocation, handle, start, end, mode in ranges:
             access = Access(actor, clock[actor], mode, start, end, site, what)

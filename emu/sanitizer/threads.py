@@ -6,52 +6,18 @@ import functools
 import threading
 import weakref
 
-from emu.evidence.sync_trace import ACQUIRE, JOIN, ONCE, Journal
-from emu.stream.executor import Engine
-from emu.stream.tasks import Task, Wrapper
+from emu.evidence.sync_trace import ONCE, SyncTrace
 from emu.stream.worker import EmulatorThread
 
-
-class Journaled(Wrapper):
-    """Made at enqueue. The task comes after whatever its enqueuer has done so far."""
-
-    def __init__(self, task: Task, engine: Engine, journal: Journal) -> None:
-        super().__init__(task)
-        self._journal = journal
-        self._after = None
-        if engine.has_heard != (journal.actor, journal.thread.version):
-            self._after = journal.hand_over()
-        self._heard = (journal.actor, journal.thread.version)
-
-    def accept(self, engine: Engine) -> None:
-        super().accept(engine)
-        engine.has_heard = self._heard
-
-    def run(self, engine: Engine) -> int | None:
-        self._begin()
-        self.task.before(self._journal)
-        ordinal = self.task.run(engine)
-        self.task.after(self._journal)
-        return ordinal
-
-    def discard(self) -> None:
-        self._begin()
-        super().discard()
-
-    def _begin(self) -> None:
-        if self._after:
-            self._journal.add(ACQUIRE, self._after, ONCE)
+_watched: list[weakref.ref[SyncTrace]] = []
 
 
-_watched: list[weakref.ref[Journal]] = []
-
-
-def watch_threads(journal: Journal) -> None:
+def watch_threads(sync_trace: SyncTrace) -> None:
     wrap_thread_methods()
-    _watched[:] = [weakref.ref(journal)]
+    _watched[:] = [weakref.ref(sync_trace)]
 
 
-def _journal() -> Journal | None:
+def _sync_trace() -> SyncTrace | None:
     return _watched[0]() if _watched else None
 
 
@@ -63,13 +29,13 @@ def wrap_thread_methods() -> None:
 
     @functools.wraps(start)
     def noting_start(thread: threading.Thread) -> None:
-        journal = _journal()
-        if journal and not isinstance(thread, EmulatorThread) and thread.ident is None:
-            run, key = thread.run, journal.hand_over()
+        sync_trace = _sync_trace()
+        if sync_trace and not isinstance(thread, EmulatorThread) and thread.ident is None:
+            run, key = thread.run, sync_trace.hand_over()
 
             def noting_run() -> None:
                 del vars(thread)["run"]
-                journal.add(ACQUIRE, key, ONCE)
+                sync_trace.acquire(key, ONCE)
                 run()
 
             vars(thread)["run"] = noting_run
@@ -78,7 +44,7 @@ def wrap_thread_methods() -> None:
     @functools.wraps(join)
     def noting_join(thread: threading.Thread, timeout: float | None = None) -> None:
         join(thread, timeout)
-        if (journal := _journal()) and thread in journal.hosts and not thread.is_alive():
-            journal.add(JOIN, journal.hosts[thread])
+        if (sync_trace := _sync_trace()) and thread in sync_trace.hosts and not thread.is_alive():
+            sync_trace.join(sync_trace.hosts[thread])
 
     threading.Thread.start, threading.Thread.join = noting_start, noting_join  # type: ignore[method-assign, assignment]

@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 
 import _cffi_backend
 
-from emu.acl.declarations import CALLS, Call
+from emu.acl.declarations import CALLS, VendorCall
 from emu.evidence import symbols
 from emu.evidence.strings import origin
-from emu.hang.native import Caller, Program
+from emu.hang.native import Caller, NativeProgram
 from emu.hang.stacks import open_dump
 from emu.ipc import libc
 from emu.runtime import api
-from emu.sdk.marshalling import Entry
+from emu.sdk.marshalling import EntryPoint
 
 _RTLD_DL_LINKMAP = 2
 _FAILED = 2**64 - 1  # the library returns the call's code for an internal error
@@ -40,7 +40,7 @@ class _Bridge:
 
     def __init__(self, address: int) -> None:
         self._shared = _Shared.from_address(address)
-        self._has_dump = not Program.embeds_python
+        self._has_dump = not NativeProgram.embeds_python
         self._callback = _ffi.callback("uint64_t(uintptr_t, uintptr_t, uintptr_t)", self._call, error=_FAILED)
         self._shared.call = int(_ffi.cast("uintptr_t", self._callback))
 
@@ -50,9 +50,9 @@ class _Bridge:
             if not name:
                 api.at_native_exit()
                 return 0
-            place = _place(caller)
-            origin.site = place and f"{place}:0"
-            Program.callers[threading.get_ident()] = Caller(threading.get_native_id(), place)
+            address = _code_address(caller)
+            origin.site = address and f"{address}:0"
+            NativeProgram.callers[threading.get_ident()] = Caller(threading.get_native_id(), address)
             self._before()
             return _entry(name)(slots)
         except KeyboardInterrupt:  # it cannot pass through C, so it is raised again afterwards
@@ -63,15 +63,15 @@ class _Bridge:
 
     def _before(self) -> None:
         if rank := api.joined():
-            member = rank.member
-            if member.journal and origin.site:
-                member.journal.act_for_all_hosts()
-            if not (self._has_dump or member.refusal):
-                self._has_dump, self._shared.dump_fd = True, open_dump(member)
+            rank_context = rank.rank_context
+            if rank_context.sync_trace and origin.site:
+                rank_context.sync_trace.act_for_all_hosts()
+            if not (self._has_dump or rank_context.refusal):
+                self._has_dump, self._shared.dump_fd = True, open_dump(rank_context)
 
 
 def connect(address: int, *, embeds_python: bool) -> None:
-    Program.is_compiled, Program.embeds_python = True, embeds_python
+    NativeProgram.is_compiled, NativeProgram.embeds_python = True, embeds_python
     if embeds_python:
         with open("/proc/thread-self/cmdline", "rb") as file:
             sys.argv = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
@@ -79,16 +79,18 @@ def connect(address: int, *, embeds_python: bool) -> None:
 
 
 @functools.cache
-def _entry(name: int) -> Entry:
+def _entry(name: int) -> EntryPoint:
     text = ctypes.string_at(name).decode()
-    return Entry(CALLS.get(text) or Call("", "", "aclError", text, (), None, "this SDK is of another version"))
+    return EntryPoint(
+        CALLS.get(text) or VendorCall("", "", "aclError", text, (), None, "this SDK is of another version")
+    )
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _place(caller: int) -> str:
+def _code_address(caller: int) -> str:
     """Of the call that returns to that address."""
     found: Any = POINTER(_LinkMap)()
     if not libc.blocking.dladdr1(c_void_p(caller), (c_void_p * 4)(), ctypes.byref(found), _RTLD_DL_LINKMAP):
         return ""
     binary = os.path.realpath(os.fsdecode(found.contents.name) or "/proc/thread-self/exe")
-    return "" if _FOREIGN_CALLERS.search(binary) else symbols.place_in(binary, caller - found.contents.base - 1)
+    return "" if _FOREIGN_CALLERS.search(binary) else symbols.code_address(binary, caller - found.contents.base - 1)

@@ -3,7 +3,7 @@
 import itertools
 
 from emu.acl import calls  # noqa: F401 (it declares them)
-from emu.acl.declarations import CALLS, Call
+from emu.acl.declarations import CALLS, VendorCall
 
 
 def table() -> str:
@@ -13,11 +13,11 @@ def table() -> str:
     return "\n".join(lines)
 
 
-def _order(call: Call) -> tuple[str, bool]:
+def _order(call: VendorCall) -> tuple[str, bool]:
     return call.header, call.function is None
 
 
-def _row(call: Call) -> str:
+def _row(call: VendorCall) -> str:
     if call.function is None:
         return f"| `{call.name}` | | Refused: {call.note} |"
     name = ".".join(filter(None, ["acl", call.module, call.function.__name__]))

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from emu.acl.declarations import FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Call, Parameter, format_of
+from emu.acl.declarations import FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
 from emu.acl.failures import NotEmulated, null, returned
 from emu.errors import EmuError
 from emu.memory import host
@@ -26,8 +26,8 @@ _constants: dict[str, Any] = {}
 _returned = _Returned()
 
 
-class Entry:
-    def __init__(self, call: Call) -> None:
+class EntryPoint:
+    def __init__(self, call: VendorCall) -> None:
         self.call = call
         self._names = [each.name for each in call.parameters]
         self._inputs, self._outputs = call.inputs, call.outputs
@@ -112,11 +112,11 @@ def _read(parameter: Parameter, given: dict[str, int]) -> Any:
 
 def _function(address: int, *, may_signal_hosts: bool) -> Callable[[Any], object]:
     host.read(address, 1)
-    function, journal = _Function(address), api.current().member.journal
+    function, sync_trace = _Function(address), api.current().rank_context.sync_trace
 
     def call(data: Any) -> None:
-        if journal and may_signal_hosts:  # by a semaphore or a flag of the program's, which --check cannot see
-            journal.tell_all_hosts()
+        if sync_trace and may_signal_hosts:  # by a semaphore or a flag of the program's, which --check cannot see
+            sync_trace.tell_all_hosts()
         function(data)
 
     call.__name__ = "host function"

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from emu.acl import calls  # noqa: F401 (it declares them)
-from emu.acl.declarations import CALLS, OPAQUE_BYTES, Call
-from emu.errors import Code, HcclCode
+from emu.acl.declarations import CALLS, OPAQUE_BYTES, VendorCall
+from emu.errors import AclCode, HcclCode
 
 HERE = Path(__file__).parent
 INCLUDE = HERE / "include"
@@ -25,18 +25,18 @@ def headers() -> dict[str, str]:
     return texts
 
 
-def _prototype(call: Call) -> str:
+def _prototype(call: VendorCall) -> str:
     return f"{call.prototype};" + " /* refused */" * (call.function is None)
 
 
-def failure_of(call: Call) -> int:
+def failure_of(call: VendorCall) -> int:
     """What it returns if the emulator itself has failed."""
     if call.result not in ("aclError", "HcclResult", "int32_t"):
         return 0
-    return HcclCode.INTERNAL if call.is_hccl else Code.INTERNAL_ERROR
+    return HcclCode.INTERNAL if call.is_hccl else AclCode.INTERNAL_ERROR
 
 
-def exports(listed: Iterable[Call]) -> str:
+def exports(listed: Iterable[VendorCall]) -> str:
     """Each function puts its arguments in 8-byte slots, and calls Python with its name and its return address."""
     chosen = list(listed)
     lines = ["#include <string.h>", *(f'#include "{name}"' for name in sorted({call.header for call in chosen}))]

@@ -13,27 +13,26 @@ import threading
 from collections.abc import Callable
 from time import monotonic_ns
 
-from emu.core.device_context import Place
+from emu.core.device_context import DeviceContext
 from emu.core.waits import BACKSTOP
-from emu.errors import Code, EmuError
-from emu.evidence.job_events import add_note
-from emu.evidence.sync_trace import ENDED, JOIN, MADE
-from emu.evidence.task_log import QUEUE_DEPTH, LogImage, StreamLabel, TaskLog
-from emu.evidence.wait_table import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, Limit, WaitKind
+from emu.errors import AclCode, EmuError
+from emu.evidence.job_events import add_job_event
+from emu.evidence.task_log import QUEUE_DEPTH, StreamLabel, TaskLog, TaskLogCopy
+from emu.evidence.wait_table import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, TimeoutSource, WaitKind
 from emu.ipc.semaphore import Semaphore
 from emu.notify.pool import Recorder
 from emu.stream.hurrying import Doze, has_signal_handlers
-from emu.stream.progress import Progress
+from emu.stream.progress import StreamWait
 from emu.stream.tasks import Task
 from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
 
 _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
 
 
-class Engine(Worker):
+class StreamExecutor(Worker):
     def __init__(
         self,
-        place: Place,
+        device_context: DeviceContext,
         name: str,
         *,
         stop_on_failure: bool,
@@ -42,16 +41,16 @@ class Engine(Worker):
     ) -> None:
         """``block`` is which block it runs, of the kernels of which stream."""
         super().__init__()
-        self.place = place
-        self.member = member = place.member
-        self.id = next(member.stream_ids)
+        self.device_context = device_context
+        self.rank_context = rank_context = device_context.rank_context
+        self.id = next(rank_context.stream_ids)
         self.name = name
-        self.recorder = Recorder(member.job.id, member.rank, self.id).pack()
+        self.recorder = Recorder(rank_context.job.id, rank_context.rank, self.id).pack()
         self.is_helper = is_helper  # it runs another stream's non-blocking callbacks, or its blocks
         self.block, self._parent = block
         self.hardware: object = None  # a block's
         self.qos = 0  # a note for each task
-        self._blocks: list[Engine] = []
+        self._blocks: list[StreamExecutor] = []
         self.has_heard: object = None  # under --check: the last enqueuer, and how much it had done
         self.enabled = True
         self.stop_on_failure = stop_on_failure
@@ -67,19 +66,23 @@ class Engine(Worker):
         self._doze = Doze()
         self._running = threading.RLock()  # held by the thread that runs tasks
         self._sleepers: dict[Semaphore, int] = {}  # who waits for how many tasks to be done
-        self.actor = member.board.take()
+        self.actor = rank_context.wait_table.take()
         self.counts = self.actor.words
-        self.uid = member.new_uid()
-        self._label = label = StreamLabel(member.rank, self.id, place.device, member.texts.intern(name))
+        self.uid = rank_context.new_uid()
+        self._label = label = StreamLabel(
+            rank_context.rank, self.id, device_context.device, rank_context.strings.intern(name)
+        )
         self._log: TaskLog | None = None
         try:
-            self._log = TaskLog(self.uid, label, member.job.settings.spill)
+            self._log = TaskLog(self.uid, label, rank_context.job.settings.spill)
             self.start(str(self))
         except EmuError:
             self._release()
             raise
-        if member.journal and self.block < 0:
-            member.journal.add(MADE, member.texts.caller(), "stream", self.id, name, place.device)
+        if rank_context.sync_trace and self.block < 0:
+            rank_context.sync_trace.created(
+                rank_context.strings.caller(), "stream", self.id, name, device_context.device
+            )
 
     def __str__(self) -> str:
         return f"stream {self.id}" + (f" {self.name!r}" if self.name else "")
@@ -88,8 +91,8 @@ class Engine(Worker):
 
     def push(self, task: Task, site: int, timeout: float = math.inf) -> None:
         task.site = site
-        if self.member.interpose:
-            task = self.member.interpose(task, self)
+        if self.rank_context.interpose:
+            task = self.rank_context.interpose(task, self)
         try:
             while not self._append(task, site):
                 self._await_room(site, timeout)
@@ -99,21 +102,21 @@ class Engine(Worker):
                 doze.unnoticed_since = doze.unnoticed_since or monotonic_ns()
             elif self._idle:
                 self._idle = False
-                self.actor.bell.give()
+                self.actor.semaphore.give()
 
     def _append(self, task: Task, site: int) -> bool:
         counts = self.counts
         with self._enqueueing:
             if self.closed or self._log is None:
-                raise EmuError(f"{self} was destroyed", Code.INVALID_HANDLE)
+                raise EmuError(f"{self} was destroyed", AclCode.INVALID_HANDLE)
             if self.stop_on_failure and self.error:
                 self.raise_error()
             position = counts[ENQUEUED]
             if position - counts[DONE] >= QUEUE_DEPTH:
                 return False
             self._log.enqueued(
-                position, task.ident, task.nbytes, next(self.member.task_ids) & 0xFFFFFFFF, task.type, site,
-                task.name, task.note, self.qos,
+                position, task.ident, task.nbytes, next(self.rank_context.task_ids) & 0xFFFFFFFF, task.type, site,
+                task.name, task.trace_args, self.qos,
             )  # fmt: skip
             task.accept(self)
             # No call comes between these two, so no KeyboardInterrupt can either.
@@ -122,15 +125,18 @@ class Engine(Worker):
             return True
 
     def _await_room(self, site: int, timeout: float) -> None:
-        if self.member.thread.actor is self.actor:
+        if self.rank_context.thread.actor is self.actor:
             raise EmuError(f"a task of {self} cannot wait for room in its own queue of {QUEUE_DEPTH} tasks")
         if self._doze.is_on:
-            self.actor.bell.give()
-        room = Progress(self, WaitKind.QUEUE, self.counts[ENQUEUED] + 1 - QUEUE_DEPTH, site, timeout)
-        room.limit, dropped = Limit.CALLER if timeout == math.inf else Limit.HCOMM, self._drop_until
-        self.member.block(room)
+            self.actor.semaphore.give()
+        room = StreamWait(self, WaitKind.QUEUE, self.counts[ENQUEUED] + 1 - QUEUE_DEPTH, site, timeout)
+        room.timeout_source, dropped = (
+            TimeoutSource.CALLER if timeout == math.inf else TimeoutSource.HCOMM,
+            self._drop_until,
+        )
+        self.rank_context.block(room)
         if self._drop_until != dropped:
-            raise EmuError(f"{self} dropped its tasks while this call waited for room", Code.STREAM_ABORT)
+            raise EmuError(f"{self} dropped its tasks while this call waited for room", AclCode.STREAM_ABORT)
 
     @property
     def is_drained(self) -> bool:
@@ -145,23 +151,23 @@ class Engine(Worker):
             self._hurry(count)
         if not self.closed and self.counts[DONE] < count:
             if self._doze.is_on:
-                self.actor.bell.give()
-            site = self.member.texts.caller() if site is None else site
-            self.member.block(Progress(self, WaitKind.STREAM, count, site, timeout))
-        if self.member.journal:
+                self.actor.semaphore.give()
+            site = self.rank_context.strings.caller() if site is None else site
+            self.rank_context.block(StreamWait(self, WaitKind.STREAM, count, site, timeout))
+        if self.rank_context.sync_trace:
             self.note_done()
 
     def describe_unfinished(self) -> str:
         tasks = [] if self.closed else list(self._tasks)
-        line = tasks and self.member.texts.line(tasks[0].site)
+        line = tasks and self.rank_context.strings.line(tasks[0].site)
         return f"{self} has {len(tasks)} unfinished task{'s' * (len(tasks) > 1)}" * bool(
             tasks
         ) + f", from {line}" * bool(line)
 
     def note_done(self) -> None:
         """This thread now comes after the tasks that have run."""
-        if self.member.journal:
-            self.member.journal.add(JOIN, self.id)
+        if self.rank_context.sync_trace:
+            self.rank_context.sync_trace.join(self.id)
 
     def _hurry(self, count: int) -> None:
         """Run the next tasks on this thread, which would only sleep, if the worker has not begun."""
@@ -188,7 +194,7 @@ class Engine(Worker):
             except RuntimeError:
                 pass
             if tasks:
-                self.actor.bell.give()
+                self.actor.semaphore.give()
 
     def raise_error(self) -> None:
         error = self.error
@@ -198,8 +204,8 @@ class Engine(Worker):
                 self.error_was_raised = True
             else:
                 self.error = None
-            if error._verdict:
-                add_note(self.member.job, "raised", verdict=error._verdict)
+            if error.verdict:
+                add_job_event(self.rank_context.job, "raised", verdict=error.verdict)
             raise error
 
     def drop_tasks(self, cause: EmuError) -> None:
@@ -208,14 +214,14 @@ class Engine(Worker):
             if not self.is_drained:
                 self._drop_until = self.counts[ENQUEUED]
                 self.actor.interrupt(cause)
-                self.actor.bell.give()
+                self.actor.semaphore.give()
 
     def close(self) -> None:
         """Drop whatever is still queued, and end the worker."""
         with self._enqueueing:
             busy, self.closed = self.counts[DONE] != self.counts[ENQUEUED], True
-        if self.member.journal:
-            self.member.journal.add(ENDED, "stream", self.id)
+        if self.rank_context.sync_trace:
+            self.rank_context.sync_trace.ended("stream", self.id)
         self.stop(5 * STOP_COUNTER if busy else _IDLE_STOP_COUNTER)
         self.note_done()
 
@@ -226,18 +232,20 @@ class Engine(Worker):
         with self._enqueueing:  # or the worker could end, and its actor go to another thread, halfway through
             if self._log:
                 self.interval = 0
-                self.actor.interrupt(EmuError(f"{self} was destroyed", Code.STREAM_ABORT))
-                self.actor.bell.give()
+                self.actor.interrupt(EmuError(f"{self} was destroyed", AclCode.STREAM_ABORT))
+                self.actor.semaphore.give()
 
     # Called by the worker.
 
     def handler(self) -> None:
         assert self._log
-        thread, actor, tasks, doze = self.member.thread, self.actor, self._tasks, self._doze
-        thread.actor, thread.device = actor, self.place.device
-        if self.member.journal:
-            self.member.journal.thread.actor = self.id
-        actor.introduce(self.id, self.place.device, self._label.name, self.uid.serial, self.block, self._parent)
+        thread, actor, tasks, doze = self.rank_context.thread, self.actor, self._tasks, self._doze
+        thread.actor, thread.device = actor, self.device_context.device
+        if self.rank_context.sync_trace:
+            self.rank_context.sync_trace.thread.actor = self.id
+        actor.introduce(
+            self.id, self.device_context.device, self._label.name, self.uid.serial, self.block, self._parent
+        )
         while self.interval or tasks:
             doze.plan()
             self._idle = True  # before looking, so that whoever adds a task after that rings
@@ -248,22 +256,24 @@ class Engine(Worker):
                     self._run_head(self._log)
                 self._running.release()
             elif self.interval or tasks:  # a thread that is hurrying them rings if it leaves any
-                actor.bell.sleep(doze.nap if doze.is_on else BACKSTOP)
+                actor.semaphore.sleep(doze.nap if doze.is_on else BACKSTOP)
         thread.actor = None
         for block in self._blocks:
             with contextlib.suppress(EmuError):  # it is in a kernel, and ends when that returns
                 block.close()
         self._release()
 
-    def blocks(self, count: int) -> list[Engine]:
+    def blocks(self, count: int) -> list[StreamExecutor]:
         """The helpers that run this stream's kernels."""
         for index in range(len(self._blocks), count):
             name = f"block {index} of stream {self.id}"
-            self._blocks.append(Engine(self.place, name, stop_on_failure=False, is_helper=True, block=(index, self.id)))
+            self._blocks.append(
+                StreamExecutor(self.device_context, name, stop_on_failure=False, is_helper=True, block=(index, self.id))
+            )
         return self._blocks[:count]
 
     def current_task_id(self) -> int:
-        entry = LogImage.read(self.uid).entry(self.counts[DONE])
+        entry = TaskLogCopy.read(self.uid).entry(self.counts[DONE])
         return entry.task_id if entry else 0
 
     def _run_head(self, log: TaskLog) -> None:
@@ -274,7 +284,7 @@ class Engine(Worker):
             if self.actor.interruption and self._drop_until:
                 self._resume_after_drop()
             if not self.interval or (self.stop_on_failure and self.error) or self.counts[DONE] < self._drop_until:
-                code = Code.STREAM_ABORT
+                code = AclCode.STREAM_ABORT
                 task.discard()
             elif task.moves_data and not self.enabled:
                 task.discard()
@@ -297,25 +307,25 @@ class Engine(Worker):
         del self._tasks[0]
         counts[DONE] = done = done + 1
         if self._sleepers and (code or done in self._sleepers.values()):
-            for bell, target in self._sleepers.copy().items():
+            for semaphore, target in self._sleepers.copy().items():
                 if target <= done or code:
-                    self._sleepers.pop(bell, None)
-                    bell.give()
+                    self._sleepers.pop(semaphore, None)
+                    semaphore.give()
 
     def _fail(self, task: Task, cause: Exception) -> int:
         known = isinstance(cause, EmuError)
-        line = self.member.texts.line(task.site)
+        line = self.rank_context.strings.line(task.site)
         error = EmuError(
             f"{task.type.name.lower().replace('_', ' ')}{f' from {line}' if line else ''} failed on rank "
-            f"{self.member.rank}, {self}: {cause if known else repr(cause)}",
-            Code.INTERNAL_ERROR,
+            f"{self.rank_context.rank}, {self}: {cause if known else repr(cause)}",
+            AclCode.INTERNAL_ERROR,
         )
         vars(error).update(vars(cause) if known else {})
         error.__cause__ = cause.__cause__ if known else cause
-        error._task = (self.place.device, self.id, line)
+        error.failed_task = (self.device_context.device, self.id, line)
         if not self.error:
             self.counts[ERROR_SITE] = task.site
-            self.counts[ERROR_TEXT] = self.member.texts.intern(str(cause).partition("\n")[0][:200])
+            self.counts[ERROR_TEXT] = self.rank_context.strings.intern(str(cause).partition("\n")[0][:200])
             self.failed_at, self.error = monotonic_ns(), error
         self.on_failure(error)
         return error.code
@@ -326,4 +336,4 @@ class Engine(Worker):
                 self._log.remove(self.counts[ENQUEUED])
             self._log = None
             self.counts = memoryview(bytearray(self.counts)).cast("Q")  # waiters may still read them
-            self.member.board.give_back(self.actor)
+            self.rank_context.wait_table.give_back(self.actor)

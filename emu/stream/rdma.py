@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from emu.core.device_context import Handle, Place
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ACCESS, READ, WRITE, Journal
+from emu.core.device_context import DeviceContext, Handle
+from emu.errors import AclCode, EmuError
+from emu.evidence.sync_trace import READ, WRITE, SyncTrace
 from emu.job.task_types import TaskType
 from emu.memory import buffer
 from emu.memory.buffer import Buffer
 from emu.stream.tasks import Task
 
 if TYPE_CHECKING:
-    from emu.stream.executor import Engine
+    from emu.stream.executor import StreamExecutor
 
 MAX_QUEUE_PAIRS = 32
 MAX_WQES = 128
@@ -38,8 +38,8 @@ class WorkRequest(Handle):
 class QueuePair(Handle):
     """A link from this device to one peer: the device whose memory the first request names."""
 
-    def __init__(self, place: Place, on_destroy: Callable[[QueuePair], None]) -> None:
-        self._place = place
+    def __init__(self, device_context: DeviceContext, on_destroy: Callable[[QueuePair], None]) -> None:
+        self.device_context = device_context
         self._on_destroy = on_destroy
         self._peer: tuple[int, int, int] | None = None
         self._posted: set[int] = set()
@@ -63,13 +63,17 @@ class QueuePair(Handle):
     def _post(self, verb: str, dst: Buffer, src: Buffer, *, local: Buffer, remote: Buffer) -> WorkRequest:
         self._check()
         buffer.check_pair(verb, dst, src)
-        here = (self._place.member.job.id, self._place.member.rank, self._place.device)
-        if local._region.owner != here:
+        here = (
+            self.device_context.rank_context.job.id,
+            self.device_context.rank_context.rank,
+            self.device_context.device,
+        )
+        if local.region.owner != here:
             raise EmuError(f"the local side of an RDMA {verb} must be on device {here[2]}; the destination comes first")
         if src.nbytes > MAX_MESSAGE_BYTES:
             raise EmuError(f"an RDMA message is at most {MAX_MESSAGE_BYTES >> 20} MiB, not {src.nbytes} bytes")
         with self._lock:
-            peer = remote._region.owner
+            peer = remote.region.owner
             if self._peer not in (None, peer):
                 assert self._peer
                 raise EmuError(
@@ -80,16 +84,16 @@ class QueuePair(Handle):
             if index is None:
                 raise EmuError(
                     f"all {MAX_WQES} WQEs of this queue pair are posted; one is free again once its rdma_send has run",
-                    Code.MEMORY_ALLOCATION,
+                    AclCode.MEMORY_ALLOCATION,
                 )
             self._peer = peer
             self._posted.add(index)
         return WorkRequest(self, index, dst, src)
 
     def _check(self) -> None:
-        self._place.member.check()
+        self.device_context.rank_context.check()
         if self._destroyed:
-            raise EmuError("the queue pair was destroyed", Code.INVALID_HANDLE)
+            raise EmuError("the queue pair was destroyed", AclCode.INVALID_HANDLE)
 
 
 class RdmaSend(Task):
@@ -98,29 +102,34 @@ class RdmaSend(Task):
     type = TaskType.RDMA_SEND
     moves_data = True
 
-    def __init__(self, request: WorkRequest, place: Place) -> None:
+    def __init__(self, request: WorkRequest, device_context: DeviceContext) -> None:
         if not isinstance(request, WorkRequest):
             raise EmuError(f"rdma_send takes what post_write() or post_read() returned, not {type(request).__name__}")
         request._pair._check()
-        if request._pair._place is not place:
-            message = f"the queue pair is on device {request._pair._place.device}, the stream on device {place.device}"
-            raise EmuError(message, Code.STREAM_CONTEXT)
+        if request._pair.device_context is not device_context:
+            message = (
+                f"the queue pair is on device {request._pair.device_context.device}, "
+                f"the stream on device {device_context.device}"
+            )
+            raise EmuError(message, AclCode.STREAM_CONTEXT)
         self._request, self.nbytes = request, request._src.nbytes
 
-    def accept(self, engine: Engine) -> None:
+    def accept(self, executor: StreamExecutor) -> None:
         if self._request._sent:
             raise EmuError(f"WQE {self._request.index} was already sent; post a new one")
         self._request._sent = True
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         try:
             buffer.copy(self._request._dst, self._request._src)
         finally:
             self.discard()
 
-    def before(self, journal: Journal) -> None:
-        journal.add(
-            ACCESS, self.site, "an RDMA send", (self._request._src._range(READ), self._request._dst._range(WRITE))
+    def before(self, sync_trace: SyncTrace) -> None:
+        sync_trace.access(
+            self.site,
+            "an RDMA send",
+            (self._request._src.trace_range(READ), self._request._dst.trace_range(WRITE)),
         )
 
     def discard(self) -> None:

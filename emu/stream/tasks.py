@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ACCESS, READ, REDUCE, WRITE, Journal
+from emu.errors import AclCode, EmuError
+from emu.evidence.sync_trace import READ, REDUCE, WRITE, SyncTrace
 from emu.job.task_types import TaskType
 from emu.memory import buffer
 from emu.memory.buffer import Buffer
@@ -18,7 +18,7 @@ from emu.notify.event import EventWait, SharedEvent, Ticket
 from emu.notify.notify import NotifyRecord, NotifyWait
 
 if TYPE_CHECKING:
-    from emu.stream.executor import Engine
+    from emu.stream.executor import StreamExecutor
 
 
 class Task:
@@ -27,7 +27,7 @@ class Task:
     type: TaskType
     site = 0
     name = 0
-    note = 0
+    trace_args = 0
     ident = 0
     nbytes = 0
     moves_data = False  # or signals a notify; a disabled stream skips these
@@ -37,20 +37,20 @@ class Task:
         """On a thread that is synchronizing: do what takes no sleep. Unless that finishes it, ``run`` follows."""
         return False
 
-    def accept(self, engine: Engine) -> None:
+    def accept(self, executor: StreamExecutor) -> None:
         """Called once the task is sure of its place in the queue, in queue order."""
 
-    def run(self, engine: Engine) -> int | None:
+    def run(self, executor: StreamExecutor) -> int | None:
         """Do it. A record or a wait returns the ordinal that pairs it with its counterpart."""
         raise NotImplementedError
 
     def discard(self) -> None:
         """Called instead of ``run``."""
 
-    def before(self, journal: Journal) -> None:
+    def before(self, sync_trace: SyncTrace) -> None:
         """Under --check: note its accesses, and what it releases."""
 
-    def after(self, journal: Journal) -> None:
+    def after(self, sync_trace: SyncTrace) -> None:
         """And once it has succeeded, what it has acquired."""
 
 
@@ -60,11 +60,11 @@ class Wrapper(Task):
     def __init__(self, task: Task) -> None:
         self.task = task
         self.type, self.site, self.name, self.ident = task.type, task.site, task.name, task.ident
-        self.nbytes, self.moves_data, self.note = task.nbytes, task.moves_data, task.note
+        self.nbytes, self.moves_data, self.trace_args = task.nbytes, task.moves_data, task.trace_args
 
-    def accept(self, engine: Engine) -> None:
+    def accept(self, executor: StreamExecutor) -> None:
         self.task.site = self.site
-        self.task.accept(engine)
+        self.task.accept(executor)
 
     def discard(self) -> None:
         self.task.discard()
@@ -77,11 +77,11 @@ class Copy(Task):
     def __init__(self, dst: Buffer, src: Buffer) -> None:
         self._dst, self._src, self.nbytes = dst, src, src.nbytes
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         buffer.copy(self._dst, self._src)
 
-    def before(self, journal: Journal) -> None:
-        journal.add(ACCESS, self.site, "a copy", (self._src._range(READ), self._dst._range(WRITE)))
+    def before(self, sync_trace: SyncTrace) -> None:
+        sync_trace.access(self.site, "a copy", (self._src.trace_range(READ), self._dst.trace_range(WRITE)))
 
 
 class Reduce(Task):
@@ -91,11 +91,11 @@ class Reduce(Task):
     def __init__(self, dst: Buffer, src: Buffer, combine: Combine) -> None:
         self._dst, self._src, self._combine, self.nbytes = dst, src, combine, src.nbytes
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         buffer.reduce(self._dst, self._src, self._combine, self.site)
 
-    def before(self, journal: Journal) -> None:
-        journal.add(ACCESS, self.site, "a reduction", (self._src._range(READ), self._dst._range(REDUCE)))
+    def before(self, sync_trace: SyncTrace) -> None:
+        sync_trace.access(self.site, "a reduction", (self._src.trace_range(READ), self._dst.trace_range(REDUCE)))
 
 
 class Fill(Task):
@@ -105,12 +105,12 @@ class Fill(Task):
     def __init__(self, dst: Buffer, value: int) -> None:
         self._dst, self._value, self.nbytes = dst, value, dst.nbytes
 
-    def run(self, engine: Engine) -> None:
-        self._dst._use().fill(self._value)
+    def run(self, executor: StreamExecutor) -> None:
+        self._dst.checked_array().fill(self._value)
         buffer.finish([self._dst])
 
-    def before(self, journal: Journal) -> None:
-        journal.add(ACCESS, self.site, "a memset", (self._dst._range(WRITE),))
+    def before(self, sync_trace: SyncTrace) -> None:
+        sync_trace.access(self.site, "a memset", (self._dst.trace_range(WRITE),))
 
 
 class FlagWrite(Task):
@@ -119,9 +119,9 @@ class FlagWrite(Task):
 
     def __init__(self, flag: Flag, change: Callable[[int], int], *, releases: bool = True) -> None:
         self._flag, self._change = flag, change
-        self.ident, self.name = flag.ident * releases, flag.member.texts.intern(str(flag))
+        self.ident, self.name = flag.ident * releases, flag.rank_context.strings.intern(str(flag))
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         self._flag.update(self._change, self.site)
 
 
@@ -132,15 +132,15 @@ class Blocking(Task):
         self.type, self._wait, self.name, self.ident = kind, wait, wait.name, wait.ident
         self.moves_data = kind != TaskType.WAIT
 
-    def run(self, engine: Engine) -> int:
-        engine.member.block(self._wait)
+    def run(self, executor: StreamExecutor) -> int:
+        executor.rank_context.block(self._wait)
         return self._wait.ordinal
 
-    def before(self, journal: Journal) -> None:
-        self._wait.before(journal)
+    def before(self, sync_trace: SyncTrace) -> None:
+        self._wait.before(sync_trace)
 
-    def after(self, journal: Journal) -> None:
-        self._wait.after(journal)
+    def after(self, sync_trace: SyncTrace) -> None:
+        self._wait.after(sync_trace)
 
 
 class EventRecord(Task):
@@ -149,10 +149,10 @@ class EventRecord(Task):
     def __init__(self, kind: TaskType, event: SharedEvent) -> None:
         self.type, self._event, self.name, self.ident = kind, event, event.name_id, event.ident
 
-    def accept(self, engine: Engine) -> None:
-        self._ticket = self._event.issue(engine.recorder)
+    def accept(self, executor: StreamExecutor) -> None:
+        self._ticket = self._event.issue(executor.recorder)
 
-    def run(self, engine: Engine) -> int:
+    def run(self, executor: StreamExecutor) -> int:
         self._event.complete(self._ticket)
         return self._ticket.ordinal
 
@@ -166,13 +166,13 @@ class Sleep(Task):
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         # Not a wait: it needs nobody, so the stream counts as running.
         deadline = time.monotonic() + self._seconds
         while (left := deadline - time.monotonic()) > 0:
-            if engine.actor.interruption:
-                raise engine.actor.interruption
-            engine.actor.bell.take(left)
+            if executor.actor.interruption:
+                raise executor.actor.interruption
+            executor.actor.semaphore.take(left)
 
 
 class Kernel(Task):
@@ -183,17 +183,21 @@ class Kernel(Task):
     def __init__(self, function: Callable[..., object], reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
         self._function, self._reads, self._writes = function, reads, writes
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         reads = list(map(buffer.read_only, self._reads))
         started = time.monotonic()
-        call_user_code(self._function, [*reads, *(each._use().view() for each in self._writes)], Code.AICORE_EXCEPTION)
+        call_user_code(
+            self._function, [*reads, *(each.checked_array().view() for each in self._writes)], AclCode.AICORE_EXCEPTION
+        )
         buffer.finish(self._writes, self._reads)
         if (seconds := time.monotonic() - started) > self.timeout:
-            raise EmuError(f"it ran for {seconds:.3g} s, past its timeout of {self.timeout:g} s", Code.AICORE_TIMEOUT)
+            raise EmuError(
+                f"it ran for {seconds:.3g} s, past its timeout of {self.timeout:g} s", AclCode.AICORE_TIMEOUT
+            )
 
-    def before(self, journal: Journal) -> None:
-        ranges = [each._range(READ) for each in self._reads] + [each._range(WRITE) for each in self._writes]
-        journal.add(ACCESS, self.site, "a kernel", ranges)
+    def before(self, sync_trace: SyncTrace) -> None:
+        ranges = [each.trace_range(READ) for each in self._reads] + [each.trace_range(WRITE) for each in self._writes]
+        sync_trace.access(self.site, "a kernel", ranges)
 
 
 class Callback(Task):
@@ -202,8 +206,8 @@ class Callback(Task):
     def __init__(self, function: Callable[[], object]) -> None:
         self._function = function
 
-    def run(self, engine: Engine) -> None:
-        call_user_code(self._function, [], Code.INTERNAL_ERROR)
+    def run(self, executor: StreamExecutor) -> None:
+        call_user_code(self._function, [], AclCode.INTERNAL_ERROR)
 
 
 class HandOver(Task):
@@ -211,16 +215,16 @@ class HandOver(Task):
 
     type = TaskType.CALLBACK_FUNC
 
-    def __init__(self, task: Task, to: Engine) -> None:
+    def __init__(self, task: Task, to: StreamExecutor) -> None:
         self._task, self._to, self.name = task, to, task.name
         if task.type != self.type:
-            self.name = to.member.texts.intern(f"start {task.type.name.lower()}")
+            self.name = to.rank_context.strings.intern(f"start {task.type.name.lower()}")
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         self._to.push(self._task, self.site)
 
 
-def call_user_code(function: Callable[..., object], arguments: Sequence[object], code: Code) -> None:
+def call_user_code(function: Callable[..., object], arguments: Sequence[object], code: AclCode) -> None:
     try:
         function(*arguments)
     except EmuError:

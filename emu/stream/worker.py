@@ -6,7 +6,7 @@ import signal
 import threading
 from enum import IntEnum
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.ipc import libc
 
 STOP_COUNTER = 20
@@ -59,7 +59,7 @@ class Worker:
         try:
             thread.start()
         except RuntimeError as error:
-            raise EmuError(f"cannot start a thread for {name}: {error}", Code.NO_STREAM_RESOURCE) from None
+            raise EmuError(f"cannot start a thread for {name}: {error}", AclCode.NO_STREAM_RESOURCE) from None
         self._thread = thread
         working.wait()
 
@@ -82,5 +82,5 @@ class Worker:
         thread.join(patience)
         if thread.is_alive():
             message = f"{thread.name} did not stop within {patience:.2g} s: it is still running a task"
-            raise EmuError(message, Code.INTERNAL_ERROR)
+            raise EmuError(message, AclCode.INTERNAL_ERROR)
         self._thread = None

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Pipe
 
-from emu.errors import Code, EmuError
-from emu.testing.protocol import Reply, Request, Written
+from emu.errors import AclCode, EmuError
+from emu.testing.protocol import JobReply, JobRequest, Written
 
 OnLine = Callable[[int, int, str], None]  # a rank, 1 or 2, and whole lines
 
@@ -52,7 +52,7 @@ class ForkServer:
     def is_usable(self) -> bool:
         return self._owner == os.getpid() and self._process.poll() is None
 
-    def run(self, request: Request, on_line: OnLine) -> Reply:
+    def run(self, request: JobRequest, on_line: OnLine) -> JobReply:
         unfinished: dict[tuple[int, int], bytes] = {}
         try:
             if not self._is_ready:
@@ -70,13 +70,13 @@ class ForkServer:
             self._log.seek(0)
             said = self._log.read()[-4000:].decode(errors="replace")
             self.close()
-            raise EmuError(f"the fork server ended unexpectedly:\n{said}", Code.INTERNAL_ERROR) from None
+            raise EmuError(f"the fork server ended unexpectedly:\n{said}", AclCode.INTERNAL_ERROR) from None
         except BaseException:
             self.close()
             raise
         if isinstance(message, EmuError):
             raise message
-        assert isinstance(message, Reply)
+        assert isinstance(message, JobReply)
         return message
 
     def close(self) -> None:

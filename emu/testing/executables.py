@@ -10,7 +10,7 @@ import pytest
 
 from emu.testing.functions import Command, function_server
 from emu.testing.launcher import Launched, RankResult, run_as_test
-from emu.testing.protocol import Request
+from emu.testing.protocol import JobRequest
 
 
 class Ran(NamedTuple):
@@ -30,7 +30,7 @@ def run_executable(item: pytest.Item, sdk: Path, ranks: int, *command: str | os.
     return Ran(stdout, stderr, [finding.to_json() for finding in reply.findings])
 
 
-def _launch(sdk: Path, command: list[str], request: Request) -> Launched:
+def _launch(sdk: Path, command: list[str], request: JobRequest) -> Launched:
     for variable, folder in (("LD_LIBRARY_PATH", "lib64"), ("PYTHONPATH", "python/site-packages")):
         request.environ[variable] = os.pathsep.join(filter(None, [str(sdk / folder), request.environ.get(variable)]))
     request.work = Command(command)

@@ -14,7 +14,7 @@ import cloudpickle
 from emu.launch.programs import executable_for
 from emu.runtime import api
 from emu.testing import functions
-from emu.testing.protocol import Request
+from emu.testing.protocol import JobRequest
 from emu.testing.server import Ended, Report, Server, live_as_rank
 
 
@@ -22,7 +22,7 @@ def main() -> None:
     Server().serve(_entry_for)
 
 
-def _entry_for(request: Request, results: str) -> Callable[[], NoReturn]:
+def _entry_for(request: JobRequest, results: str) -> Callable[[], NoReturn]:
     if isinstance(request.work, functions.Command):
         return executable_for(request.work.words)
     return lambda: live_as_rank(functools.partial(_call, request.work), request, results)

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.report.text import render
 from emu.testing.client import ForkServer
-from emu.testing.protocol import JOB_OPTIONS, Reply, make_request
+from emu.testing.protocol import JOB_OPTIONS, JobReply, make_request
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def run(
     if reply.findings:
         print(render(reply.findings, prefix="emu: "), file=sys.stderr)
     if silent := [rank for rank in range(ranks) if rank not in reply.results]:
-        raise EmuError(f"rank {silent[0]} exited before the function returned", Code.INTERNAL_ERROR)
+        raise EmuError(f"rank {silent[0]} exited before the function returned", AclCode.INTERNAL_ERROR)
     results = []
     for rank in range(ranks):
         try:
@@ -90,14 +90,14 @@ def _dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-def _error(reply: Reply) -> EmuError:
+def _error(reply: JobReply) -> EmuError:
     first = next((finding for finding in reply.findings if finding.severity == "error"), None)
     cause = None
     if first and first.kind == "rank-failed":
         with contextlib.suppress(Exception):  # not every exception survives pickling, and a killed rank sent none
             cause = pickle.loads(reply.results[first.culprits[0]])
     failed = first is None or first.kind == "rank-failed"
-    code = cause.code if isinstance(cause, EmuError) else Code.INTERNAL_ERROR if failed else Code.TASK_TIMEOUT
+    code = cause.code if isinstance(cause, EmuError) else AclCode.INTERNAL_ERROR if failed else AclCode.TASK_TIMEOUT
     error = EmuError("\n".join(filter(None, [render(reply.findings), reply.remark])), code)
     error.findings = [finding.to_json() for finding in reply.findings]
     error.__cause__ = cause if isinstance(cause, BaseException) else None

@@ -24,9 +24,9 @@ from emu.report.findings import KINDS, Finding, name_ranks
 from emu.report.text import render
 from emu.testing.client import ForkServer
 from emu.testing.plugin import SIZE_PARAMETER
-from emu.testing.protocol import JOB_OPTIONS, Reply, Request, make_request
+from emu.testing.protocol import JOB_OPTIONS, JobReply, JobRequest, make_request
 
-Launched = tuple[Reply, dict[tuple[int, int], list[str]]]  # and the output, by rank and descriptor
+Launched = tuple[JobReply, dict[tuple[int, int], list[str]]]  # and the output, by rank and descriptor
 _SERVER = pytest.StashKey[ForkServer]()
 _OPTIONS = ["expect", *JOB_OPTIONS]
 _MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
@@ -83,7 +83,7 @@ def run_on_ranks(item: pytest.Item) -> None:
 
 
 def run_as_test(
-    item: pytest.Item, sizes: Sequence[int], options: dict[str, Any], launch: Callable[[Request], Launched]
+    item: pytest.Item, sizes: Sequence[int], options: dict[str, Any], launch: Callable[[JobRequest], Launched]
 ) -> Launched:
     """Run a job for each size and seed, and fail the test unless each goes as expected. Returns the last."""
     options.setdefault("check", item.config.getoption("emu_check"))
@@ -92,7 +92,7 @@ def run_as_test(
     expect = options.pop("expect", None)
     if expect not in (None, *KINDS):
         _fail(f"expect= must be one of {', '.join(KINDS)}, not {expect!r}")
-    launched: Launched = (Reply(0, [], "", {}), {})
+    launched: Launched = (JobReply(0, [], "", {}), {})
     for size, seed in itertools.product(sizes, _seeds(item.config, options.get("seed"))):
         try:
             request = make_request(size, item.nodeid, **{**options, "seed": seed, "timeout": _timeout(item, options)})
@@ -130,7 +130,7 @@ def _timeout(item: pytest.Item, options: dict[str, Any]) -> Any:
         raise EmuError(f"emu_timeout: {error}") from None
 
 
-def _launch(item: pytest.Item, request: Request) -> Launched:
+def _launch(item: pytest.Item, request: JobRequest) -> Launched:
     config = item.config
     if not hasattr(config, "_tmp_path_factory"):
         raise EmuError("multi-rank tests need pytest's tmpdir plugin")
@@ -161,7 +161,7 @@ def _launch(item: pytest.Item, request: Request) -> Launched:
     return server.run(request, on_line), output
 
 
-def _attach(item: pytest.Item, reply: Reply, output: dict[tuple[int, int], list[str]]) -> None:
+def _attach(item: pytest.Item, reply: JobReply, output: dict[tuple[int, int], list[str]]) -> None:
     """Put what the ranks printed, logged, recorded and warned of on the test's report."""
     item._report_sections[:] = [each for each in item._report_sections if "(rank " not in each[1]]  # an earlier seed's
     for (rank, fd), texts in sorted(output.items()):
@@ -178,7 +178,7 @@ def _attach(item: pytest.Item, reply: Reply, output: dict[tuple[int, int], list[
         )
 
 
-def _judge(item: pytest.Item, reply: Reply, expect: str | None, size: int) -> str:
+def _judge(item: pytest.Item, reply: JobReply, expect: str | None, size: int) -> str:
     """Why the test failed; nothing if it passed. A skip or an expected failure on any rank is raised."""
     results: dict[int, RankResult] = dict(sorted(reply.results.items()))
     failures: dict[str, list[int]] = {}

@@ -90,17 +90,17 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
         return
     seed = getattr(request, "param", request.config.getoption("emu_seed"))
     settings, checks = Settings.from_environment(os.environ, seed=seed), request.config.getoption("emu_check")
-    with tempfile.TemporaryFile() as journals:
-        settings = dataclasses.replace(settings, journal=path_for_others(journals) * checks)
+    with tempfile.TemporaryFile() as sync_traces:
+        settings = dataclasses.replace(settings, sync_trace=path_for_others(sync_traces) * checks)
         with api.isolated(settings, request.node.nodeid) as rank:
             yield rank.device()
             rank.drain()
             findings = rank.warnings()
-            if rank.member.journal:
+            if rank.rank_context.sync_trace:
                 from emu.sanitizer.analysis import check
 
-                rank.member.journal.end()
-                findings += check(rank.member.job, journals, ended_well=True)
+                rank.rank_context.sync_trace.end()
+                findings += check(rank.rank_context.job, sync_traces, ended_well=True)
     if findings:
         from emu.testing.launcher import report_warnings
 

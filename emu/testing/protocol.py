@@ -18,7 +18,7 @@ from emu.topology.model import MAX_RANKS
 
 
 @dataclass
-class Request:
+class JobRequest:
     size: int
     settings: Settings
     timeout: float
@@ -41,7 +41,7 @@ class Written:
 
 
 @dataclass
-class Reply:
+class JobReply:
     status: int
     findings: list[Finding]
     remark: str
@@ -63,7 +63,7 @@ def make_request(
     pods: int | None = None,
     soc: str | None = None,
     rank_table: str | os.PathLike[str] | None = None,
-) -> Request:
+) -> JobRequest:
     if isinstance(ranks, bool) or not (isinstance(ranks, Integral) and 1 <= ranks <= MAX_RANKS):
         raise EmuError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r:.60}")
     settings = Settings.from_environment(
@@ -79,7 +79,7 @@ def make_request(
         rank_table=rank_table,
     )
     settings.check_size(ranks)
-    return Request(
+    return JobRequest(
         int(ranks), settings, check_timeout(timeout, math.inf), title, check=bool(check), coverage=_coverage_options()
     )
 

@@ -19,7 +19,7 @@ from emu.runtime import api
 from emu.testing.client import python_command
 from emu.testing.launcher import RankResult, Setup, names_of
 from emu.testing.plugin import IN_RANK
-from emu.testing.protocol import Request
+from emu.testing.protocol import JobRequest
 from emu.testing.server import Ended, Report, Server, live_as_rank
 
 _HANDED_OVER = "EMU_TEST_RANK"
@@ -77,7 +77,7 @@ class _Runner:
             factory.getbasetemp()  # or each rank would clear it
         self._take_over()
 
-    def entry_for(self, request: Request, results: str) -> Callable[[], NoReturn]:
+    def entry_for(self, request: JobRequest, results: str) -> Callable[[], NoReturn]:
         if request.work.names not in self._items:
             if errors := [text for text in self._collection_errors if os.path.basename(request.work.file) in text]:
                 raise EmuError(f"the ranks' pytest could not import the tests a second time:\n{errors[0]}")
@@ -89,7 +89,7 @@ class _Runner:
             return functools.partial(self.be_rank, request, results)
         return functools.partial(self._start_afresh, request, results)
 
-    def _start_afresh(self, request: Request, results: str) -> NoReturn:
+    def _start_afresh(self, request: JobRequest, results: str) -> NoReturn:
         """Importing the tests has started threads, which a fork would lack. So each rank does its own import."""
         request.environ = {}
         stdout = os.dup(1)  # put aside while pytest prints its banner
@@ -99,7 +99,7 @@ class _Runner:
         command = python_command(__name__)
         os.execv(command[0], command)
 
-    def be_rank(self, request: Request, results: str, stdout: int = 1) -> NoReturn:
+    def be_rank(self, request: JobRequest, results: str, stdout: int = 1) -> NoReturn:
         os.dup2(stdout, 1)
         item, self._tmp_path = self._items[request.work.names], request.work.tmp_path
 
@@ -133,7 +133,7 @@ class _Runner:
                 drain()
 
         def drain() -> None:
-            if not api.current().member.refusal:
+            if not api.current().rank_context.refusal:
                 api.current().drain()
 
         try:
@@ -171,7 +171,9 @@ class _Runner:
         result = self._result
         if result.outcome != "failed":
             result.outcome, result.text = "failed", text
-            result.is_consequence = isinstance(error, EmuError) and bool(error._verdict or error._follows is not None)
+            result.is_consequence = isinstance(error, EmuError) and bool(
+                error.verdict or error.follows_rank is not None
+            )
             self._report(result)
             api.fail(error)  # now, since a teardown may take long
 

@@ -19,9 +19,9 @@ from emu.errors import EmuError
 from emu.ipc.files import path_for_others
 from emu.launch.forked import refresh_after_fork
 from emu.launch.programs import Program
-from emu.launch.supervisor import Plan, run_job
+from emu.launch.supervisor import JobPlan, run_job
 from emu.runtime import api
-from emu.testing.protocol import Reply, Request, Written
+from emu.testing.protocol import JobReply, JobRequest, Written
 
 Report = Callable[[object], None]
 Body = Callable[[Report], None]
@@ -44,7 +44,7 @@ class Server:
         self.setup = self._connection.recv()
         self.gives_up: Callable[[], bool] = lambda: False
 
-    def serve(self, entry_for: Callable[[Request, str], Callable[[], NoReturn]]) -> NoReturn:
+    def serve(self, entry_for: Callable[[JobRequest, str], Callable[[], NoReturn]]) -> NoReturn:
         """``entry_for`` gives what each rank calls, from a request and the file that takes its results."""
         with contextlib.suppress(EOFError, ConnectionError):
             self._connection.send("ready")
@@ -56,7 +56,7 @@ class Server:
                     self._connection.send(error)
         os._exit(0)
 
-    def _run(self, request: Request, entry_for: Callable[[Request, str], Callable[[], NoReturn]]) -> Reply:
+    def _run(self, request: JobRequest, entry_for: Callable[[JobRequest, str], Callable[[], NoReturn]]) -> JobReply:
         os.environ.clear()
         os.environ.update({"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **request.environ})
         os.chdir(request.cwd)
@@ -65,12 +65,12 @@ class Server:
             entry = entry_for(request, path_for_others(results))
             program = Program(request.size, functools.partial(self._enter, entry))
             outcome = run_job(
-                Plan(
+                JobPlan(
                     [program], request.settings, request.title, request.timeout, "its timeout of", check=request.check
                 ),
                 self,
             )
-            return Reply(outcome.status, outcome.findings, outcome.remark, dict(_read_results(results)))
+            return JobReply(outcome.status, outcome.findings, outcome.remark, dict(_read_results(results)))
 
     def _enter(self, entry: Callable[[], NoReturn]) -> NoReturn:
         self._connection.close()
@@ -93,16 +93,16 @@ def _read_results(file: IO[bytes]) -> Iterator[tuple[int, object]]:
             yield pickle.load(file)
 
 
-def live_as_rank(body: Body, request: Request, results: str) -> NoReturn:
+def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
     """Join the job, call ``body`` with a function through which it reports results, and exit."""
 
     def report(result: object) -> None:
         with open(results, "ab", buffering=0) as file:
-            file.write(pickle.dumps((rank.member.rank, result)))
+            file.write(pickle.dumps((rank.rank_context.rank, result)))
 
     def on_sigterm(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if not rank.member.refusal:  # else it is already on its way out
+        if not rank.rank_context.refusal:  # else it is already on its way out
             raise Ended
 
     faulthandler.disable()  # pytest's would write to the server's log
@@ -113,7 +113,7 @@ def live_as_rank(body: Body, request: Request, results: str) -> NoReturn:
             signal.signal(signal.SIGTERM, on_sigterm)
             body(report)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            status = int(bool(rank.member.refusal))
+            status = int(bool(rank.rank_context.refusal))
             rank.leave()
     except Ended:
         pass

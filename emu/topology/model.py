@@ -30,7 +30,7 @@ def parse_soc(text: str) -> str:
     return found
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """One rank's device. Servers and pods are numbered from 0."""
 
     server: int
@@ -41,7 +41,7 @@ class Seat(NamedTuple):
 @dataclass(frozen=True)
 class Topology:
     soc: str
-    seats: Sequence[Seat]
+    placements: Sequence[Placement]
     has_pods: bool = False
     label: str = field(default="", compare=False)  # tells apart two rank tables of the same shape
 
@@ -54,30 +54,30 @@ class Topology:
         if (pods or 1) > servers:
             raise EmuError(f"{servers} servers cannot fill {pods} pods")
         pod_of = [pod for pod, count in enumerate(_shares(servers, pods or 1)) for _ in range(count)]
-        seats = [
-            Seat(server, device, pod_of[server])
+        placements = [
+            Placement(server, device, pod_of[server])
             for server, count in enumerate(_shares(size, servers))
             for device in range(count)
         ]
-        return cls(soc or DEFAULT_SOC, seats, pods is not None)
+        return cls(soc or DEFAULT_SOC, placements, pods is not None)
 
     @functools.cached_property
     def devices_per_server(self) -> int:
-        return 1 + max(seat.device for seat in self.seats)
+        return 1 + max(placement.device for placement in self.placements)
 
     def dumps(self) -> bytes:
-        return json.dumps([self.soc, self.seats, self.has_pods]).encode()
+        return json.dumps([self.soc, self.placements, self.has_pods]).encode()
 
     @classmethod
     def loads(cls, data: bytes) -> Topology:
         if not data:
             raise EmuError("the job has ended")
-        soc, seats, has_pods = json.loads(data)
-        return cls(soc, [Seat(*seat) for seat in seats], has_pods)
+        soc, placements, has_pods = json.loads(data)
+        return cls(soc, [Placement(*placement) for placement in placements], has_pods)
 
     def link(self, a: int, b: int) -> str:
         """The kind of link between two ranks. Within a server it is inferred from the chip and the device ids."""
-        first, second = self.seats[a], self.seats[b]
+        first, second = self.placements[a], self.placements[b]
         if first.server != second.server:
             return "ROCE"
         if self.soc == "910_93":
@@ -87,21 +87,29 @@ class Topology:
 
     def attributes(self, rank: int) -> dict[str, Any]:
         """The fields of ``HcclTopoAttr`` that follow from the topology, as ``rank`` sees them."""
-        seats, me, soc = self.seats, self.seats[rank], self.soc
-        local = [each for each, seat in enumerate(seats) if seat.server == me.server]
-        pairs = [(seats[a].device, seats[b].device, self.link(a, b)) for a, b in itertools.permutations(local, 2)]
+        placements, me, soc = self.placements, self.placements[rank], self.soc
+        local = [each for each, placement in enumerate(placements) if placement.server == me.server]
+        pairs = [
+            (placements[a].device, placements[b].device, self.link(a, b)) for a, b in itertools.permutations(local, 2)
+        ]
         links = collections.Counter(kind for _, _, kind in pairs)
         peers: dict[str, dict[int, list[int]]] = {}
         for device, peer, kind in pairs:
             peers.setdefault(kind, {}).setdefault(device, []).append(peer)
-        two_modules = soc == "910B" and len({seat.device >= 8 for seat in seats}) == 2
-        modules = collections.Counter((seat.server, two_modules and seat.device >= 8) for seat in seats)
-        servers = collections.Counter(seat.server for seat in seats)
-        pod_ranks = collections.Counter(seat.pod for seat in seats)
-        pod_servers = collections.Counter(pod for pod, _ in {(seat.pod, seat.server) for seat in seats})
-        mesh = servers[seats[0].server]
+        two_modules = soc == "910B" and len({placement.device >= 8 for placement in placements}) == 2
+        modules = collections.Counter(
+            (placement.server, two_modules and placement.device >= 8) for placement in placements
+        )
+        servers = collections.Counter(placement.server for placement in placements)
+        pod_ranks = collections.Counter(placement.pod for placement in placements)
+        pod_servers = collections.Counter(
+            pod for pod, _ in {(placement.pod, placement.server) for placement in placements}
+        )
+        mesh = servers[placements[0].server]
         if soc == "910" or two_modules:
-            low = collections.Counter(seat.server for seat in seats if seat.device < (4 if soc == "910" else 8))
+            low = collections.Counter(
+                placement.server for placement in placements if placement.device < (4 if soc == "910" else 8)
+            )
             mesh = min(low[server] or count for server, count in servers.items()) if links["HCCS"] or two_modules else 1
         return {
             "serverNum": len(servers),
@@ -117,17 +125,20 @@ class Topology:
             "meshAggregationRankSize": mesh,
             "isDiffDeviceModule": two_modules,
             "isSingleMeshAggregation": len(servers) == 1 and not links["PXI"],
-            "isAllRankSamePlane": len({seat.device % 8 if soc == "910B" else seat.device for seat in seats}) == 1,
+            "isAllRankSamePlane": len(
+                {placement.device % 8 if soc == "910B" else placement.device for placement in placements}
+            )
+            == 1,
             "userRank": rank,
             "realUserRank": rank,
-            "userRankSize": len(seats),
-            "rankInfoList": [seat._asdict() for seat in seats],
+            "userRankSize": len(placements),
+            "rankInfoList": [placement._asdict() for placement in placements],
             "devicePhyId": me.device,
             "deviceLogicId": me.device,
             "deviceType": DEV_TYPES[soc],
             "useSuperPodMode": self.has_pods and soc == "910_93",
             "isStandardCard": soc == "310P3" or set(links) <= {"PXI"},
-            "nicList": sorted(seats[each].device for each in local),
+            "nicList": sorted(placements[each].device for each in local),
             "localNicPort": 16666,
             "pairLinkCounter": dict(links),
             "pairLinkInfo": peers,
@@ -136,7 +147,7 @@ class Topology:
 
     def has_double_ring(self) -> bool:
         """Whether every server's devices are whole two-die packages of an A3."""
-        dies = collections.Counter((seat.server, seat.device // 2) for seat in self.seats)
+        dies = collections.Counter((placement.server, placement.device // 2) for placement in self.placements)
         return self.soc == "910_93" and set(dies.values()) == {2}
 
 

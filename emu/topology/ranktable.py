@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from emu.errors import EmuError, HcclCode
-from emu.topology.model import DEFAULT_SOC, DEVICES_PER_SERVER, MAX_RANKS, Seat, Topology
+from emu.topology.model import DEFAULT_SOC, DEVICES_PER_SERVER, MAX_RANKS, Placement, Topology
 
 VERSIONS = {"1.0": DEFAULT_SOC, "1.2": "910_93", "2.0": "950"}  # and the chip that each implies
 MAX_BYTES = 16 << 20
@@ -78,8 +78,8 @@ class _Reader:
         places = [self._places[rank] for rank in sorted(self._places)]
         servers = {name: index for index, name in enumerate(dict.fromkeys(server for server, _ in places))}
         pod_numbers = {name: index for index, name in enumerate(dict.fromkeys(map(pods.get, servers)))}
-        seats = [Seat(servers[server], device, pod_numbers[pods.get(server)]) for server, device in places]
-        return Topology(soc or VERSIONS[version], seats, bool(pods), repr(sorted(self._labels)))
+        placements = [Placement(servers[server], device, pod_numbers[pods.get(server)]) for server, device in places]
+        return Topology(soc or VERSIONS[version], placements, bool(pods), repr(sorted(self._labels)))
 
     def _read_servers(self, table: Json, pods: dict[str, str], *, needs_count: bool) -> None:
         servers = list(self._objects(table, "$", "server_list"))
@@ -232,25 +232,25 @@ class _Reader:
 
 def table_for(topology: Topology, version: str) -> Json:
     """A table that loads as ``topology``, with made-up addresses."""
-    seats = list(enumerate(topology.seats))
+    placements = list(enumerate(topology.placements))
     if topology.has_pods and version != "1.2":
         raise EmuError(f"a rank table of version {version} cannot hold super pods; use 1.2")
     if version == "2.0":
         ranks = []
-        for rank, seat in seats:
+        for rank, placement in placements:
             address = {"addr_type": "IPV4", "addr": _made_up_address(rank), "ports": ["0/0"]}
-            level = {"net_layer": 0, "net_instance_id": f"server{seat.server}", "net_type": "TOPO_FILE_DESC"}
-            ids = {"rank_id": rank, "local_id": seat.device, "device_id": seat.device}
+            level = {"net_layer": 0, "net_instance_id": f"server{placement.server}", "net_type": "TOPO_FILE_DESC"}
+            ids = {"rank_id": rank, "local_id": placement.device, "device_id": placement.device}
             ranks.append({**ids, "level_list": [{**level, "rank_addr_list": [address]}]})
         return {"version": version, "status": "completed", "rank_count": len(ranks), "rank_list": ranks}
     servers: dict[str, list[Json]] = {}
     pods: dict[int, dict[str, None]] = {}
-    for rank, seat in seats:
-        device = {"device_id": str(seat.device), "device_ip": _made_up_address(rank), "rank_id": str(rank)}
-        servers.setdefault(f"server{seat.server}", []).append(
+    for rank, placement in placements:
+        device = {"device_id": str(placement.device), "device_ip": _made_up_address(rank), "rank_id": str(rank)}
+        servers.setdefault(f"server{placement.server}", []).append(
             {**device, **({"super_device_id": str(rank)} if topology.has_pods else {})}
         )
-        pods.setdefault(seat.pod, {})[f"server{seat.server}"] = None
+        pods.setdefault(placement.pod, {})[f"server{placement.server}"] = None
     table: Json = {"status": "completed", "version": version, "server_count": str(len(servers))}
     table["server_list"] = [{"server_id": name, "device": devices} for name, devices in servers.items()]
     if topology.has_pods:

@@ -27,7 +27,7 @@ def hold(stream):
 
 
 def is_blocked(stream):
-    return acl.state.runtime().queue(stream).stream._engine.actor.turn & 1
+    return acl.state.runtime().queue(stream).stream.executor.actor.turn & 1
 
 
 def in_thread(function):
@@ -379,7 +379,7 @@ def test_an_enqueue_that_an_abort_catches_fails(stream):
         ok(rt.wait_and_reset_notify(notify, stream, 0))
     waiter = threading.Thread(target=lambda: codes.extend([rt.set_context(context), rt.record_notify(notify, stream)]))
     waiter.start()
-    until(lambda: acl.state.runtime().queue(stream).stream._engine._sleepers)
+    until(lambda: acl.state.runtime().queue(stream).stream.executor._sleepers)
     ok(rt.stream_abort(stream))
     waiter.join()
     assert codes == [0, 107023]

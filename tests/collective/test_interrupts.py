@@ -49,7 +49,7 @@ class Loop:
         assert (self.recv.numpy() == value).all()
 
     def warm(self):
-        until(lambda: self.check() or self.stream._engine._doze.is_on)
+        until(lambda: self.check() or self.stream.executor._doze.is_on)
 
 
 @pytest.mark.parametrize("count", [8, 1 << 19], ids=["done by the last", "done by a worker"])
@@ -116,7 +116,7 @@ def test_a_handlers_own_collective_is_run_or_refused(emu_device):
 
 def test_a_worker_that_finds_a_task_nobody_hurried_stops_dozing(emu_device):
     loop = Loop(emu_device, 8)
-    doze = loop.stream._engine._doze
+    doze = loop.stream.executor._doze
 
     def is_alert_after_a_poll():
         loop.warm()

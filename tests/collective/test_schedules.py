@@ -9,8 +9,8 @@ from hypothesis import given, settings, strategies as st
 from oracle import OPERATIONS, UFUNCS, UNTOUCHED, cases
 
 from emu.collective import lowering, schedules
-from emu.collective.calls import NO_ROOT, Call, Vectors
-from emu.collective.lowering import RECV, SEND, SPARE, Copy
+from emu.collective.calls import NO_ROOT, CollectiveCall, Vectors
+from emu.collective.lowering import RECV, SEND, SPARE, CopyStep
 from emu.topology.model import Topology
 
 
@@ -22,7 +22,7 @@ def call_of(case, rank):
         "reduce_scatter_v": Vectors(case.counts, case.displs, zeros, zeros),
         "all_to_all_v": Vectors(sent, np.cumsum(sent) - sent, wanted, np.cumsum(wanted) - wanted),
     }.get(case.operation)
-    return Call(case.operation, 0, 0, case.root if rooted else NO_ROOT, 0, case.count, vectors=vectors)
+    return CollectiveCall(case.operation, 0, 0, case.root if rooted else NO_ROOT, 0, case.count, vectors=vectors)
 
 
 def interpret(case, programs, capacity, servers):
@@ -47,7 +47,7 @@ def interpret(case, programs, capacity, servers):
         )
 
     def can_run(rank, each):
-        return isinstance(each, Copy) or not each.waits or bit(rank, each) in set_bits
+        return isinstance(each, CopyStep) or not each.waits or bit(rank, each) in set_bits
 
     rng = random.Random(case.seed)
     while lanes:
@@ -55,7 +55,7 @@ def interpret(case, programs, capacity, servers):
         rank = key[0]
         while lanes[key] and can_run(rank, each := lanes[key][0]):  # as far ahead as it can get
             lanes[key].popleft()
-            if isinstance(each, Copy):
+            if isinstance(each, CopyStep):
                 target, source = (
                     memory[place if place >= 0 else (rank, place)][at : at + each.count_]
                     for place, at in (each[:2], each[2:4])
@@ -83,7 +83,10 @@ def test_every_schedule_gives_numpys_result(data):
     topology = Topology.even(size, servers, data.draw(st.integers(1, servers)), soc)
     levels = schedules.levels_of(topology, data.draw(st.tuples(*[st.sampled_from(["NA", *schedules.FAMILIES])] * 3)))
     case = data.draw(cases(size, OPERATIONS[:-1]))
-    capacity, homes = data.draw(st.sampled_from([2 * size + 1, 50 * size])), [seat.server for seat in topology.seats]
+    capacity, homes = (
+        data.draw(st.sampled_from([2 * size + 1, 50 * size])),
+        [placement.server for placement in topology.placements],
+    )
     calls, family = [call_of(case, rank) for rank in range(size)], case.operation.removesuffix("_v")
     if family == "all_to_all":
         programs = [lowering.pairwise(call, rank, homes, capacity) for rank, call in enumerate(calls)]

@@ -10,9 +10,9 @@ from support import started, until
 
 import emu
 from emu.evidence.sealed import Sealed
-from emu.evidence.strings import TextReader
-from emu.evidence.task_log import LogImage
-from emu.evidence.wait_table import BoardImage, WaitKind
+from emu.evidence.strings import StringTableReader
+from emu.evidence.task_log import TaskLogCopy
+from emu.evidence.wait_table import WaitKind, WaitTableCopy
 from emu.ipc.names import Uid
 from emu.job.job import Job
 from emu.job.task_types import TaskType
@@ -41,16 +41,20 @@ def test_a_stopped_ranks_waits_and_tasks_can_be_read(program):
         job = Job.observe(Uid.find(rank.stdout.readline()).job)
 
         def waits():
-            return {slot.wait.kind: slot for slot in BoardImage.read(job.file("board-0")).slots if slot.wait}
+            return {slot.wait.kind: slot for slot in WaitTableCopy.read(job.file("waits-0")).slots if slot.wait}
 
         until(lambda: waits().keys() == {WaitKind.NOTIFY, WaitKind.STREAM})
         rank.send_signal(signal.SIGSTOP)
-        stream, host, texts = waits()[WaitKind.NOTIFY], waits()[WaitKind.STREAM], TextReader(job.file("texts-0"))
+        stream, host, texts = (
+            waits()[WaitKind.NOTIFY],
+            waits()[WaitKind.STREAM],
+            StringTableReader(job.file("strings-0")),
+        )
         assert job.is_alive(0)
         assert (stream.enqueued, stream.done, texts.text(stream.owner.name)) == (5002, 5000, "copy")
         assert (texts.text(stream.wait.name), texts.line(stream.wait.site)) == ("ready", (str(path), 4))
         assert texts.line(host.wait.site) == (str(path), 7)
-        log = LogImage.read(Uid(job.id, 0, stream.owner.log)).entries()
+        log = TaskLogCopy.read(Uid(job.id, 0, stream.owner.log)).entries()
         assert 2048 <= len(log) < 5000
         assert [entry.position for entry in log] == list(range(5002 - len(log), 5002))
         assert [(entry.type, bool(entry.finished_at)) for entry in log[-3:]] == [

@@ -9,7 +9,7 @@ from emu.evidence import symbols
 def test_a_place_that_another_thread_is_looking_up_still_gets_its_line(compiled, monkeypatch):
     program = compiled(ROOT / "examples/host/wait_first.c")
     (main,) = (line.split()[0] for line in run("nm", program).stdout.splitlines() if line.endswith(" T main"))
-    place, addr2line = symbols.place_in(str(program), int(main, 16)), symbols._addr2line
+    place, addr2line = symbols.code_address(str(program), int(main, 16)), symbols._addr2line
     began, may_end = threading.Event(), threading.Event()
 
     def slow_at_first(*arguments):

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 from hypothesis import given, settings, strategies as st
 
-from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, Task, Wait
+from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, TaskInfo, WaitInfo
 from emu.evidence.strings import Line
 from emu.hang.blame import explain_running, explain_stuck, explain_timeout
 from emu.hang.proof import prove
@@ -22,7 +22,7 @@ def snapshots(draw):
     for rank in range(size):
         state = RankState(rank, draw(st.sampled_from([Phase.ALIVE] * 4 + [Phase.EXITED])), has_free_thread=draw(seldom))
         could = draw(some)
-        wait = Wait(
+        wait = WaitInfo(
             "waits",
             seconds=1,
             any_of=could | {rank},
@@ -31,13 +31,13 @@ def snapshots(draw):
             signalled=draw(seldom),
             outsiders=draw(seldom),
         )
-        host = Wait("syncs", stream=(rank, 0)) if draw(st.booleans()) else Wait("meets", all_of=draw(some))
+        host = WaitInfo("syncs", stream=(rank, 0)) if draw(st.booleans()) else WaitInfo("meets", all_of=draw(some))
         host.may_expire = draw(seldom)
         state.actors = [Actor(rank, 0, stream=0, wait=wait, pending=1), Actor(rank, 1, wait=host)]
         ranks.append(state)
     for rank, state in enumerate(ranks):
         for other in draw(st.frozensets(st.sampled_from(sorted(state.actors[0].wait.any_of)))):
-            ranks[other].actors[0].releases[rank + 1] = Task("record")
+            ranks[other].actors[0].releases[rank + 1] = TaskInfo("record")
     return Snapshot(ranks)
 
 
@@ -84,10 +84,10 @@ def test_the_proof_agrees_with_a_search_and_everything_can_be_explained(snapshot
 def ring(size, name="ready"):
     ranks = [RankState(rank) for rank in range(size)]
     for rank, state in enumerate(ranks):
-        wait = Wait(f"waits on {name}", Line(f"/{name}.py", 3), any_of=frozenset(range(size)), resource=rank + 1)
-        stream = Actor(rank, 0, stream=0, name=name, wait=wait, pending=2, tasks=[Task(name, wait.line)])
-        stream.releases[(rank + 1) % size + 1] = Task("record", Line("/ring.py", 4))
-        state.actors = [stream, Actor(rank, 1, wait=Wait("syncs", stream=(rank, 0)))]
+        wait = WaitInfo(f"waits on {name}", Line(f"/{name}.py", 3), any_of=frozenset(range(size)), resource=rank + 1)
+        stream = Actor(rank, 0, stream=0, name=name, wait=wait, pending=2, tasks=[TaskInfo(name, wait.line)])
+        stream.releases[(rank + 1) % size + 1] = TaskInfo("record", Line("/ring.py", 4))
+        state.actors = [stream, Actor(rank, 1, wait=WaitInfo("syncs", stream=(rank, 0)))]
     snapshot = Snapshot(ranks)
     return snapshot, explain_stuck(snapshot, *prove(snapshot))
 

@@ -7,7 +7,7 @@ import pytest
 from support import hold, is_blocked, names_of, refused, until
 
 import emu
-from emu.evidence.task_log import LogImage
+from emu.evidence.task_log import TaskLogCopy
 
 
 def fail():
@@ -51,7 +51,7 @@ def test_all_ten_task_types_run_with_process_wide_ids():
     s.synchronize()
     assert x.numpy().tolist() == [9, 2, 2]
     assert (first.id, s.id) == (0, 1)
-    log = LogImage.read(s._engine.uid).entries()
+    log = TaskLogCopy.read(s.executor.uid).entries()
     assert [(entry.type, entry.task_id, entry.code) for entry in log] == [(kind, kind + 1, 0) for kind in range(10)]
 
 
@@ -142,7 +142,7 @@ def test_a_full_queue_blocks_the_enqueuer():
 
     thread = threading.Thread(target=enqueue)
     thread.start()
-    until(lambda: s._engine._sleepers)
+    until(lambda: s.executor._sleepers)
     assert count[0] == 2047
     release()
     thread.join()

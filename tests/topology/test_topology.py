@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 from support import EMU, EMURUN, ROOT, refused, run
 
 from emu import EmuError
-from emu.topology.model import Seat, Topology
+from emu.topology.model import Placement, Topology
 from emu.topology.ranktable import load_table, table_for
 
 TABLE = ROOT / "examples/two_servers.json"
@@ -94,7 +94,7 @@ def test_any_value_anywhere_is_either_taken_or_named(tmp_path):
             node = node[key]
         node[key] = junk
         try:
-            assert len(loaded(tmp_path, table).seats) == 4
+            assert len(loaded(tmp_path, table).placements) == 4
         except EmuError as error:
             assert "\n  $" in str(error)
 
@@ -126,7 +126,10 @@ def test_any_value_anywhere_is_either_taken_or_named(tmp_path):
             {"meshAggregationRankSize": 4, "isSingleMeshAggregation": False, "deviceType": 0},
         ),
         (Topology.even(7, 2), {"multiModuleDiffDeviceNumMode": True, "deviceNumPerServer": 4}),
-        (Topology("910B", [Seat(0, 1), Seat(1, 9)]), {"isAllRankSamePlane": True, "isDiffDeviceModule": True}),
+        (
+            Topology("910B", [Placement(0, 1), Placement(1, 9)]),
+            {"isAllRankSamePlane": True, "isDiffDeviceModule": True},
+        ),
     ],
 )
 def test_attributes(topology, expected):

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from emu.acl.declarations import rt
-from emu.acl.state import Runtime, runtime
-from emu.errors import Code, EmuError
+from emu.acl.state import AclRuntime, runtime
+from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
 from emu.job.task_types import TaskType
 from emu.memory.flag import Flag, FlagWait
 from emu.runtime.device import Device
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 from emu.stream.tasks import Task
 
 MAX_SUBSCRIBERS = 1024
@@ -26,7 +26,7 @@ class _Subscriber:
         self.device = device
         self.streams: set[int] = set()
         self.due: collections.deque[_Report] = collections.deque()
-        self.posted = device._flag("the number of callbacks that are due")
+        self.posted = device.new_flag("the number of callbacks that are due")
 
 
 class _Subscribers(dict[int, _Subscriber]):
@@ -41,10 +41,10 @@ class _Report(Task):
     def __init__(self, subscriber: _Subscriber, function: Callable[[], object], finished: Flag | None) -> None:
         self._subscriber, self.function, self.finished = subscriber, function, finished
 
-    def run(self, engine: Engine) -> None:
+    def run(self, executor: StreamExecutor) -> None:
         self._subscriber.posted.update(self._post, self.site)
         if self.finished:
-            engine.member.block(FlagWait(self.finished, Until.EQUAL, 1, self.site, math.inf))
+            executor.rank_context.block(FlagWait(self.finished, Until.EQUAL, 1, self.site, math.inf))
 
     def _post(self, count: int) -> int:
         self._subscriber.due.append(self)
@@ -69,11 +69,11 @@ def subscribe_report(thread: int, handle: int) -> None:
     with state.lock:
         subscriber = subscribers.get(thread) or _Subscriber(queue.context.device)
         if queue.subscriber:
-            raise EmuError(f"{queue.stream._engine} already has a thread", Code.STREAM_SUBSCRIBE)
+            raise EmuError(f"{queue.stream.executor} already has a thread", AclCode.STREAM_SUBSCRIBE)
         if subscriber.device is not queue.context.device:
-            raise EmuError(f"that thread serves device {subscriber.device.id}", Code.THREAD_SUBSCRIBE)
+            raise EmuError(f"that thread serves device {subscriber.device.id}", AclCode.THREAD_SUBSCRIBE)
         if thread not in subscribers and len(subscribers) == MAX_SUBSCRIBERS:
-            raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", Code.THREAD_SUBSCRIBE)
+            raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", AclCode.THREAD_SUBSCRIBE)
         subscriber.streams.add(queue.handle)
         queue.subscriber = subscribers[thread] = subscriber
 
@@ -83,13 +83,13 @@ def unsubscribe_report(thread: int, handle: int) -> None:
     state = runtime()
     queue, subscriber = state.queue(handle), _live(state).get(thread)
     if subscriber is None or queue.subscriber is not subscriber:
-        raise EmuError(f"{queue.stream._engine} is not subscribed to that thread", Code.STREAM_SUBSCRIBE)
+        raise EmuError(f"{queue.stream.executor} is not subscribed to that thread", AclCode.STREAM_SUBSCRIBE)
     subscriber.streams.discard(queue.handle)
     queue.subscriber = None
     subscriber.posted.update(lambda count: count + 1, 0)  # so that its thread looks again
 
 
-def _live(state: Runtime) -> _Subscribers:
+def _live(state: AclRuntime) -> _Subscribers:
     """Without the threads that have nothing left to serve."""
     subscribers = state.rank.part(_Subscribers)
     with state.lock:
@@ -107,32 +107,32 @@ def launch_callback(function: Function, data: Any, blocks: int, handle: int) -> 
     state = runtime()
     if blocks not in (0, 1):
         raise EmuError(
-            f"blockType must be ACL_CALLBACK_NO_BLOCK or ACL_CALLBACK_BLOCK, not {blocks}", Code.INVALID_PARAM
+            f"blockType must be ACL_CALLBACK_NO_BLOCK or ACL_CALLBACK_BLOCK, not {blocks}", AclCode.INVALID_PARAM
         )
     stream, subscriber = state.stream(handle), state.queue(handle).subscriber
     if not isinstance(subscriber, _Subscriber):
-        raise EmuError(f"{stream._engine} has no thread; aclrtSubscribeReport gives it one", Code.STREAM_NO_CB_REG)
-    finished = subscriber.device._flag("aclrtProcessReport's runs of its callback") if blocks else None
-    stream._push(_Report(subscriber, bound(function, data), finished))
+        raise EmuError(f"{stream.executor} has no thread; aclrtSubscribeReport gives it one", AclCode.STREAM_NO_CB_REG)
+    finished = subscriber.device.new_flag("aclrtProcessReport's runs of its callback") if blocks else None
+    stream.push(_Report(subscriber, bound(function, data), finished))
 
 
 @rt("aclError aclrtProcessReport(int32_t timeout)")
 def process_report(milliseconds: int) -> None:
     if milliseconds == 0 or milliseconds < -1:
-        raise EmuError(f"a timeout is milliseconds above 0, or -1 for never, not {milliseconds}", Code.INVALID_PARAM)
+        raise EmuError(f"a timeout is milliseconds above 0, or -1 for never, not {milliseconds}", AclCode.INVALID_PARAM)
     state = runtime()
-    member, subscriber = state.member, _live(state).get(threading.get_ident())
+    rank_context, subscriber = state.rank_context, _live(state).get(threading.get_ident())
     if subscriber is None:
-        raise EmuError("this thread serves no stream; see aclrtSubscribeReport", Code.THREAD_SUBSCRIBE)
-    site, posted = member.texts.caller(), subscriber.posted.peek()
+        raise EmuError("this thread serves no stream; see aclrtSubscribeReport", AclCode.THREAD_SUBSCRIBE)
+    site, posted = rank_context.strings.caller(), subscriber.posted.peek()
     if not subscriber.due:
         wait = FlagWait(
             subscriber.posted, Until.ABOVE, posted, site, math.inf if milliseconds < 0 else milliseconds / 1e3
         )
-        wait.code = Code.REPORT_TIMEOUT
-        member.block(wait)
+        wait.code = AclCode.REPORT_TIMEOUT
+        rank_context.block(wait)
     if not subscriber.due:
-        raise EmuError("no callback is due", Code.REPORT_TIMEOUT)
+        raise EmuError("no callback is due", AclCode.REPORT_TIMEOUT)
     for _ in range(len(subscriber.due)):
         report = subscriber.due.popleft()
         subscriber.posted.note_seen()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from emu.acl.calls.communicators import using
-from emu.acl.calls.groups import Transfer, submit
+from emu.acl.calls.groups import DeferredTransfer, run_or_defer
 from emu.acl.declarations import hccl, hccl_comm
 from emu.acl.failures import NotEmulated, null
 from emu.acl.state import runtime
@@ -54,7 +54,7 @@ class _Call:
         if count > _MAX_COUNT * self.size:
             raise bad(f"a count is at most {_MAX_COUNT:#x}")
         if not count:
-            return allocate(self.comm._use()[0].device._internal_heap, 0, dtype_of(dtype), "")
+            return allocate(self.comm.checked_state().device.internal_heap, 0, dtype_of(dtype), "")
         return self._state.pointers.on_device(argument, address, count, dtype_of(dtype))
 
     def blocks(self, argument: str, address: int, counts: list[int], displs: list[int], dtype: int) -> Buffer:
@@ -72,7 +72,7 @@ class _Call:
         return listed
 
     def submit(self, operation: Callable[..., None], *arguments: object) -> None:
-        submit("collective", functools.partial(operation, *arguments, stream=self.stream))
+        run_or_defer("collective", functools.partial(operation, *arguments, stream=self.stream))
 
 
 @contextlib.contextmanager
@@ -229,7 +229,7 @@ def _transfer(verb: str, address: int, count: int, dtype: int, peer: int, comm: 
     if count:
         with _call(comm, stream) as c:
             item = (verb, c.buffer(f"{verb}Buf", address, count, dtype), peer)
-            submit("send or receive", Transfer(c.comm, c.stream, item))
+            run_or_defer("send or receive", DeferredTransfer(c.comm, c.stream, item))
 
 
 @hccl(f"HcclResult HcclSend(void *sendBuf, uint64_t count, HcclDataType dataType, uint32_t destRank, {_END})")

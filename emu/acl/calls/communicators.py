@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from emu.acl.calls.devices import physical, set_device
-from emu.acl.calls.groups import submit
+from emu.acl.calls.groups import run_or_defer
 from emu.acl.declarations import hccl_comm
-from emu.acl.state import Runtime, runtime
+from emu.acl.state import AclRuntime, runtime
 from emu.collective.communicator import Communicator
 from emu.comm.config import determinism
 from emu.errors import EmuError, HcclCode
@@ -78,13 +78,13 @@ def _options(config: Config | None) -> dict[str, Any]:
 def _create(make: Callable[[], Communicator], options: dict[str, Any]) -> int:
     state, comm = runtime(), Comm()
     device = state.context().device
-    if any(each.name == options.get("name") and each._use()[0].device is device for _, each in _all(state)):
+    if any(each.name == options.get("name") and each.checked_state().device is device for _, each in _all(state)):
         raise EmuError(f"this device already has a communicator named {options['name']!r}", HcclCode.PARA)
-    submit("init", lambda: setattr(comm, "made", make()))
+    run_or_defer("init", lambda: setattr(comm, "made", make()))
     return state.add(comm)
 
 
-def _all(state: Runtime) -> list[tuple[int, Communicator]]:
+def _all(state: AclRuntime) -> list[tuple[int, Communicator]]:
     return [(key, each.made) for key, each in list(state.objects.items()) if isinstance(each, Comm) and each.made]
 
 
@@ -122,9 +122,9 @@ def comm_init_cluster_info(path: str, rank: int) -> int:
     _IGNORED,
 )
 def comm_init_cluster_info_config(path: str, rank: int, config: Config | None) -> int:
-    options, job = _options(config), runtime().member.job
+    options, job = _options(config), runtime().rank_context.job
     by_hand = not (job.launcher_pid or job.name)
-    return _create(lambda: Communicator._from_table(path, rank, options, by_hand=by_hand), options)
+    return _create(lambda: Communicator.join_table(path, rank, options, by_hand=by_hand), options)
 
 
 @hccl_comm("HcclResult HcclCommInitAll(uint32_t ndev, int32_t devices[ndev], OUT HcclComm comms[ndev])")
@@ -191,7 +191,7 @@ def comm_get_handle_with_name(name: str) -> int:
     state = runtime()
     device = state.context().device
     for handle, comm in _all(state):
-        if comm.name == name and comm._use()[0].device is device:
+        if comm.name == name and comm.checked_state().device is device:
             return handle
     raise EmuError(f"this device has no communicator named {name!r}", HcclCode.PARA)
 
@@ -202,7 +202,7 @@ def comm_get_handle_with_name(name: str) -> int:
 )
 def get_comm_async_error(handle: int) -> int:
     with using(handle) as comm:
-        return int(HcclCode.REMOTE) if comm._use()[0].header[BROKEN_BY] else 0
+        return int(HcclCode.REMOTE) if comm.checked_state().header[BROKEN_BY] else 0
 
 
 @hccl_comm("const char *HcclGetErrorString(HcclResult code)", "The words are the emulator's")

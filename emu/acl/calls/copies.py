@@ -8,14 +8,14 @@ from emu.acl.calls.streams import synchronize
 from emu.acl.declarations import rt
 from emu.acl.failures import null
 from emu.acl.pointers import is_pinned
-from emu.acl.state import Runtime, runtime
-from emu.errors import Code, EmuError
-from emu.evidence.sync_trace import ACCESS, READ, WRITE, Journal
+from emu.acl.state import AclRuntime, runtime
+from emu.errors import AclCode, EmuError
+from emu.evidence.sync_trace import READ, WRITE, MemoryRange, SyncTrace
 from emu.job.task_types import TaskType
 from emu.memory import host
 from emu.memory.buffer import Buffer, finish
 from emu.memory.reduce import Array
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 from emu.stream.tasks import Fill, Task
 
 _KINDS = 6
@@ -30,22 +30,22 @@ _REDUCIBLE_ON_A2 = (0, 1, 2, 3, 6, 27)
 class _Side:
     """One end of a copy. ``buffer`` is None for pageable host memory."""
 
-    def __init__(self, state: Runtime, argument: str, address: int, pitch: int, width: int, height: int) -> None:
+    def __init__(self, state: AclRuntime, argument: str, address: int, pitch: int, width: int, height: int) -> None:
         if not address:
             raise null(argument)
         self.address, self.pitch, self.width, self.height = address, pitch, width, height
         self.buffer = state.pointers.find(address, pitch * (height - 1) + width)
-        self.device = None if self.buffer is None or is_pinned(self.buffer) else self.buffer._region.owner[2]
+        self.device = None if self.buffer is None or is_pinned(self.buffer) else self.buffer.region.owner[2]
 
     def rows(self) -> Array:
         assert self.buffer is not None
-        return as_strided(self.buffer._use(), (self.height, self.width), (self.pitch, 1))
+        return as_strided(self.buffer.checked_array(), (self.height, self.width), (self.pitch, 1))
 
-    def ranges(self, mode: int) -> list[tuple[int, int, int, int, int]]:
+    def ranges(self, mode: int) -> list[MemoryRange]:
         if self.buffer is None:
             return []
-        ident, handle, start, end, _ = self.buffer._range(mode)
-        return [(ident, handle, at, at + self.width, mode) for at in range(start, end, self.pitch)]
+        ident, handle, start, end, _ = self.buffer.trace_range(mode)
+        return [MemoryRange(ident, handle, at, at + self.width, mode) for at in range(start, end, self.pitch)]
 
 
 class _Rows(Task):
@@ -55,7 +55,7 @@ class _Rows(Task):
     def __init__(self, dst: _Side, src: _Side) -> None:
         self._dst, self._src, self.nbytes = dst, src, dst.width * dst.height
 
-    def run(self, engine: Engine | None) -> None:
+    def run(self, executor: StreamExecutor | None) -> None:
         dst, src = self._dst, self._src
         if dst.buffer is not None and src.buffer is not None:
             dst.rows()[...] = src.rows()
@@ -64,8 +64,8 @@ class _Rows(Task):
                 host.move(dst.address + row * dst.pitch, src.address + row * src.pitch, dst.width)
         finish(*([each.buffer] if each.buffer is not None else [] for each in (dst, src)))
 
-    def before(self, journal: Journal) -> None:
-        journal.add(ACCESS, self.site, "a copy", self._src.ranges(READ) + self._dst.ranges(WRITE))
+    def before(self, sync_trace: SyncTrace) -> None:
+        sync_trace.access(self.site, "a copy", self._src.ranges(READ) + self._dst.ranges(WRITE))
 
 
 def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, handle: int | None) -> None:
@@ -81,16 +81,16 @@ def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int,
     if None not in pair and pair[0] != pair[1] and not {pair, pair[::-1]} & state.peers:
         raise EmuError(f"a copy from device {pair[1]} to device {pair[0]} needs aclrtDeviceEnablePeerAccess first")
     if stream and pair == (None, None):
-        raise EmuError("a stream cannot copy from host memory to host memory", Code.FEATURE_NOT_SUPPORT)
+        raise EmuError("a stream cannot copy from host memory to host memory", AclCode.FEATURE_NOT_SUPPORT)
     task = _Rows(target, source)
     if stream and target.buffer is not None and source.buffer is not None:
-        stream._push(task)
+        stream.push(task)
         return
     if handle is not None:  # with pageable memory, the call blocks
         synchronize(state.queue(handle), math.inf)
-    if state.member.journal:
-        task.site = state.member.texts.caller()
-        task.before(state.member.journal)
+    if state.rank_context.sync_trace:
+        task.site = state.rank_context.strings.caller()
+        task.before(state.rank_context.sync_trace)
     task.run(None)
 
 
@@ -98,7 +98,7 @@ def _linear(dst: int, room: int, src: int, count: int, kind: int, handle: int | 
     if not count:
         return
     if not 0 <= kind < _KINDS:
-        raise EmuError(f"it does not take the kind {kind}", Code.INVALID_PARAM)
+        raise EmuError(f"it does not take the kind {kind}", AclCode.INVALID_PARAM)
     if count > room and dst and src:
         raise EmuError(f"count, {count}, is above destMax, {room}")
     _copy(dst, count, src, count, count, 1, handle)
@@ -122,7 +122,7 @@ def _is_matrix(dpitch: int, spitch: int, width: int, height: int, kind: int) -> 
     if not (width and height):
         return False
     if width > min(dpitch, spitch) or not 1 <= kind <= 4:
-        raise EmuError("width cannot be above a pitch, and kind must be from 1 to 4", Code.INVALID_PARAM)
+        raise EmuError("width cannot be above a pitch, and kind must be from 1 to 4", AclCode.INVALID_PARAM)
     return True
 
 
@@ -164,14 +164,14 @@ def memset(address: int, room: int, value: int, count: int) -> None:
     if count:
         runtime().context()
         buffer = _to_fill(address, room, count)
-        buffer._touch(WRITE, "a memset").fill(value & 0xFF)
+        buffer.host_access(WRITE, "a memset").fill(value & 0xFF)
         finish([buffer])
 
 
 @rt("aclError aclrtMemsetAsync(void *devPtr, size_t maxCount, int32_t value, size_t count, aclrtStream stream)")
 def memset_async(address: int, room: int, value: int, count: int, stream: int) -> None:
     if count:
-        runtime().stream(stream)._push(Fill(_to_fill(address, room, count), value & 0xFF))
+        runtime().stream(stream).push(Fill(_to_fill(address, room, count), value & 0xFF))
 
 
 @rt(
@@ -188,7 +188,7 @@ def reduce_async(dst: int, src: int, nbytes: int, kind: int, dtype: int, handle:
     if not nbytes or (_OPS.get(kind) == "sum" and nbytes > _MAX_SUM_BYTES):
         raise EmuError(f"count is in bytes, above 0, and for a sum at most 4 GiB, not {nbytes}")
     if dtype not in _REDUCIBLE.get(state.soc, _REDUCIBLE_ON_A2):
-        raise EmuError(f"the {state.soc} cannot reduce the aclDataType {dtype}", Code.FEATURE_NOT_SUPPORT)
+        raise EmuError(f"the {state.soc} cannot reduce the aclDataType {dtype}", AclCode.FEATURE_NOT_SUPPORT)
     target, source = target.view(_DTYPES[dtype]), source.view(_DTYPES[dtype])
     if kind == _REPLACE:
         stream.copy(target, source)

@@ -3,8 +3,8 @@
 import itertools
 
 from emu.acl.declarations import rt
-from emu.acl.state import Context, Runtime, host_timeout, runtime
-from emu.errors import Code, EmuError
+from emu.acl.state import AclContext, AclRuntime, host_timeout, runtime
+from emu.errors import AclCode, EmuError
 from emu.ipc.libc import getenv
 from emu.stream.stream import drain_all, raise_first
 
@@ -12,7 +12,7 @@ _VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 _CORES = {"910": (32, 0), "310P3": (8, 7), "910B": (24, 48), "910_93": (24, 48), "950": (32, 64)}  # cube, vector
 
 
-def _visible(state: Runtime) -> list[int]:
+def _visible(state: AclRuntime) -> list[int]:
     """The physical id of each logical one."""
     count, text = state.rank.device_count, getenv(_VISIBLE)
     if text is None:
@@ -26,15 +26,15 @@ def _hint() -> str:
     return "" if (text := getenv(_VISIBLE)) is None else f", with {_VISIBLE}={text!r}, which must list rising ids"
 
 
-def logical_of(state: Runtime, device: int) -> int:
+def logical_of(state: AclRuntime, device: int) -> int:
     ids = _visible(state)
     return ids.index(device) if device in ids else device
 
 
-def physical(state: Runtime, logical: int) -> int:
+def physical(state: AclRuntime, logical: int) -> int:
     ids = _visible(state)
     if not 0 <= logical < len(ids):
-        raise EmuError(f"there is no device {logical}: this process sees {len(ids)}{_hint()}", Code.INVALID_DEVICEID)
+        raise EmuError(f"there is no device {logical}: this process sees {len(ids)}{_hint()}", AclCode.INVALID_DEVICEID)
     return ids[logical]
 
 
@@ -42,7 +42,7 @@ def physical(state: Runtime, logical: int) -> int:
 def get_device_count() -> int:
     if count := len(_visible(runtime())):
         return count
-    raise EmuError(f"no device is visible{_hint()}", Code.NO_DEVICE)
+    raise EmuError(f"no device is visible{_hint()}", AclCode.NO_DEVICE)
 
 
 @rt("aclError aclrtSetDevice(int32_t deviceId)")
@@ -51,7 +51,7 @@ def set_device(logical: int) -> None:
     device = state.rank.device(physical(state, logical))
     with state.lock:
         if device.id not in state.defaults:
-            state.defaults[device.id] = Context(state, device, logical, is_default=True)
+            state.defaults[device.id] = AclContext(state, device, logical, is_default=True)
         context = state.current.context = state.defaults[device.id]
         context.references += 1
 
@@ -74,7 +74,7 @@ def _reset(logical: int, *, force: bool) -> None:
         if context is None:
             if force and any(getattr(each, "logical_id", None) == logical for each in list(state.objects.values())):
                 return  # it has explicit contexts only
-            raise EmuError(f"device {logical} is not set, or was already reset", Code.CONTEXT_NULL)
+            raise EmuError(f"device {logical} is not set, or was already reset", AclCode.CONTEXT_NULL)
         context.references -= 1
         if context.references and not force:
             return
@@ -96,32 +96,32 @@ def synchronize_device() -> None:
 def synchronize_device_with_timeout(milliseconds: int) -> None:
     state = runtime()
     context, timeout = state.context(), host_timeout(milliseconds)
-    engines = [engine for queue in list(context.queues.values()) for engine in queue.stream._engines()]
-    drain_all(engines, state.member.texts.caller(), timeout)
+    executors = [executor for queue in list(context.queues.values()) for executor in queue.stream.executors()]
+    drain_all(executors, state.rank_context.strings.caller(), timeout)
     context.check()
-    raise_first(engines)
+    raise_first(executors)
 
 
 @rt("aclError aclrtCreateContext(OUT aclrtContext *context, int32_t deviceId)")
 def create_context(logical: int) -> int:
     state = runtime()
-    context = Context(state, state.rank.device(physical(state, logical)), logical, is_default=False)
+    context = AclContext(state, state.rank.device(physical(state, logical)), logical, is_default=False)
     state.current.context = context
     return context.handle
 
 
 @rt("aclError aclrtDestroyContext(aclrtContext context)")
 def destroy_context(handle: int) -> None:
-    context = runtime().get(handle, Context, "context")
+    context = runtime().get(handle, AclContext, "context")
     if context.is_default:
-        raise EmuError("a device's default context goes with aclrtResetDevice", Code.CONTEXT_NULL)
+        raise EmuError("a device's default context goes with aclrtResetDevice", AclCode.CONTEXT_NULL)
     context.destroy()
 
 
 @rt("aclError aclrtSetCurrentContext(aclrtContext context)")
 def set_context(handle: int) -> None:
     state = runtime()
-    state.current.context = state.get(handle, Context, "context")
+    state.current.context = state.get(handle, AclContext, "context")
     state.context()
 
 
@@ -155,7 +155,7 @@ def get_error_verbose(logical: int) -> dict[str, int]:
 
 @rt("aclError aclrtDeviceGetBareTgid(OUT int32_t *pid)")
 def device_get_bare_tgid() -> int:
-    return runtime().member.pid
+    return runtime().rank_context.pid
 
 
 @rt("aclError aclrtDeviceCanAccessPeer(OUT int32_t *canAccessPeer, int32_t deviceId, int32_t peerDeviceId)")
@@ -170,7 +170,7 @@ def device_can_access_peer(device: int, peer: int) -> int:
 )
 def device_enable_peer_access(peer: int, flags: int) -> None:
     if flags:
-        raise EmuError(f"flags must be 0, not {flags}", Code.FEATURE_UNSUPPORTED)
+        raise EmuError(f"flags must be 0, not {flags}", AclCode.FEATURE_UNSUPPORTED)
     state = runtime()
     state.peers.add(_pair(state, state.context().logical_id, peer))
 
@@ -181,7 +181,7 @@ def device_disable_peer_access(peer: int) -> None:
     state.peers.discard(_pair(state, state.context().logical_id, peer))
 
 
-def _pair(state: Runtime, device: int, peer: int) -> tuple[int, int]:
+def _pair(state: AclRuntime, device: int, peer: int) -> tuple[int, int]:
     if device == peer:
-        raise EmuError(f"device {device} cannot be its own peer", Code.INVALID_PARAM)
+        raise EmuError(f"device {device} cannot be its own peer", AclCode.INVALID_PARAM)
     return physical(state, device), physical(state, peer)

@@ -5,13 +5,13 @@ from enum import Enum
 
 from emu.acl.declarations import OPAQUE_BYTES, rt
 from emu.acl.failures import NotEmulated
-from emu.acl.state import FROM_A2, Context, device_timeout, host_timeout, runtime
-from emu.errors import Code, EmuError
+from emu.acl.state import FROM_A2, AclContext, device_timeout, host_timeout, runtime
+from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
 from emu.evidence.wait_table import DONE, ENQUEUED
 from emu.memory.flag import Flag
 from emu.notify.event import NOT_RECORDED, Event
-from emu.stream.executor import Engine
+from emu.stream.executor import StreamExecutor
 from emu.stream.tasks import FlagWrite
 
 _SYNC, _PROGRESS, _TIME_LINE, _DEVICE_USE_ONLY, _EXTERNAL, _IPC = 1, 2, 8, 0x10, 0x20, 0x40
@@ -26,24 +26,24 @@ class _Kind(Enum):
 class _Event:
     def __init__(self, event: Event, kind: _Kind, flags: int, latch: Flag | None = None) -> None:
         self.event, self.kind, self.flags, self.latch = event, kind, flags, latch
-        self.context: Context | None = None  # of its last record
-        self.waits: dict[Engine, int] = {}  # how many tasks each stream must have done to be past its last wait
+        self.context: AclContext | None = None  # of its last record
+        self.waits: dict[StreamExecutor, int] = {}  # how many tasks each stream must have done to be past its last wait
 
     @property
     def was_recorded(self) -> bool:
-        return self.event._use().latest()[1] != NOT_RECORDED
+        return self.event.checked_state().latest()[1] != NOT_RECORDED
 
     def require_waitable(self) -> None:
         if not self.flags & ~(_PROGRESS | _TIME_LINE):
-            raise EmuError("this event was not created with ACL_EVENT_SYNC", Code.FEATURE_NOT_SUPPORT)
+            raise EmuError("this event was not created with ACL_EVENT_SYNC", AclCode.FEATURE_NOT_SUPPORT)
 
     def refuse_ex(self) -> None:
         if self.kind is _Kind.EX:
-            raise EmuError(f"it does not take an event from {self.kind.value}", Code.FEATURE_NOT_SUPPORT)
+            raise EmuError(f"it does not take an event from {self.kind.value}", AclCode.FEATURE_NOT_SUPPORT)
 
     def timed(self) -> Event:
         if self.flags & _IPC:
-            raise EmuError("an IPC event has no time", Code.FEATURE_NOT_SUPPORT)
+            raise EmuError("an IPC event has no time", AclCode.FEATURE_NOT_SUPPORT)
         return self.event
 
 
@@ -61,7 +61,7 @@ def _create(kind: _Kind, flags: int) -> int:
         raise NotEmulated("ACL_EVENT_EXTERNAL is for captured models")
     if flags == _IPC:
         state.require(FROM_A2, "IPC event")
-    latch = device._flag(f"the latch of an event from {kind.value}") if kind is _Kind.LATCH else None
+    latch = device.new_flag(f"the latch of an event from {kind.value}") if kind is _Kind.LATCH else None
     return state.add(_Event(device.event(), kind, flags, latch))
 
 
@@ -91,7 +91,7 @@ def destroy_event(handle: int) -> None:
 def record_event(handle: int, stream_handle: int) -> None:
     event, stream = _get(handle), runtime().stream(stream_handle)
     if event.latch:
-        stream._push(FlagWrite(event.latch, lambda _: 1))
+        stream.push(FlagWrite(event.latch, lambda _: 1))
     stream.record(event.event)
     event.context = runtime().context()
 
@@ -102,7 +102,7 @@ def reset_event(handle: int, stream_handle: int) -> None:
     event.refuse_ex()
     event.require_waitable()
     if event.latch:
-        stream._push(FlagWrite(event.latch, lambda _: 0, releases=False))
+        stream.push(FlagWrite(event.latch, lambda _: 0, releases=False))
 
 
 @rt("aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event)")
@@ -121,13 +121,13 @@ def _wait(stream_handle: int, handle: int, timeout: float) -> None:
     event, stream = _get(handle), runtime().stream(stream_handle)
     event.require_waitable()
     if event.latch:
-        stream._wait_for(event.latch, Until.EQUAL, 1, timeout)
+        stream.wait_for_flag(event.latch, Until.EQUAL, 1, timeout)
     elif event.kind is _Kind.PLAIN and not event.was_recorded:
         raise EmuError("an event from aclrtCreateEvent must be recorded before a stream can wait for it")
     else:
         stream.wait(event.event, math.inf if event.flags & _IPC else timeout)
-    pending = {engine: count for engine, count in event.waits.items() if not engine.closed}
-    event.waits = {**pending, stream._engine: stream._engine.counts[ENQUEUED]}
+    pending = {executor: count for executor, count in event.waits.items() if not executor.closed}
+    event.waits = {**pending, stream.executor: stream.executor.counts[ENQUEUED]}
 
 
 @rt("aclError aclrtSetOpWaitTimeout(uint32_t timeout)")
@@ -166,10 +166,10 @@ def query_event(handle: int) -> int:
 def query_event_wait_status(handle: int) -> int:
     event = _get(handle)
     event.refuse_ex()
-    if any(engine.counts[DONE] < count and not engine.closed for engine, count in event.waits.items()):
+    if any(executor.counts[DONE] < count and not executor.closed for executor, count in event.waits.items()):
         return 1
-    for engine in event.waits:
-        engine.note_done()
+    for executor in event.waits:
+        executor.note_done()
     return 0
 
 
@@ -182,7 +182,7 @@ def event_elapsed_time(start: int, end: int) -> float:
 
 @rt("aclError aclrtEventGetTimestamp(aclrtEvent event, OUT uint64_t *timestamp)", "It is the host's time")
 def event_get_timestamp(handle: int) -> int:
-    return _get(handle).timed()._timestamp() // 1000
+    return _get(handle).timed().timestamp() // 1000
 
 
 @rt("aclError aclrtIpcGetEventHandle(aclrtEvent event, OUT aclrtIpcEventHandle *handle)")

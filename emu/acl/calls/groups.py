@@ -18,7 +18,7 @@ from emu.stream.stream import Stream
 Item = tuple[str, Buffer, int]
 
 
-class Transfer(NamedTuple):
+class DeferredTransfer(NamedTuple):
     comm: Communicator
     stream: Stream
     item: Item
@@ -28,7 +28,7 @@ class _Deferred(NamedTuple):
     kind: str
     site: str
     device: int | None
-    work: Callable[[], object] | Transfer
+    work: Callable[[], object] | DeferredTransfer
 
 
 class _Group(threading.local):
@@ -41,15 +41,17 @@ class _Group(threading.local):
 _group = _Group()
 
 
-def submit(kind: str, work: Callable[[], object] | Transfer) -> None:
+def run_or_defer(kind: str, work: Callable[[], object] | DeferredTransfer) -> None:
     """Do it now, or at the end of the thread's group. ``kind`` is "init", "collective" or "send or receive"."""
     if _group.depth:
         if _group.calls and (first := _group.calls[0].kind) != kind:
             raise EmuError(f"a group has calls of one kind, not {first} and {kind}", HcclCode.NOT_SUPPORT)
-        member = runtime().member
-        _group.calls.append(_Deferred(kind, member.texts.text(member.texts.caller()), member.thread.device, work))
-    elif isinstance(work, Transfer):
-        work.comm._transfer(work.item[0], work.stream, [work.item])
+        rank_context = runtime().rank_context
+        _group.calls.append(
+            _Deferred(kind, rank_context.strings.text(rank_context.strings.caller()), rank_context.thread.device, work)
+        )
+    elif isinstance(work, DeferredTransfer):
+        work.comm.send_or_receive(work.item[0], work.stream, [work.item])
     else:
         work()
 
@@ -77,7 +79,7 @@ def group_end() -> None:
         return
     batches: dict[tuple[Communicator, Stream], tuple[_Deferred, list[Item]]] = {}
     for call in calls:
-        if isinstance(call.work, Transfer):
+        if isinstance(call.work, DeferredTransfer):
             batches.setdefault(call.work[:2], (call, []))[1].append(call.work.item)
         else:
             with _as_when_made(call):
@@ -109,7 +111,7 @@ def _concurrently(calls: list[_Deferred]) -> None:
 
 @contextlib.contextmanager
 def _as_when_made(call: _Deferred) -> Iterator[None]:
-    thread = runtime().member.thread
+    thread = runtime().rank_context.thread
     before = origin.site, thread.device
     origin.site, thread.device = call.site, call.device
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from emu.acl.declarations import own, rt
 from emu.acl.failures import null
-from emu.acl.state import Runtime, runtime
+from emu.acl.state import AclRuntime, runtime
 from emu.core.device_context import checked_name
 from emu.errors import EmuError
 from emu.memory.buffer import Buffer
@@ -55,9 +55,12 @@ def launch_kernel_with_attrs(
     state = runtime()
     stream, given = state.stream(handle), checked_attributes(dict(map(_attribute, attributes)))
     task = Kernel(lambda *_: kernel(arguments), _buffers(state, reads), _buffers(state, writes))
-    task.name, task.note = state.member.texts.intern(checked_name(name)), state.member.texts.note(**given)
+    task.name, task.trace_args = (
+        state.rank_context.strings.intern(checked_name(name)),
+        state.rank_context.strings.intern_json(**given),
+    )
     task.timeout = timeout_of(given, state.kernel_timeout or math.inf)
-    stream._push(task)
+    stream.push(task)
 
 
 def _attribute(attribute: dict[str, Any]) -> tuple[str, float]:
@@ -70,7 +73,7 @@ def _attribute(attribute: dict[str, Any]) -> tuple[str, float]:
     return list(ATTRIBUTES)[number - 1], value.get(_MEMBERS[number - 1], 0)
 
 
-def _buffers(state: Runtime, ranges: list[dict[str, int]] | None) -> list[Buffer]:
+def _buffers(state: AclRuntime, ranges: list[dict[str, int]] | None) -> list[Buffer]:
     buffers = []
     for address, size in ((each.get("addr", 0), each.get("size", 0)) for each in ranges or ()):
         if size and not address:

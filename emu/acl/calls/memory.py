@@ -8,7 +8,7 @@ from emu.acl.declarations import rt
 from emu.acl.failures import null
 from emu.acl.pointers import is_pinned
 from emu.acl.state import runtime
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 from emu.ipc.segment import PAGE, round_up
 from emu.memory.buffer import Buffer
 from emu.memory.host import Pinned
@@ -30,8 +30,8 @@ def _allocate(size: int, padding: int) -> int:
     state = runtime()
     device = state.context().device
     if not size:
-        raise EmuError("size must be above 0", Code.INVALID_PARAM)
-    return state.pointers.add(device.empty(round_up(size, 32) + padding, "u1")._region)
+        raise EmuError("size must be above 0", AclCode.INVALID_PARAM)
+    return state.pointers.add(device.empty(round_up(size, 32) + padding, "u1").region)
 
 
 @rt(
@@ -52,8 +52,8 @@ def malloc_host(size: int) -> int:
     state = runtime()
     device = state.context().device
     if not size:
-        raise EmuError("size must be above 0", Code.INVALID_PARAM)
-    return state.pointers.add(Pinned(device._place, size))
+        raise EmuError("size must be above 0", AclCode.INVALID_PARAM)
+    return state.pointers.add(Pinned(device.device_context, size))
 
 
 def _free(address: int, kind: type[Region], maker: str) -> None:
@@ -61,10 +61,10 @@ def _free(address: int, kind: type[Region], maker: str) -> None:
         raise null("the pointer")
     pointers = runtime().pointers
     buffer = pointers.find(address, 0)
-    if buffer is None or not isinstance(buffer._region, kind) or buffer._offset != buffer._region.offset:
+    if buffer is None or not isinstance(buffer.region, kind) or buffer.offset != buffer.region.offset:
         raise EmuError(f"{address:#x} is not a pointer that {maker} returned")
-    pointers.remove(buffer._region)
-    buffer._region.free()
+    pointers.remove(buffer.region)
+    buffer.region.free()
 
 
 @rt("aclError aclrtFree(void *devPtr)", "Tasks that still use the memory fail with 107017")
@@ -105,7 +105,7 @@ def pointer_get_attributes(address: int) -> dict[str, Any]:
         raise null("ptr")
     buffer = runtime().pointers.find(address, 0)
     kind = _UNREGISTERED if buffer is None else _ON_HOST if is_pinned(buffer) else _ON_DEVICE
-    device = logical_of(runtime(), buffer._region.owner[2]) if buffer is not None and kind == _ON_DEVICE else 0
+    device = logical_of(runtime(), buffer.region.owner[2]) if buffer is not None and kind == _ON_DEVICE else 0
     return {"location": {"id": device, "type": kind}, "pageSize": PAGE}
 
 
@@ -141,7 +141,7 @@ def ipc_mem_import_by_key(key: str, flags: int) -> int:
     check_import_flags(flags, _PEER_ACCESS)
     state = runtime()
     device = state.context().device
-    region = device.open_memory(key)._region
+    region = device.open_memory(key).region
     if flags:
         state.peers.add((device.id, region.owner[2]))
     state.rank.part(_Keys).imports.setdefault(key, []).append(region)
@@ -159,7 +159,7 @@ def ipc_mem_close(key: str) -> None:
         state.pointers.remove(region)
         region.free()
     elif export := keys.exports.pop(key, None):
-        assert isinstance(export[0]._region, Allocation)
-        export[0]._region.withdraw(key)
+        assert isinstance(export[0].region, Allocation)
+        export[0].region.withdraw(key)
     else:
         raise EmuError(f"this process does not have the key {key!r:.80} open")

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 
 from emu.acl.declarations import rt
-from emu.acl.state import FROM_A2, Runtime, device_timeout, runtime
-from emu.errors import Code, EmuError
+from emu.acl.state import FROM_A2, AclRuntime, device_timeout, runtime
+from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
 from emu.memory.flag import Flag
 from emu.notify.notify import Notify
@@ -43,8 +43,8 @@ def check_key_room(length: int) -> None:
         raise EmuError(f"len must be at least {KEY_BYTES}, not {length}")
 
 
-def _add(state: Runtime, notify: Notify) -> int:
-    notify._merges = True
+def _add(state: AclRuntime, notify: Notify) -> int:
+    notify.merges = True
     return state.add(notify)
 
 
@@ -58,7 +58,7 @@ def create_notify(flags: int) -> int:
         raise EmuError(f"flag must be ACL_NOTIFY_DEFAULT or ACL_NOTIFY_DEVICE_USE_ONLY, not {flags}")
     state = runtime()
     device, lingering = state.context().device, state.rank.part(_Extras).lingering
-    for notify in [each for each in lingering if not each._is_imported()]:
+    for notify in [each for each in lingering if not each.is_imported()]:
         with state.lock:
             if notify not in lingering:
                 continue
@@ -71,8 +71,8 @@ def create_notify(flags: int) -> int:
 def destroy_notify(handle: int) -> None:
     state, notify = runtime(), _get(handle)
     state.remove(handle)
-    if notify._grant and notify._is_imported():
-        notify._grant.close()
+    if notify.key_export and notify.is_imported():
+        notify.key_export.close()
         state.rank.part(_Extras).lingering.append(notify)
     else:
         notify.destroy()
@@ -101,7 +101,7 @@ def notify_batch_reset(handles: list[int]) -> None:
     if not handles:
         raise EmuError("num must be above 0")
     for handle in handles:
-        _get(handle)._reset()
+        _get(handle).reset()
 
 
 @rt("aclError aclrtNotifyGetExportKey(aclrtNotify notify, OUT char key[len], size_t len, uint64_t flags)")
@@ -110,17 +110,17 @@ def notify_get_export_key(handle: int, length: int, flags: int) -> str:
     check_key_room(length)
     if flags not in (0, _ANY_PID):
         raise EmuError(f"flags must be 0, or {_ANY_PID} to let any process import it, not {flags}")
-    if notify._grant:
-        raise EmuError(f"{notify} was already exported", Code.INTERNAL_ERROR)
+    if notify.key_export:
+        raise EmuError(f"{notify} was already exported", AclCode.INTERNAL_ERROR)
     return notify.export(None if flags else [])
 
 
 @rt("aclError aclrtNotifySetImportPid(aclrtNotify notify, int32_t pid[num], size_t num)")
 def notify_set_import_pid(handle: int, pids: list[int]) -> None:
     notify = _get(handle)
-    if not (pids and notify._grant):
+    if not (pids and notify.key_export):
         raise EmuError("it takes at least one pid, and a notify that was exported")
-    if notify._grant.is_restricted:
+    if notify.key_export.is_restricted:
         notify.export(pids)
 
 
@@ -134,7 +134,7 @@ def notify_import_by_key(key: str, flags: int) -> int:
     device = state.context().device
     notify = device.open_notify(key)
     if flags:
-        state.peers.add((device.id, notify._pool.device))
+        state.peers.add((device.id, notify.pool.device))
     return _add(state, notify)
 
 
@@ -145,7 +145,7 @@ def cnt_notify_create(flags: int) -> int:
     if flags:
         raise EmuError(f"flag must be 0, not {flags}")
     number = next(state.rank.part(_Extras).count_ids)
-    return state.add(_Count(state.context().device._flag(f"count notify {number}", "I"), number))
+    return state.add(_Count(state.context().device.new_flag(f"count notify {number}", "I"), number))
 
 
 def _count(handle: int) -> _Count:
@@ -165,7 +165,7 @@ def cnt_notify_get_id(handle: int) -> int:
 
 @rt("aclError aclrtCntNotifyReset(aclrtCntNotify cntNotify, aclrtStream stream)")
 def cnt_notify_reset(handle: int, stream: int) -> None:
-    runtime().stream(stream)._push(FlagWrite(_count(handle).flag, lambda _: 0, releases=False))
+    runtime().stream(stream).push(FlagWrite(_count(handle).flag, lambda _: 0, releases=False))
 
 
 @rt("aclError aclrtCntNotifyRecord(aclrtCntNotify cntNotify, aclrtStream stream, aclrtCntNotifyRecordInfo *info)")
@@ -173,7 +173,7 @@ def cnt_notify_record(handle: int, stream: int, info: dict[str, int]) -> None:
     change, value = _COUNT_CHANGES.get(info.get("mode", 0)), operator.index(info.get("value", 0))
     if change is None:
         raise EmuError(f"{info['mode']} is not an aclrtCntNotifyRecordMode")
-    runtime().stream(stream)._push(FlagWrite(_count(handle).flag, lambda count: change(count, value)))
+    runtime().stream(stream).push(FlagWrite(_count(handle).flag, lambda count: change(count, value)))
 
 
 @rt(
@@ -184,7 +184,9 @@ def cnt_notify_wait_with_timeout(handle: int, stream: int, info: dict[str, int])
     if not 0 <= mode < len(_COUNT_WAITS):
         raise EmuError(f"{mode} is not an aclrtCntNotifyWaitMode")
     flag = _count(handle).flag
-    runtime().stream(stream)._wait_for(flag, _COUNT_WAITS[mode], value, device_timeout(seconds), clears=bool(clears))
+    runtime().stream(stream).wait_for_flag(
+        flag, _COUNT_WAITS[mode], value, device_timeout(seconds), clears=bool(clears)
+    )
 
 
 def _word(address: int) -> Flag:
@@ -197,11 +199,11 @@ def _word(address: int) -> Flag:
 def value_write(address: int, value: int, flags: int, stream: int) -> None:
     if flags:
         raise EmuError(f"flag must be 0, not {flags}")
-    runtime().stream(stream)._push(FlagWrite(_word(address), lambda _: value))
+    runtime().stream(stream).push(FlagWrite(_word(address), lambda _: value))
 
 
 @rt("aclError aclrtValueWait(void *devAddr, uint64_t value, uint32_t flag, aclrtStream stream)")
 def value_wait(address: int, value: int, mode: int, stream: int) -> None:
     if mode >= len(_VALUE_WAITS):
         raise EmuError(f"{mode} is not one of the ACL_STREAM_WAIT_VALUE_ flags")
-    runtime().stream(stream)._wait_for(_word(address), _VALUE_WAITS[mode], value, math.inf)
+    runtime().stream(stream).wait_for_flag(_word(address), _VALUE_WAITS[mode], value, math.inf)

@@ -259,10 +259,10 @@ def thread_join(thread: int, seconds: int) -> None:
 def _named(name: str) -> Comm:
     state = runtime()
     known = [each for each in list(state.objects.values()) if isinstance(each, Comm) and each.made]
-    named = {each.made._use()[0].device.id: each for each in known if each.made and each.made.name == name}
+    named = {each.made.checked_state().device.id: each for each in known if each.made and each.made.name == name}
     if not named:
         raise EmuError(f"there is no communicator named {name!r}", HcclCode.NOT_FOUND)
-    return named.get(state.member.thread.device or 0) or next(iter(named.values()))
+    return named.get(state.rank_context.thread.device or 0) or next(iter(named.values()))
 
 
 @call("int32_t HcommAcquireComm(const char *commId)", "It only keeps the communicator from being destroyed")

@@ -11,9 +11,9 @@ from emu.acl.declarations import Header
 from emu.acl.failures import NotEmulated, Routine, null
 from emu.acl.pointers import address_of
 from emu.acl.state import runtime
-from emu.comm.state import Group, group_of
+from emu.comm.state import CommState, state_of
 from emu.errors import EmuError, HcclCode
-from emu.hcomm.channel import Request, acquire, check_tag
+from emu.hcomm.channel import ChannelRequest, acquire, check_tag
 from emu.hcomm.constants import CommEngine, CommProtocol, below, member_of
 from emu.memory import host
 from emu.memory.buffer import Buffer, allocate
@@ -30,15 +30,15 @@ _ANY_CHIP = "It works on every chip"
 class _Owned:
     """The handles and addresses that were given out for one communicator, and go with it."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, comm_state: CommState) -> None:
         self._state = runtime()
-        self.device = group.device
+        self.device = comm_state.device
         self.handles: dict[object, int] = {}
         self.shown: dict[object, Buffer] = {}
         self.registered: dict[str, _Registered] = {}
         self.contexts: dict[tuple[str, int], Buffer] = {}
         self.tables: dict[int, tuple[Any, ...]] = {}  # that the program has pointers into, by channel
-        group.at_end(self._forget)
+        comm_state.at_end(self._forget)
 
     def handle(self, thing: object) -> int:
         if thing not in self.handles:
@@ -47,16 +47,16 @@ class _Owned:
 
     def address(self, buffer: Buffer) -> int:
         """Make it one that other calls accept."""
-        if buffer._region not in self.shown:
-            self.shown[buffer._region] = buffer
-            self._state.pointers.add(buffer._region)
+        if buffer.region not in self.shown:
+            self.shown[buffer.region] = buffer
+            self._state.pointers.add(buffer.region)
         return address_of(buffer)
 
     def _forget(self) -> None:
         for handle in self.handles.values():
             self._state.objects.pop(handle, None)
         for buffer in self.shown.values():
-            self._state.pointers.remove(buffer._region)
+            self._state.pointers.remove(buffer.region)
 
 
 class _Registered:
@@ -71,7 +71,7 @@ class _Window:
 
 def _owned(handle: int) -> _Owned:
     with using(handle) as comm:
-        return group_of(comm).part(_Owned)
+        return state_of(comm).part(_Owned)
 
 
 @res("HcclResult HcclGetHcclBuffer(HcclComm comm, OUT void **buffer, OUT uint64_t *size)", "Collectives do not use it")
@@ -103,7 +103,7 @@ def thread_acquire_with_stream(handle: int, engine: int, stream: int, notifies: 
         raise null("stream")
     owned, wrapped = _owned(handle), runtime().queue(stream).stream
     for thing, known in owned.handles.items():  # operators ask again at every call
-        if isinstance(thing, hcomm.Thread) and thing.stream is wrapped and len(thing._notifies) >= notifies:
+        if isinstance(thing, hcomm.Thread) and thing.stream is wrapped and len(thing.notifies) >= notifies:
             return known
     with using(handle) as comm:
         return owned.handle(hcomm.Thread(comm, wrapped, notifies=notifies))
@@ -149,7 +149,7 @@ def engine_ctx_create(handle: int, tag: str, engine: int, size: int) -> int:
     check_tag(tag)
     if key in owned.contexts or not size:
         raise EmuError(f"it takes a size above 0, and a tag that is new; {tag!r} may be in use", HcclCode.PARA)
-    owned.contexts[key] = allocate(owned.device._internal_heap, size, "u1", f"engine context {tag[:100]}")
+    owned.contexts[key] = allocate(owned.device.internal_heap, size, "u1", f"engine context {tag[:100]}")
     return owned.address(owned.contexts[key])
 
 
@@ -183,8 +183,8 @@ def engine_ctx_copy(handle: int, engine: int, tag: str, source: int, size: int, 
 @res("HcclResult HcclEngineCtxDestroy(HcclComm comm, const char *ctxTag, CommEngine engine)")
 def engine_ctx_destroy(handle: int, tag: str, engine: int) -> None:
     owned, context = _owned(handle), _context(handle, tag, engine)
-    del owned.contexts[tag, engine], owned.shown[context._region]
-    runtime().pointers.remove(context._region)
+    del owned.contexts[tag, engine], owned.shown[context.region]
+    runtime().pointers.remove(context.region)
     context.free()
 
 
@@ -198,17 +198,17 @@ def channel_acquire(handle: int, engine: int, descriptions: list[dict[str, Any]]
         raise EmuError("channelNum must be above 0", HcclCode.PARA)
     requests = [_request(member_of(CommEngine, engine), each) for each in descriptions]
     with using(handle) as comm:
-        return list(map(_owned(handle).handle, acquire(group_of(comm), requests)))
+        return list(map(_owned(handle).handle, acquire(state_of(comm), requests)))
 
 
-def _request(engine: CommEngine, description: dict[str, Any]) -> Request:
+def _request(engine: CommEngine, description: dict[str, Any]) -> ChannelRequest:
     if description.get("header", {}).get("magicWord", _CHANNEL_MAGIC) != _CHANNEL_MAGIC:
         raise EmuError("a description was not set up with HcclChannelDescInit", HcclCode.PARA)
     handles = description.get("memHandles", 0)
     if isinstance(handles, int):
         handles = memoryview(host.read(handles, 8 * description.get("memHandleNum", 0))).cast("Q")
     registered = [runtime().get(each, _Registered, "memory handle") for each in handles]
-    return Request(
+    return ChannelRequest(
         description.get("remoteRank", -1), engine, member_of(CommProtocol, description.get("channelProtocol", 0)),
         description.get("notifyNum", 0), {each.tag: each.buffer for each in registered},
     )  # fmt: skip
@@ -253,9 +253,9 @@ def comm_sym_win_register(handle: int, address: int, size: int, flag: int) -> in
 def comm_sym_win_deregister(handle: int) -> None:
     known = runtime().get(handle, _Window, "window")
     runtime().remove(known.owned.handles.pop(known))
-    for buffer in known.made._buffers:
-        if buffer is not known.own and known.owned.shown.pop(buffer._region, None) is not None:
-            runtime().pointers.remove(buffer._region)
+    for buffer in known.made.buffers:
+        if buffer is not known.own and known.owned.shown.pop(buffer.region, None) is not None:
+            runtime().pointers.remove(buffer.region)
 
 
 @window(

@@ -4,8 +4,8 @@ import contextlib
 import math
 
 from emu.acl.declarations import rt
-from emu.acl.state import FROM_A2, Queue, host_timeout, runtime
-from emu.errors import Code, EmuError
+from emu.acl.state import FROM_A2, AclStream, host_timeout, runtime
+from emu.errors import AclCode, EmuError
 
 _FLAGS, _NEVER_SYNCHRONIZED = 0x3F, 0x34
 _LEAST_PRIORITY = 7
@@ -23,7 +23,7 @@ def create_stream() -> int:
 def create_stream_with_config(priority: int, flags: int) -> int:
     if flags & ~_FLAGS:
         raise EmuError(f"{flags:#x} is not made of ACL_STREAM_ flags")
-    return Queue(runtime().context(), None, min(priority, _LEAST_PRIORITY), flags).handle
+    return AclStream(runtime().context(), None, min(priority, _LEAST_PRIORITY), flags).handle
 
 
 @rt("aclError aclrtDestroyStream(aclrtStream stream)", "It returns a task's error that no synchronize has returned")
@@ -36,12 +36,12 @@ def destroy_stream_force(handle: int) -> None:
     _destroyable(handle).destroy(force=True)
 
 
-def _destroyable(handle: int) -> Queue:
+def _destroyable(handle: int) -> AclStream:
     state = runtime()
-    queue = state.get(handle, Queue, "stream")
+    queue = state.get(handle, AclStream, "stream")
     if queue.context is not state.context():
-        raise EmuError(f"{queue.stream._engine} is not of this thread's current context", Code.STREAM_CONTEXT)
-    if queue is queue.context._default:
+        raise EmuError(f"{queue.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT)
+    if queue is queue.context.default_stream:
         raise EmuError("the default stream goes with its context")
     return queue
 
@@ -59,7 +59,7 @@ def synchronize_stream_with_timeout(handle: int, milliseconds: int) -> None:
     synchronize(runtime().queue(handle), host_timeout(milliseconds))
 
 
-def synchronize(queue: Queue, timeout: float) -> None:
+def synchronize(queue: AclStream, timeout: float) -> None:
     if queue.flags & _NEVER_SYNCHRONIZED:
         return
     aborts = queue.aborts
@@ -104,7 +104,7 @@ def set_stream_failure_mode(handle: int, mode: int) -> None:
     if mode not in (0, 1):
         raise EmuError(f"mode must be ACL_CONTINUE_ON_FAILURE or ACL_STOP_ON_FAILURE, not {mode}")
     if queue.stops and not mode:
-        raise EmuError("a stream that stops on failure cannot go back to continuing", Code.FEATURE_NOT_SUPPORT)
+        raise EmuError("a stream that stops on failure cannot go back to continuing", AclCode.FEATURE_NOT_SUPPORT)
     if mode:
         queue.stops = queue.context.stops = True
 
@@ -117,13 +117,13 @@ def stream_abort(handle: int) -> None:
     state = runtime()
     state.require(FROM_A2, "stream abort")
     queue = state.queue(handle)
-    engine = queue.stream._engine
+    executor = queue.stream.executor
     queue.aborts += 1
-    engine.drop_tasks(_aborted(queue))
-    engine.drain()
+    executor.drop_tasks(_aborted(queue))
+    executor.drain()
     with contextlib.suppress(EmuError):
-        engine.raise_error()
+        executor.raise_error()
 
 
-def _aborted(queue: Queue) -> EmuError:
-    return EmuError(f"{queue.stream._engine} was aborted", Code.STREAM_ABORT)
+def _aborted(queue: AclStream) -> EmuError:
+    return EmuError(f"{queue.stream.executor} was aborted", AclCode.STREAM_ABORT)

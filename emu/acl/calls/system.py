@@ -7,7 +7,7 @@ import numpy as np
 from emu.acl.declarations import rt, top
 from emu.acl.failures import last
 from emu.acl.state import runtime
-from emu.errors import Code, EmuError
+from emu.errors import AclCode, EmuError
 
 _INVALID_FILE, _PARSE_FILE = 100003, 100006
 _HOST = 1
@@ -35,7 +35,7 @@ def init(path: str | None) -> None:
     with state.lock:
         state.inits, state.finalized = state.inits + 1, False
         if state.inits > 1:
-            raise EmuError("it was already called", Code.REPEAT_INITIALIZE)
+            raise EmuError("it was already called", AclCode.REPEAT_INITIALIZE)
 
 
 @top("aclError aclFinalize()")
@@ -52,7 +52,7 @@ def _release(count: int) -> int:
     state = runtime()
     with state.lock:
         if state.finalized:
-            raise EmuError("it was already called", Code.REPEAT_FINALIZE)
+            raise EmuError("it was already called", AclCode.REPEAT_FINALIZE)
         state.inits = max(0, state.inits - count)
         state.finalized = not state.inits
         return state.inits
@@ -82,7 +82,7 @@ def get_recent_err_msg() -> str | None:
 
 @rt("aclError aclrtPeekAtLastError(aclrtLastErrLevel level)")
 def peek_at_last_error(level: int) -> int:
-    return int(Code.INVALID_PARAM) if level else last.code
+    return int(AclCode.INVALID_PARAM) if level else last.code
 
 
 @rt("aclError aclrtGetLastError(aclrtLastErrLevel level)")
