@@ -1,0 +1,1 @@
+#include "../hcomm_primitives.h"

@@ -1,0 +1,1 @@
+#include "../hcomm_res_defs.h"
