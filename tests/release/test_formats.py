@@ -4,8 +4,8 @@ import pytest
 from release import outputs
 from release.outputs import pinned
 
-from emu.diagnose.findings import Finding
-from emu.diagnose.text import render
+from emu.report.findings import Finding
+from emu.report.text import render
 
 WORDING = {"message", "fix", "what", "details"}
 OF_ONE_RUN = {"pid", "launcher_pid", "id", "seconds", "waited"}
