@@ -63,6 +63,7 @@ def test_a_released_binary_runs_on_the_regenerated_folder(tmp_path):
     linked = ["-Wl,--no-as-needed", "-lascendcl", "-lacl_rt", "-lhccl", "-lhcomm", "-pthread"]
     output_of("gcc", PROGRAMS / "host.c", *search_paths, *linked, "-o", program)
 
+    shutil.rmtree(libraries)  # so that no stub can stand in for a library that is no longer built
     output_of(EMU, "sdk", sdk)
 
     assert output_of(program) == "pair 32\npair 31\n"  # ten times the sum of 1 and 2, plus the peer's value
