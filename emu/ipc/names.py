@@ -5,11 +5,15 @@ Every name is a prefix followed by the job's id, so a job's objects can be found
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import posix_ipc
 
 from emu.errors import AclCode, EmuError
 
@@ -21,7 +25,7 @@ MUTEX = "hccl-mutex-"
 EVENT = "hccl-event-"
 DEVICE_MEMORY = "hccl-dmem-"
 NOTIFY = "hccl-notify-stub-"
-# Ours.
+# The emulator's own prefixes.
 JOB = "hccl-job-"
 COMMUNICATOR = "hccl-comm-"
 EVIDENCE = "hccl-log-"
@@ -52,7 +56,8 @@ class UidSource:
     """Hands out one rank's ids. Thread-safe."""
 
     def __init__(self, job: int, rank: int) -> None:
-        self._job, self._rank = job, rank
+        self._job = job
+        self._rank = rank
         # A job that is restarted under the same name must not repeat the ids in its earlier keys.
         self._serials = itertools.count(int.from_bytes(os.urandom(4), "little") >> 1)
 
@@ -67,6 +72,10 @@ class MissingName(EmuError):
         super().__init__(f"{name} does not exist in {SHM_DIR}")
 
 
+class OutOfDescriptors(EmuError):
+    """The process or the machine can open no more files. That says nothing about the object that was wanted."""
+
+
 def path_of(name: str) -> str:
     return f"{SHM_DIR}/{name}"
 
@@ -76,18 +85,50 @@ def c_string(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="ignore")
 
 
-def explain(error: OSError, what: str) -> EmuError:
-    """Turn the failure to make or grow ``what`` into an error that names the limit and how to raise it."""
+def explain(error: OSError, what: str, *, verb: str = "allocate") -> EmuError:
+    """Turn the failure to make, grow or use ``what`` into an error that names the limit and how to raise it."""
+    kind = EmuError
     reason = error.strerror or str(error)
     if error.errno == errno.ENOSPC:
-        space = os.statvfs(SHM_DIR)
-        free, total = (blocks * space.f_frsize / 2**20 for blocks in (space.f_bavail, space.f_blocks))
+        usage = os.statvfs(SHM_DIR)
+        free_mib = usage.f_bavail * usage.f_frsize / 2**20
+        total_mib = usage.f_blocks * usage.f_frsize / 2**20
         reason = (
-            f"{SHM_DIR} is full ({free:.1f} of {total:.1f} MiB free). In Docker, give the container more with "
+            f"{SHM_DIR} is full ({free_mib:.1f} of {total_mib:.1f} MiB free). In Docker, give the container more with "
             "--shm-size, such as --shm-size=8g; 'emu clean' removes what dead jobs left"
         )
     elif error.errno == errno.EMFILE:
+        kind = OutOfDescriptors
         reason += "; raise ulimit -n"
+    elif error.errno == errno.ENFILE:
+        kind = OutOfDescriptors
+        reason += "; raise the sysctl fs.file-max"
     elif error.errno == errno.ENOMEM:
         reason += "; check free memory, ulimit -v and vm.max_map_count"
-    return EmuError(f"cannot allocate {what}: {reason}", AclCode.MEMORY_ALLOCATION)
+    return kind(f"cannot {verb} {what}: {reason}", AclCode.MEMORY_ALLOCATION)
+
+
+@contextlib.contextmanager
+def explaining_posix_ipc(name: str, *, exclusive: bool) -> Iterator[None]:
+    """Explain posix_ipc's failure to open ``name``. ``exclusive`` says that the name had to be new."""
+    try:
+        yield
+    except posix_ipc.ExistentialError:
+        if exclusive:
+            raise explain(OSError(errno.EEXIST, "the name is taken"), name) from None
+        raise MissingName(name) from None
+    except posix_ipc.PermissionsError:
+        raise explain(OSError(errno.EACCES, "permission denied; it belongs to another user"), name) from None
+    except MemoryError:
+        raise explain(OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)), name) from None
+    except OSError as error:
+        raise explain(_with_errno(error), name) from None
+
+
+def _with_errno(error: OSError) -> OSError:
+    """posix_ipc reports EMFILE and ENFILE in its own words, and without the number."""
+    if error.errno is None:
+        for words, code in (("maximum number of files", errno.EMFILE), ("system limit", errno.ENFILE)):
+            if words in str(error):
+                return OSError(code, os.strerror(code))
+    return error

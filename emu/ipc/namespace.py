@@ -1,31 +1,32 @@
 """A job's names: who keeps them alive, and who removes them.
 
-The job's own file, ``hccl-job-<id>``, is created first and removed last. Its bytes carry open-file-description locks,
-which the kernel drops when a process dies, and which mean the same in every container that shares the file:
+The job's own file, ``hccl-job-<id>``, is created first and removed last. Its bytes carry locks (see ``locks``):
 
-* ``_GATE``: held briefly to create, join or remove the job.
+* ``_GUARD``: held briefly to create, join or remove the job.
 * ``_USERS``: shared by every process of the job. A job that nobody holds is dead.
-* ``_SEATS + n``: held by the one process that sits in seat n.
+
+A *lease* is something that one live process has at a time, such as being rank 3. It is a lock on an empty file of its
+own, because the kernel walks all the locks of a file to answer a query or to close it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
-import struct
 import weakref
 from collections.abc import Callable
 from typing import ClassVar
 
 from emu.errors import EmuError
-from emu.ipc import files
-from emu.ipc.names import EVIDENCE, JOB, SHM_DIR, MissingName, path_of
+from emu.ipc import files, locks
+from emu.ipc.lifetime import new_token
+from emu.ipc.names import EVIDENCE, JOB, SHM_DIR, MissingName, OutOfDescriptors, explain, path_of
 
-_GUARD, _USERS, _LEASES = 0, 1, 2
-_FLOCK = struct.Struct("hhqqi4x")
-# Evidence counts too: a thread can write some after its process has removed the job. The stub's prefixes do not,
+_GUARD = 0
+_USERS = 1
+_LEASE = 0  # the byte of a lease's file
+# Evidence counts too: a thread can write some after its process has removed the job. The stub's prefixes do not count,
 # since the stub itself may be using them.
 _SIGN_OF_A_JOB = re.compile(f"(?:{JOB}|{EVIDENCE})([0-9a-f]{{8}})(?:-.*)?")
 
@@ -35,98 +36,117 @@ def job_file(job: int) -> str:
 
 
 class Namespace:
-    """An open job file. By itself it only observes; ``enter`` gives one that keeps the job alive."""
+    """A handle on a job's file. By itself it only observes; ``enter`` gives a handle that keeps the job alive.
 
-    _all: ClassVar[weakref.WeakSet[Namespace]] = weakref.WeakSet()
+    It owns the locks that were taken through it, and no descriptor. Any thread may query it, close it or leave it.
+    ``close()`` drops the locks, and ``close.alive`` says that this has not happened yet. In a forked child, every
+    handle is closed.
+    """
 
-    def __init__(self, job: int, flags: int = 0) -> None:
+    instances: ClassVar[weakref.WeakSet[Namespace]] = weakref.WeakSet()
+
+    def __init__(self, job: int) -> None:
         self.job = job
-        self._fd = files.open_fd(job_file(job), flags)
-        self.close = weakref.finalize(self, os.close, self._fd)
+        self._name = job_file(job)
+        self._inode = _inode_of(self._name)  # a later job with the same id has another
+        if self._inode is None:
+            raise MissingName(self._name)
+        self._held: dict[str, locks.HeldLock] = {}  # by the name of the locked file
+        self._token = new_token()
+        self.close = weakref.finalize(self._token, _release_all, self._held)
         self.close.atexit = False
-        self._leases: set[int] = set()
-        self._all.add(self)
+        self.instances.add(self)
 
     @classmethod
     def enter(cls, job: int, populate: Callable[[int], None] | None) -> Namespace:
         """Join a live job. If there is none, ``populate(fd)`` fills the file of a new one; None refuses instead."""
+        flags = os.O_CREAT if populate else 0
         while True:
-            space = cls(job, os.O_CREAT if populate else 0)
-            try:
-                if space._enter(populate):
+            with files.opened(job_file(job), flags) as fd, locks.locked(fd, _GUARD, wait=True):
+                if space := cls._enter_guarded(job, fd, populate):
                     return space
-            except BaseException:
-                space.leave()
-                raise
-            space.close()
 
-    def _enter(self, populate: Callable[[int], None] | None) -> bool:
-        self._lock(_GUARD, fcntl.F_WRLCK, wait=True)
-        status = os.fstat(self._fd)
+    @classmethod
+    def _enter_guarded(cls, job: int, fd: int, populate: Callable[[int], None] | None) -> Namespace | None:
+        """None if the file turns out to be a dead job's, so that the caller must open the name again."""
+        status = os.fstat(fd)
         if status.st_nlink == 0:
-            return False
-        if not self.in_use():
-            if status.st_size or populate is None:
-                self._remove_names()
-                return False
-            populate(self._fd)
-        self._lock(_USERS, fcntl.F_RDLCK)
-        self._lock(_GUARD, fcntl.F_UNLCK)
-        return True
+            return None
+        space = cls(job)
+        if space.in_use():
+            space._take(job_file(job), _USERS, shared=True)
+            return space
+        if status.st_size or populate is None:
+            _remove_names(job)
+            return None
+        try:
+            populate(fd)
+            space._take(job_file(job), _USERS, shared=True)
+        except BaseException:
+            with contextlib.suppress(OutOfDescriptors):
+                _remove_names(job)
+            raise
+        return space
 
     def leave(self) -> None:
         """Let go of the job, and remove its names if nobody else holds it."""
-        if self.close.alive:
-            self._lock(_USERS, fcntl.F_UNLCK)
-            self.remove_if_dead(wait=True)
-            self.close()
-
-    def remove_if_dead(self, *, wait: bool = False) -> int:
-        """Returns how many names went."""
-        if not self._lock(_GUARD, fcntl.F_WRLCK, wait=wait):
-            return 0
-        try:
-            return 0 if self.in_use() or os.fstat(self._fd).st_nlink == 0 else self._remove_names()
-        finally:
-            self._lock(_GUARD, fcntl.F_UNLCK)
+        if self.close():
+            with contextlib.suppress(MissingName, OutOfDescriptors):  # the next sweep removes what is left
+                _remove_if_dead(self.job, 0, wait=True)
 
     def in_use(self) -> bool:
-        """Whether anyone else holds the job."""
-        return self._held(_USERS)
+        """Whether any process holds the job."""
+        return self._is_locked(self._name, _USERS)
 
     def take_lease(self, lease: int) -> bool:
-        taken = self._lock(_LEASES + lease, fcntl.F_WRLCK)
-        if taken:
-            self._leases.add(lease)
-        return taken
+        """Whether the lease was free. This process then has it until the handle is closed."""
+        name = self._lease_file(lease)
+        return name in self._held or self._take(name, _LEASE)
 
     def is_leased(self, lease: int) -> bool:
-        return lease in self._leases or self._held(_LEASES + lease)
-
-    def _lock(self, byte: int, kind: int, *, wait: bool = False) -> bool:
-        command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
+        """Whether a live process has the lease. If we cannot find out, it has: a guess must not declare a rank dead."""
+        name = self._lease_file(lease)
+        if name in self._held:
+            return True
         try:
-            fcntl.fcntl(self._fd, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
-        except BlockingIOError:
+            if self._is_locked(name, _LEASE):
+                return True
+        except EmuError:
+            return True
+        # The file of a job that we hold is gone only if something outside the emulator has removed it.
+        return self._name in self._held and not self._is_current()
+
+    def _lease_file(self, lease: int) -> str:
+        return f"{self._name}-lease-{lease}"
+
+    def _is_current(self) -> bool:
+        """Whether the name still leads to our job's file. If so, it has done so all along."""
+        return _inode_of(self._name) == self._inode
+
+    def _is_locked(self, name: str, byte: int) -> bool:
+        try:
+            return locks.is_locked(name, byte) and self._is_current()
+        except FileNotFoundError:
             return False
-        return True
+        except OSError as error:
+            raise explain(error, name, verb="open") from None
 
-    def _held(self, byte: int) -> bool:
-        answer = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
-        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
-
-    def _remove_names(self) -> int:
-        ours = re.compile(rf"(sem\.)?hccl-[a-z-]+-{self.job:08x}-")
-        names = [name for name in os.listdir(SHM_DIR) if ours.match(name)]
-        for name in (*names, job_file(self.job)):
-            files.unlink(name)
-        return len(names) + 1
+    def _take(self, name: str, byte: int, *, shared: bool = False) -> bool:
+        if not self._is_current():
+            raise MissingName(self._name)
+        try:
+            lock = locks.try_lock(name, byte, shared=shared)
+        except OSError as error:
+            raise explain(error, name, verb="lock") from None
+        if lock is not None:
+            self._held[name] = lock
+        return lock is not None
 
 
 def jobs() -> list[int]:
     """The ids of this user's jobs, live or dead."""
     found = set()
-    for name in os.listdir(SHM_DIR):
+    for name in _all_names():
         if (match := _SIGN_OF_A_JOB.fullmatch(name)) and int(match[1], 16) not in found:
             with contextlib.suppress(FileNotFoundError):
                 if os.lstat(path_of(name)).st_uid == os.geteuid():
@@ -138,24 +158,63 @@ def sweep() -> dict[int, int]:
     """Remove what this user's dead jobs left. Returns the number of names removed, by job."""
     removed = {}
     for job in jobs():
-        with contextlib.suppress(EmuError), contextlib.closing(Namespace(job, os.O_CREAT)) as space:
-            if count := space.remove_if_dead():
+        with contextlib.suppress(EmuError):
+            if count := _remove_if_dead(job, os.O_CREAT, wait=False):
                 removed[job] = count
     return removed
 
 
 def is_leased(job: int, lease: int) -> bool:
-    """Whether a live process sits in a seat of any job."""
+    """Whether a live process has a lease of any job."""
     try:
-        with contextlib.closing(Namespace(job)) as space:
-            return space.is_leased(lease)
+        return Namespace(job).is_leased(lease)
     except MissingName:
         return False
 
 
+def _inode_of(name: str) -> int | None:
+    try:
+        return os.stat(path_of(name)).st_ino
+    except FileNotFoundError:
+        return None
+
+
+def _all_names() -> list[str]:
+    try:
+        return os.listdir(SHM_DIR)
+    except OSError as error:
+        raise explain(error, SHM_DIR, verb="list") from None
+
+
+def _release_all(held: dict[str, locks.HeldLock]) -> bool:
+    """Returns True, so that of several threads that call ``close`` the one that did the work can tell."""
+    while held:
+        _, lock = held.popitem()
+        lock.release()
+    return True
+
+
+def _remove_if_dead(job: int, flags: int, *, wait: bool) -> int:
+    """Remove a job's names unless a process holds the job. Returns how many names went."""
+    with files.opened(job_file(job), flags) as fd, locks.locked(fd, _GUARD, wait=wait) as is_guarded:
+        if not is_guarded or os.fstat(fd).st_nlink == 0 or Namespace(job).in_use():
+            return 0
+        return _remove_names(job)
+
+
+def _remove_names(job: int) -> int:
+    """The caller holds the job's guard."""
+    belongs_to_job = re.compile(rf"(sem\.)?hccl-[a-z-]+-{job:08x}-")
+    names = [name for name in _all_names() if belongs_to_job.match(name)]
+    names.append(job_file(job))
+    for name in names:
+        files.unlink(name)
+    return len(names)
+
+
 def _close_in_child() -> None:
-    # A forked child shares the open files, and would keep its parent looking alive.
-    for space in list(Namespace._all):
+    """A forked child inherits the handles, but not their locks. It must not act as a process of the job."""
+    for space in list(Namespace.instances):
         space.close()
 
 

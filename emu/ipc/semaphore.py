@@ -6,6 +6,7 @@ import ctypes
 import errno
 import fcntl
 import math
+import os
 import time
 from typing import Any
 
@@ -13,7 +14,7 @@ import posix_ipc
 
 from emu.ipc import files, libc
 from emu.ipc.lifetime import token_for
-from emu.ipc.names import SEMAPHORE, MissingName, Uid, explain
+from emu.ipc.names import SEMAPHORE, MissingName, Uid, explain, explaining_posix_ipc
 
 # We wait through libc, because posix_ipc times out on the wall clock and drops the exceptions of signal handlers.
 # sem_clockwait came with glibc 2.30.
@@ -22,23 +23,24 @@ _LONGEST_SLEEP = 3600.0
 
 
 class Semaphore:
-    """A counting semaphore. It is closed when dropped, so never under a thread that sleeps on it."""
+    """A counting semaphore, which any thread may use.
+
+    It has no ``close``. It is closed when the last reference is dropped, so never under a thread that sleeps on it.
+    """
 
     def __init__(self, uid: Uid, flags: int, value: int) -> None:
         self.uid = uid
         self.name = f"{SEMAPHORE}{uid}"
-        try:
+        with explaining_posix_ipc(self.name, exclusive=bool(flags)):
             self._semaphore = posix_ipc.Semaphore("/" + self.name, flags, files.MODE, value)
-        except posix_ipc.ExistentialError:
-            if flags:
-                raise explain(OSError(errno.EEXIST, "the name is taken"), self.name) from None
-            raise MissingName(self.name) from None
-        except OSError as error:
-            raise explain(error, self.name) from None
+        # posix_ipc does not give out the semaphore's address, which our waits need.
         self._address = ctypes.c_void_p(libc.blocking.sem_open(b"/" + self.name.encode(), 0))
+        code = ctypes.get_errno()
         self._token = token_for(_close, self._semaphore, self._address)
         if not self._address:
-            raise MissingName(self.name)
+            if code == errno.ENOENT:
+                raise MissingName(self.name)
+            raise explain(OSError(code, os.strerror(code)), self.name)
 
     @classmethod
     def create(cls, uid: Uid, value: int = 0) -> Semaphore:
@@ -80,8 +82,11 @@ class BinarySemaphore(Semaphore):
     def give(self) -> None:
         with files.opened(f"sem.{self.name}") as fd:
             fcntl.flock(fd, fcntl.LOCK_EX)  # two givers must not both see 0
-            if self.value == 0:
-                super().give()
+            try:
+                if self.value == 0:
+                    super().give()
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not be enough if another thread has forked meanwhile
 
 
 def _close(semaphore: Any, address: ctypes.c_void_p) -> None:

@@ -6,6 +6,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <fcntl.h>
 #include <link.h>
 #include <locale.h>
 #include <pthread.h>
@@ -24,14 +25,15 @@
 /* Python fills this in. */
 static struct {
     uint64_t (*call)(const char *name, const uint64_t *arguments, void *caller);
-    int dump_fd; /* takes the stack of a crash */
+    int dump_fd; /* the file that takes the stack of a crash, until keep_dump_by_name() has closed it */
 } bridge = {NULL, -1};
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static const char *volatile refusal;
-static int embeds;
-static __thread int depth; /* of calls that this thread is in */
+static const char *volatile refusal; /* why no call can be made any more */
+static int embeds;                   /* whether this library has started Python */
+static __thread int depth; /* how many calls of the emulator this thread is in */
 static char program[4096];
+static char dump_path[256];
 
 /* LeakSanitizer cannot see what Python holds, and would take it all for leaks. */
 static void track_leaks(int on)
@@ -41,12 +43,27 @@ static void track_leaks(int on)
         (on ? __lsan_enable : __lsan_disable)();
 }
 
+/* The program may close every descriptor and reuse the numbers, so only the dump's name is kept between calls. */
+static void keep_dump_by_name(void)
+{
+    char link[64], path[sizeof dump_path] = "";
+    int fd = __atomic_exchange_n(&bridge.dump_fd, -1, __ATOMIC_SEQ_CST);
+    if (fd < 0)
+        return;
+    snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
+    if (readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/shm/hccl-log-")) {
+        strcpy(dump_path, path);
+        close(fd);
+    }
+}
+
 static void on_crash(int number)
 {
     void *frames[64];
     int count = backtrace(frames, 64);
-    if (bridge.dump_fd >= 0) {
-        dprintf(bridge.dump_fd, "Fatal signal\n");
+    int dump = *dump_path ? open(dump_path, O_WRONLY | O_APPEND) : bridge.dump_fd;
+    if (dump >= 0) {
+        dprintf(dump, "Fatal signal\n");
         /* After this function and the kernel's trampoline comes the faulting instruction; then return addresses. */
         for (int at = 2; at < count; at++) {
             Dl_info info;
@@ -55,7 +72,7 @@ static void on_crash(int number)
                 if (strstr(map->l_name, "/libffi") || strstr(map->l_name, "/_ctypes") || strstr(map->l_name, "/_cffi"))
                     break; /* what called this host function is the emulator's */
                 if (!strstr(map->l_name, "/libc.so"))
-                    dprintf(bridge.dump_fd, "  at %s+%#lx\n", *map->l_name ? map->l_name : program,
+                    dprintf(dump, "  at %s+%#lx\n", *map->l_name ? map->l_name : program,
                             (unsigned long)((uintptr_t)frames[at] - map->l_addr - (at > 2)));
             }
         }
@@ -81,7 +98,9 @@ static void in_forked_child(void)
     DIR *fds = opendir("/proc/self/fd");
     refusal = "this process was forked from one that had already used the emulator; fork before the first call";
     bridge.dump_fd = -1;
-    /* The lock on the job's file would keep the parent looking alive. */
+    *dump_path = 0;
+    /* Another thread may have been taking a lock on the job's file, which would keep the parent looking alive.
+     * Python makes its own forks wait for such a thread, but it does not hear of this one. */
     for (struct dirent *entry; fds && (entry = readdir(fds));) {
         char path[32] = "";
         if (readlinkat(dirfd(fds), entry->d_name, path, sizeof path - 1) > 0 && strstr(path, "/shm/hccl-job-"))
@@ -110,7 +129,7 @@ static void start(void)
     } else if (!dlopen(LIBPYTHON, RTLD_NOW | RTLD_GLOBAL)) {
         fprintf(stderr, "emu: %s\n", dlerror());
     } else {
-        /* Python would change these two, and they are the program's. */
+        /* Python would change the locale and the handler of SIGINT, which are the program's. */
         char *locale = strdup(setlocale(LC_CTYPE, NULL));
         struct sigaction interrupt;
         sigaction(SIGINT, NULL, &interrupt);
@@ -139,6 +158,7 @@ static uint64_t call(const char *name, const uint64_t *arguments, void *caller)
     depth++;
     track_leaks(0);
     result = bridge.call(name, arguments, caller);
+    keep_dump_by_name();
     track_leaks(1);
     depth--;
     return result;

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import resource
 
 import pytest
 
@@ -13,3 +15,19 @@ def new_uid():
     space = Namespace.enter(job, lambda fd: os.ftruncate(fd, 1))
     yield UidSource(job, 0)
     space.leave()
+
+
+@pytest.fixture
+def without_descriptors():
+    """A context manager, in whose block this process can open no file."""
+
+    @contextlib.contextmanager
+    def limited():
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+    return limited
