@@ -12,7 +12,7 @@ import ctypes
 import errno
 import os
 from collections.abc import Callable, Iterator
-from ctypes import c_char_p, c_int, c_long, c_size_t, c_ssize_t
+from ctypes import c_int, c_long, c_size_t, c_ssize_t, c_void_p
 from typing import IO, TypeVar
 
 import posix_ipc
@@ -26,7 +26,7 @@ T = TypeVar("T")
 # Unlike the functions of ``os``, these keep the GIL. Our background threads open files at any moment. If they gave the
 # GIL up with a file open, the program would have milliseconds in which to close that descriptor and reuse its number.
 _libc = ctypes.PyDLL(None, use_errno=True)
-_libc.pread.argtypes = _libc.pwrite.argtypes = [c_int, c_char_p, c_size_t, c_long]
+_libc.pread.argtypes = _libc.pwrite.argtypes = [c_int, c_void_p, c_size_t, c_long]
 _libc.pread.restype = _libc.pwrite.restype = c_ssize_t
 _libc.lseek.argtypes = [c_int, c_long, c_int]
 _libc.lseek.restype = c_long
@@ -64,9 +64,9 @@ def use_briefly(name: str, flags: int, action: Callable[[int], T]) -> T:
 
 def control(fd: int, command: int, argument: bytes) -> bytes:
     """``fcntl.fcntl`` for a command that cannot block, without giving up the GIL."""
-    buffer = ctypes.create_string_buffer(argument, len(argument))
-    _checked(_libc.fcntl(fd, command, buffer))
-    return buffer.raw
+    buffer = bytearray(argument)
+    _checked(_libc.fcntl(fd, command, _pointer_to(buffer)))
+    return bytes(buffer)
 
 
 def read(name: str, offset: int = 0, size: int | None = None) -> bytes:
@@ -76,8 +76,10 @@ def read(name: str, offset: int = 0, size: int | None = None) -> bytes:
         wanted = size
         if wanted is None:
             wanted = max(0, _checked(_libc.lseek(fd, 0, os.SEEK_END)) - offset)
-        buffer = ctypes.create_string_buffer(wanted)
-        count = _checked(_libc.pread(fd, buffer, wanted, offset))
+        if wanted == 0:
+            return b""
+        buffer = bytearray(wanted)
+        count = _checked(_libc.pread(fd, _pointer_to(buffer), wanted, offset))
         return bytes(memoryview(buffer)[:count])
 
     try:
@@ -117,6 +119,11 @@ def truncate(name: str, size: int) -> None:
 def unlink(name: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path_of(name))
+
+
+def _pointer_to(buffer: bytearray) -> object:
+    """A ctypes array would do, but ctypes makes a new class for each length."""
+    return ctypes.byref(ctypes.c_char.from_buffer(buffer))
 
 
 def _checked(result: int) -> int:
