@@ -122,10 +122,12 @@ class _Batch(Task):
     def _note_accesses(self, sync_trace: SyncTrace) -> None:
         ranges = [item.buffer.trace_range(READ if item.sends else WRITE) for item in self._items]
         ranges += [
-            (self.comm_state.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE)
+            MemoryRange(self.comm_state.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE)
             for sends, peer in self._mailboxes
         ]
-        ranges.append((self.comm_state.ident, 0, 0, 1, READ))  # at odds with a collective, but not with other transfers
+        ranges.append(
+            MemoryRange(self.comm_state.ident, 0, 0, 1, READ)
+        )  # at odds with a collective, but not with other transfers
         sync_trace.access(self.site, self.type.name.lower(), ranges)
 
     def post(self, stream: int) -> list[tuple[bool, int]]:
