@@ -5,44 +5,75 @@ import os
 import re
 import threading
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from emu.ipc import futex
 from emu.memory import host
 
+_FUTEX_SYSCALL = {"x86_64": 202, "aarch64": 98}.get(os.uname().machine)
 _SHARED_FUTEX_WAITS = (0, 9, 9 | 256)  # FUTEX_WAIT; FUTEX_WAIT_BITSET, on either clock
-_HELPERS = re.compile(r"/lib(pmix|open-pal|open-rte|(scipy_)?openblas(64_|p)?)[-.][^/]*$")
-_SYSTEM = re.compile(r"/(libc|libpthread|ld|libevent(_core|_pthreads)?)[-.][^/]*$")
-_DEEPEST_HELPER_STACK = 1 << 20
+# Libraries whose own threads never run the program's code. Each build of OpenBLAS has its own prefix and suffixes,
+# as in libopenblas64_p-r0-15028c96.3.21.so and libscipy_openblas64_-56d6093b.so.
+_SERVICE_LIBRARY = re.compile(r"/lib(pmix|open-pal|open-rte|(scipy_)?openblas\w*)[-.][^/]*$")
+_SYSTEM_LIBRARY = re.compile(r"/(libc|libpthread|ld|libevent(_core|_pthreads)?)[-.][^/]*$")
+_DEEPEST_SERVICE_STACK = 1 << 20
 
 
 class Caller(NamedTuple):
+    """A thread that has called the C libraries."""
+
     tid: int
     address: str  # of its last call
 
 
 class NativeProgram:
-    """What the C libraries have told of this process."""
+    """What the C libraries have told Python about this process.
 
-    is_compiled = False  # it has loaded them, so any thread may call the emulator
+    Each calling thread writes its own entry of ``callers``, without a lock. Other threads read single entries, or
+    iterate over a copy.
+    """
+
+    is_compiled = False  # the process has loaded the C libraries, so any thread may call the emulator
     embeds_python = False
-    callers: dict[int, Caller] = {}  # by threading.get_ident()  # noqa: RUF012 (there is one process)
+    callers: ClassVar[dict[int, Caller]] = {}  # by threading.get_ident()
+
+
+class _SystemCall(NamedTuple):
+    """The system call in which a thread sleeps."""
+
+    number: int
+    arguments: list[int]
+    stack_pointer: int
+
+
+class _Mapping(NamedTuple):
+    """A range of this process's address space."""
+
+    start: int
+    end: int
+    is_code: bool
+    path: str
 
 
 def free_threads(in_python: Collection[int]) -> dict[int, str]:
-    """Threads outside Python that may yet call the emulator: the place of each one's last call, by its kernel id.
+    """Threads outside Python that may yet call the emulator: the address of each one's last call, by its kernel id.
 
     ``in_python`` are the idents of the threads that are running Python code, or blocked in it.
     """
-    tids, callers = _tids(), NativeProgram.callers.copy()
+    tids = _tids()
+    callers = NativeProgram.callers.copy()
     known = {thread.native_id for thread in threading.enumerate() if thread.ident in in_python}
     known |= {caller.tid for ident, caller in callers.items() if ident in in_python}
     if not NativeProgram.embeds_python:
         known.add(os.getpid())
     free = {tid for tid in tids - known if not _is_passive(tid, tids)}
     free |= _tids() - tids  # a thread may have started another, and then begun to join a third
-    addresses = dict(callers.values())
+    addresses = {caller.tid: caller.address for caller in callers.values()}
     return {tid: addresses.get(tid, "") for tid in sorted(free)}
+
+
+def _is_service_library(path: str) -> bool:
+    """Whether the threads that this shared library starts never run the program's code."""
+    return _SERVICE_LIBRARY.search(path) is not None
 
 
 def _tids() -> set[int]:
@@ -50,31 +81,58 @@ def _tids() -> set[int]:
 
 
 def _is_passive(tid: int, tids: set[int]) -> bool:
-    """Whether it is in ``pthread_join``, or is a library's own, which runs none of the program's code."""
+    """Whether a thread is in ``pthread_join`` on one of ``tids``, or belongs to a service library."""
     try:
-        with open(f"/proc/self/task/{tid}/syscall") as file:
-            number, *words = file.read().split()
-        if len(words) < 8:  # running
+        call = _system_call(tid)
+        if call is None:
             return False
-        _, operation, value, timeout, _, _, stack, _ = (int(word, 16) for word in words)
-        if (
-            number == str(futex.SYSCALL) and operation in _SHARED_FUTEX_WAITS
-        ):  # a join waits while a word holds the other's id
+        _, operation, value, timeout, *_ = call.arguments
+        if call.number == _FUTEX_SYSCALL and operation in _SHARED_FUTEX_WAITS:
+            # A join sleeps for as long as a word holds the id of the joined thread.
             return value in tids and not timeout
-        return _is_helper(stack)
+        return _is_service_stack(call.stack_pointer)
     except (OSError, ValueError, host.BadAddress):
         return False
 
 
-def _is_helper(stack: int) -> bool:
-    """Whether its stack leads back into MPI or BLAS and nowhere else. Stale words can only make that false."""
-    with open("/proc/self/maps", errors="replace") as file:
-        rows = [line.split(None, 5) for line in file]
-    starts, ends = zip(*([int(edge, 16) for edge in row[0].split("-")] for row in rows), strict=True)
-    code = {index: row[-1].strip() for index, row in enumerate(rows) if "x" in row[1]}
-    depth = ends[bisect.bisect(starts, stack) - 1] - stack
-    if not (any(map(_HELPERS.search, code.values())) and 0 < depth < _DEEPEST_HELPER_STACK):
+def _system_call(tid: int) -> _SystemCall | None:
+    """None if the thread is running, or sleeps outside a system call."""
+    with open(f"/proc/self/task/{tid}/syscall") as file:
+        number, *words = file.read().split()
+    if len(words) < 8:
+        return None
+    *arguments, stack_pointer, _program_counter = (int(word, 16) for word in words)
+    return _SystemCall(int(number), arguments, stack_pointer)
+
+
+def _is_service_stack(stack_pointer: int) -> bool:
+    """Whether a stack leads back into a service library, and otherwise only into the system's libraries.
+
+    Every word on the stack that points into code is taken for a return address. A stale word can only make the
+    thread count as the program's, which holds a proof off.
+    """
+    mappings = _mappings()
+    starts = [mapping.start for mapping in mappings]
+    if not any(mapping.is_code and _is_service_library(mapping.path) for mapping in mappings):
         return False
-    words = set(memoryview(host.read(stack, depth // 8 * 8)).cast("Q"))
-    owners = {code[at] for word in words if (at := bisect.bisect(starts, word) - 1) in code and word < ends[at]}
-    return any(map(_HELPERS.search, owners)) and all(_HELPERS.search(each) or _SYSTEM.search(each) for each in owners)
+    depth = mappings[bisect.bisect(starts, stack_pointer) - 1].end - stack_pointer
+    if not 0 < depth < _DEEPEST_SERVICE_STACK:
+        return False
+    libraries = set()
+    for word in set(memoryview(host.read(stack_pointer, depth // 8 * 8)).cast("Q")):
+        mapping = mappings[bisect.bisect(starts, word) - 1]
+        if mapping.is_code and mapping.start <= word < mapping.end:
+            libraries.add(mapping.path)
+    services = set(filter(_is_service_library, libraries))
+    return bool(services) and all(_SYSTEM_LIBRARY.search(path) for path in libraries - services)
+
+
+def _mappings() -> list[_Mapping]:
+    """In order of address."""
+    mappings = []
+    with open("/proc/self/maps", errors="replace") as file:
+        for line in file:
+            span, permissions, *_, path = line.split(None, 5)
+            start, _, end = span.partition("-")
+            mappings.append(_Mapping(int(start, 16), int(end, 16), "x" in permissions, path.strip()))
+    return mappings
