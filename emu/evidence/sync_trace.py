@@ -1,7 +1,8 @@
-"""What a rank does to memory, and what orders it, written down for ``--check``.
+"""The sync trace: what a rank does to memory, and what orders it, written down for ``--check``.
 
-An event is ``(time, kind, actor, ...)``. An actor is a stream's id, or a negative number for a host thread. A release
-is stamped before its effect and an acquire after it, so sorting the ranks' events by time never puts a cause last.
+Every record belongs to an *actor*, whose records are in program order. An actor's number is a stream's id, or is
+negative for a host thread. A release is recorded before it takes effect and an acquire after it, so merging the
+ranks' records by time never puts a cause after its effect.
 """
 
 from __future__ import annotations
@@ -16,32 +17,23 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic_ns
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, get_args
 
-TraceRecord = tuple[Any, ...]
+# The modes of an access.
+READ = 0
+WRITE = 1
+REDUCE = 2
+SIGNAL = 3  # a write to a flag
 
-(
-    ACCESS,  # site, what, and for each range: allocation, import or 0, start, end, mode
-    RELEASE,  # key, lifetime
-    ACQUIRE,  # key, lifetime
-    JOIN,  # the actor, of the same rank, whose work so far is now done
-    RECORD,  # site, notify, its label
-    WAIT,  # notify
-    MADE,  # site, its kind, number, name and device; and for what can be accessed, an offset and a length
-    ENDED,  # kind and number
-    FREE,  # site, allocation, import or 0
-    END,  # the rank has left, and this is its last event
-    SIGNALLED,  # allocation and offset of a flag that is written, and its old value
-    OBSERVE,  # allocation and offset of a flag; the condition that was found to hold, or None, and its operand
-) = range(12)
-INNER = 16  # added to the kind of an event that happens within a collective's schedule
+# The lifetimes of a key, which tell the checker when it may forget a release.
+ONCE = 0  # the key is acquired once
+RECENT = 1  # it is acquired any number of times, soon after its release
+KEPT = 2  # it is acquired at any time
+OPTIONAL = 3  # it is acquired at any time, and may never have been released
 
-READ, WRITE, REDUCE, SIGNAL = range(4)  # a signal is a write to a flag
-ONCE, RECENT, KEPT, OPTIONAL = range(4)  # a key is acquired once; or soon; or at any time; or then, if released at all
-
-_ALL_HOSTS = -1
-_CHUNK = struct.Struct("<III")  # rank, whether it has inner events, length
-_EVENTS_PER_CHUNK = 2048
+_COMPILED_HOSTS = -1  # the one actor that stands for all threads of compiled code
+_CHUNK_HEADER = struct.Struct("<III")  # rank, whether the chunk or an earlier one has inner records, length
+_RECORDS_PER_CHUNK = 2048
 
 
 class MemoryRange(NamedTuple):
@@ -54,66 +46,204 @@ class MemoryRange(NamedTuple):
     mode: int
 
 
-class _Thread(threading.local):
-    actor: int | None = None
+class MemoryAccess(NamedTuple):
+    site: int
+    what: str  # for the report, as in "a copy"
+    ranges: Sequence[MemoryRange]
+
+
+class Release(NamedTuple):
+    """Whoever acquires the key later comes after all that the actor has done so far."""
+
+    key: object
+    lifetime: int
+
+
+class Acquire(NamedTuple):
+    key: object
+    lifetime: int
+
+
+class Join(NamedTuple):
+    """The actor now comes after all that another actor of its rank has done so far."""
+
+    other: int
+
+
+class JoinHosts(NamedTuple):
+    """A ``Join`` of every host thread that the rank has, or ever had."""
+
+
+class NotifyRecord(NamedTuple):
+    site: int
+    notify: int
+    label: str
+
+
+class NotifyWait(NamedTuple):
+    """A wait has consumed a record of the notify."""
+
+    notify: int
+
+
+class Created(NamedTuple):
+    """An object was made. Only one that can be accessed has an offset and a length."""
+
+    site: int
+    kind: str
+    ident: int
+    name: str
+    device: int
+    offset: int = 0
+    length: int = 0
+
+
+class Ended(NamedTuple):
+    """An object was destroyed or collected."""
+
+    kind: str
+    ident: int
+
+
+class Free(NamedTuple):
+    """The program freed an allocation or, if ``handle`` is not 0, closed that import of it."""
+
+    site: int
+    allocation: int
+    handle: int
+
+
+class FlagWrite(NamedTuple):
+    allocation: int
+    offset: int
+    old: int  # the value that was overwritten
+
+
+class FlagRead(NamedTuple):
+    allocation: int
+    offset: int
+    until: int | None  # the ``Until`` that a wait found to hold, or None for a plain read
+    wanted: int  # that condition's operand
+
+
+class RankLeft(NamedTuple):
+    """The last record of a complete trace."""
+
+
+Record = (
+    MemoryAccess
+    | Release
+    | Acquire
+    | Join
+    | JoinHosts
+    | NotifyRecord
+    | NotifyWait
+    | Created
+    | Ended
+    | Free
+    | FlagWrite
+    | FlagRead
+    | RankLeft
+)
+_RECORD_TYPES = get_args(Record)
+_CODES = {record_type: code for code, record_type in enumerate(_RECORD_TYPES)}
+
+# ``marshal`` takes only plain tuples: the time, the actor, ``is_inner``, the code of the record's type, and its fields.
+_Marshalled = tuple[int, int, bool, int, tuple[Any, ...]]
+
+
+class TraceEntry(NamedTuple):
+    """A record, and whose it is."""
+
+    rank: int
+    actor: int
+    record: Record
+    is_inner: bool = False  # whether it is a step of a collective's schedule, and not the program's own
+
+
+class _ThreadState(threading.local):
+    actor: int | None = None  # whose records this thread is writing
     version = 0  # changes whenever the actor has done something that a task must come after
     inner = False
-    unjoined: Sequence[int] = ()  # actors to join before its next record
+    is_finalizing = False
+    unjoined_streams: tuple[int, ...] = ()  # for a finalizer to join before its first record
 
 
 class SyncTrace:
+    """Collects one rank's records, and appends them in chunks to the file that the job's ranks share.
+
+    Any thread may call any method, and ``thread`` is the calling thread's own state. Adding a record never waits for
+    another thread. Two threads' records can therefore be listed against the order of their times. That does no harm:
+    the reader keeps the order of the list, which puts each record at some moment within the call that added it.
+    """
+
     def __init__(self, path: str, rank: int) -> None:
-        self._path, self._rank = path, rank
-        self._events: list[TraceRecord] = []
-        self._lock = threading.RLock()
-        self._has_inner = False
-        self._hosts = itertools.count(_ALL_HOSTS - 1, -1)
-        self._tokens = itertools.count()
+        self.thread = _ThreadState()
+        # The actor of each host thread, for its joiner to look up. Other threads add to it, so never iterate over it.
         self.hosts: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
-        self.thread = _Thread()
+        self._path = path
+        self._rank = rank
+        self._host_numbers = itertools.count(_COMPILED_HOSTS - 1, -1)
+        self._tokens = itertools.count(1)
+        self._records: list[_Marshalled] = []  # any thread appends; only the holder of the lock removes
+        self._has_inner = False
+        self._flush_lock = threading.RLock()
+        self._is_flushing = False
+        self._is_closed = False
 
     @property
     def actor(self) -> int:
+        """The calling thread's actor. A thread that has none yet becomes a new host."""
         thread = self.thread
         if thread.actor is None:
-            thread.actor = self.hosts[threading.current_thread()] = next(self._hosts)
+            thread.actor = self.hosts[threading.current_thread()] = next(self._host_numbers)
         return thread.actor
 
+    # One method for each type of record.
+
     def access(self, site: int, what: str, ranges: Iterable[MemoryRange]) -> None:
-        self._add(ACCESS, site, what, [tuple(each) for each in ranges])
+        self._add(MemoryAccess, site, what, [tuple(each) for each in ranges])
 
     def release(self, key: object, lifetime: int) -> None:
-        self._add(RELEASE, key, lifetime)
+        self._add(Release, key, lifetime)
 
     def acquire(self, key: object, lifetime: int) -> None:
-        self._add(ACQUIRE, key, lifetime)
+        self._add(Acquire, key, lifetime)
 
     def join(self, actor: int) -> None:
         """This thread now comes after all that another actor of the rank has done so far."""
-        self._add(JOIN, actor)
+        self._add(Join, actor)
 
     def notify_record(self, site: int, notify: int, label: str) -> None:
-        self._add(RECORD, site, notify, label)
+        self._add(NotifyRecord, site, notify, label)
 
     def notify_wait(self, notify: int) -> None:
-        self._add(WAIT, notify)
+        self._add(NotifyWait, notify)
 
     def created(
         self, site: int, kind: str, ident: int, name: str, device: int, offset: int = 0, length: int = 0
     ) -> None:
-        self._add(MADE, site, kind, ident, name, device, offset, length)
+        self._add(Created, site, kind, ident, name, device, offset, length)
 
     def ended(self, kind: str, ident: int) -> None:
-        self._add(ENDED, kind, ident)
+        self._add(Ended, kind, ident)
 
     def free(self, site: int, allocation: int, handle: int) -> None:
-        self._add(FREE, site, allocation, handle)
+        self._add(Free, site, allocation, handle)
 
     def flag_write(self, allocation: int, offset: int, old: int) -> None:
-        self._add(SIGNALLED, allocation, offset, old)
+        self._add(FlagWrite, allocation, offset, old)
 
     def flag_read(self, allocation: int, offset: int, until: int | None, wanted: int) -> None:
-        self._add(OBSERVE, allocation, offset, until, wanted)
+        self._add(FlagRead, allocation, offset, until, wanted)
+
+    def hand_over(self) -> tuple[int, int]:
+        """Release a new key, for one other actor to acquire."""
+        key = (self._rank, next(self._tokens))
+        self.release(key, ONCE)
+        return key
+
+    # Whose records a thread writes, and what they come after.
 
     @contextlib.contextmanager
     def finalizing(self, streams: Iterable[int]) -> Iterator[None]:
@@ -124,94 +254,147 @@ class SyncTrace:
         does something that is traced, since it could otherwise hide this thread's own races.
         """
         thread = self.thread
-        outer, thread.unjoined = thread.unjoined, [*streams, *self.hosts.values()]
+        was_finalizing = thread.is_finalizing
+        outer_streams = thread.unjoined_streams
+        outer_version = thread.version
         try:
+            thread.is_finalizing = True
+            thread.unjoined_streams = (*outer_streams, *streams)
+            thread.version += 1  # so that a task which a finalizer enqueues is handed that order too
             yield
         finally:
-            thread.unjoined = outer
-
-    def _add(self, kind: int, *facts: object) -> None:
-        thread, actor = self.thread, self.actor
-        if thread.unjoined and kind != ENDED:
-            others, thread.unjoined = thread.unjoined, []
-            for other in others:
-                self.join(other)
-        thread.version += 1
-        if thread.inner:
-            kind, self._has_inner = kind + INNER, True
-        with self._lock:
-            self._events.append((monotonic_ns(), kind, actor, *facts))
-            if len(self._events) >= _EVENTS_PER_CHUNK:
-                self.flush()
+            thread.is_finalizing = was_finalizing
+            if thread.version == outer_version + 1:  # nothing was recorded
+                thread.version = outer_version
+            thread.unjoined_streams = outer_streams
 
     @contextlib.contextmanager
     def inner(self) -> Iterator[None]:
-        self.thread.inner = True
+        """This thread's records in the block are steps of a collective's schedule."""
+        thread = self.thread
+        was_inner = thread.inner
         try:
+            thread.inner = True
             yield
         finally:
-            self.thread.inner = False
+            thread.inner = was_inner
 
     def act_for_all_hosts(self) -> None:
-        """For a thread of compiled code. What orders those is invisible, so they count as one, in the order of time."""
+        """Called by a thread of compiled code as it enters the emulator.
+
+        What orders such threads is invisible, so they all count as one actor, in the order of time.
+        """
         thread = self.thread
-        before = thread.actor
-        if before is None or before < 0:
-            thread.actor, thread.version = _ALL_HOSTS, next(self._tokens) << 32
-            if before not in (None, _ALL_HOSTS):
-                self.hosts[threading.current_thread()] = _ALL_HOSTS
-                self._add(JOIN, before)
+        own_actor = thread.actor
+        if own_actor is not None and own_actor >= 0:  # a stream's worker, in a callback
+            return
+        thread.actor = _COMPILED_HOSTS
+        thread.version = next(self._tokens) << 32  # a new one, since the other threads may have moved the actor on
+        if own_actor is not None and own_actor != _COMPILED_HOSTS:
+            self.hosts[threading.current_thread()] = _COMPILED_HOSTS
+            self.join(own_actor)
 
     def tell_all_hosts(self) -> None:
-        """Put the threads of compiled code after what this one has done so far."""
-        own, self.thread.actor = self.actor, _ALL_HOSTS
-        self._add(JOIN, own)
-        self.thread.actor = own
+        """Put the threads of compiled code after what this thread has done so far."""
+        self._append(_COMPILED_HOSTS, Join, (self.actor,))
 
-    def hand_over(self) -> tuple[int, int]:
-        """Release a new key, for one other actor to acquire."""
-        key = (self._rank, next(self._tokens))
-        self._add(RELEASE, key, ONCE)
-        return key
+    # Writing.
 
     def end(self) -> None:
-        self._add(END)
-        self.flush()
-        self._path = os.devnull
+        """Mark the trace as complete, and write it. Later records are dropped."""
+        self._append(self.actor, RankLeft, ())
+        with self._flush_lock:
+            self.flush()
+            self._is_closed = True
 
     def flush(self) -> None:
-        with self._lock:
-            events, self._events = self._events, []
-            data = marshal.dumps(events)
+        """Write the records that have been added so far."""
+        with self._flush_lock:
+            if self._is_flushing:  # a signal handler has interrupted this thread's flush, whose chunk must come first
+                return
             try:
-                with open(self._path, "ab", buffering=0) as file:
-                    if file.write(_CHUNK.pack(self._rank, self._has_inner, len(data)) + data) < len(data):
-                        raise OSError("short write")
-            except OSError:
-                self._path = os.devnull  # with no END, the reader knows that the rest is missing
+                self._is_flushing = True
+                self._write_chunk()
+            finally:
+                self._is_flushing = False
+
+    def _add(self, record_type: type[Record], *fields: object) -> None:
+        thread = self.thread
+        actor = self.actor
+        if thread.is_finalizing and record_type is not Ended:
+            self._order_finalizer(actor)
+        thread.version += 1
+        self._append(actor, record_type, fields)
+
+    def _order_finalizer(self, actor: int) -> None:
+        for stream in self.thread.unjoined_streams:
+            self._append(actor, Join, (stream,))
+        self.thread.unjoined_streams = ()
+        # Before every record: a host may have let go of this finalizer's object since the block's last finalizer ran.
+        self._append(actor, JoinHosts, ())
+
+    def _append(self, actor: int, record_type: type[Record], fields: tuple[object, ...]) -> None:
+        is_inner = self.thread.inner
+        if is_inner:
+            self._has_inner = True
+        self._records.append((monotonic_ns(), actor, is_inner, _CODES[record_type], fields))
+        if len(self._records) >= _RECORDS_PER_CHUNK and self._flush_lock.acquire(blocking=False):
+            try:
+                self.flush()
+            finally:
+                self._flush_lock.release()
+
+    def _write_chunk(self) -> None:
+        was_closed = self._is_closed
+        # Closed until the chunk is known to be whole. A trace with a gap would make the checker invent races, but one
+        # that stops before ``RankLeft`` is reported as incomplete.
+        self._is_closed = True
+        records = self._records.copy()
+        del self._records[: len(records)]
+        if was_closed:
+            return
+        data = marshal.dumps(records)
+        chunk = _CHUNK_HEADER.pack(self._rank, self._has_inner, len(data)) + data
+        with contextlib.suppress(OSError), open(self._path, "ab", buffering=0) as file:
+            self._is_closed = file.write(chunk) < len(chunk)
+
+
+class _Chunk(NamedTuple):
+    offset: int
+    length: int
 
 
 class SyncTraceReader:
-    """All ranks' journals, in the order of time. It holds one chunk per rank at a time."""
+    """All ranks' records, in the order of time. It holds one chunk per rank at a time, and can be iterated again."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._fd = file.fileno()
-        self.chunks: dict[int, list[tuple[int, int]]] = {}
         self.has_inner = False
-        at, size = 0, os.fstat(self._fd).st_size
-        while at + _CHUNK.size <= size:
-            rank, inner, length = _CHUNK.unpack(os.pread(self._fd, _CHUNK.size, at))
-            at += _CHUNK.size + length
-            if at <= size:
-                self.chunks.setdefault(rank, []).append((at - length, length))
-                self.has_inner |= bool(inner)
+        self._fd = file.fileno()
+        self._chunks: dict[int, list[_Chunk]] = {}  # by rank
+        file_size = os.fstat(self._fd).st_size
+        offset = 0
+        while offset + _CHUNK_HEADER.size <= file_size:
+            rank, has_inner, length = _CHUNK_HEADER.unpack(os.pread(self._fd, _CHUNK_HEADER.size, offset))
+            chunk = _Chunk(offset + _CHUNK_HEADER.size, length)
+            offset = chunk.offset + chunk.length
+            if offset <= file_size:
+                self._chunks.setdefault(rank, []).append(chunk)
+                self.has_inner |= bool(has_inner)
 
-    def __iter__(self) -> Iterator[tuple[int, int, TraceRecord]]:
-        """Time, rank and event."""
-        return heapq.merge(*map(self._of_rank, self.chunks))
+    def __iter__(self) -> Iterator[TraceEntry]:
+        for _, entry in heapq.merge(*map(self._timed_entries, self._chunks)):
+            yield entry
 
-    def _of_rank(self, rank: int) -> Iterator[tuple[int, int, TraceRecord]]:
-        with contextlib.suppress(ValueError, EOFError, TypeError):  # after a short write
-            for at, length in self.chunks[rank]:
-                for event in marshal.loads(os.pread(self._fd, length, at)):
-                    yield event[0], rank, event
+    def _timed_entries(self, rank: int) -> Iterator[tuple[int, TraceEntry]]:
+        make = tuple.__new__  # takes half the time of a named tuple's own constructor
+        for chunk in self._chunks[rank]:
+            try:
+                records = marshal.loads(os.pread(self._fd, chunk.length, chunk.offset))
+            except (ValueError, EOFError, TypeError):  # the chunk was cut short, and other ranks' chunks follow it
+                return
+            for time, actor, is_inner, code, fields in records:
+                record_type = _RECORD_TYPES[code]
+                if record_type is MemoryAccess:
+                    site, what, ranges = fields
+                    fields = (site, what, [make(MemoryRange, each) for each in ranges])
+                yield time, make(TraceEntry, (rank, actor, make(record_type, fields), is_inner))

@@ -1,257 +1,382 @@
-"""Happens-before over the journals, with a vector clock for each stream and host thread. Events in, hazards out."""
+"""Happens-before over the sync trace, with a vector clock for each stream and host thread. Records in, hazards out."""
 
 from __future__ import annotations
 
 import collections
-import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from emu.evidence import sync_trace
 from emu.evidence.conditions import TESTS
-from emu.evidence.sync_trace import INNER, ONCE, OPTIONAL, READ, RECENT, MemoryRange, TraceRecord
-from emu.sanitizer.history import Access, Clock, History, is_before
+from emu.evidence.sync_trace import (
+    ONCE,
+    OPTIONAL,
+    READ,
+    RECENT,
+    Acquire,
+    Created,
+    Ended,
+    FlagRead,
+    FlagWrite,
+    Free,
+    Join,
+    JoinHosts,
+    MemoryAccess,
+    NotifyRecord,
+    NotifyWait,
+    RankLeft,
+    Record,
+    Release,
+    TraceEntry,
+)
+from emu.sanitizer.clocks import NOTHING_SEEN, Access, Clock
+from emu.sanitizer.history import History
 
-_RECENT_KEYS = 50_000
-_FREED_KEPT = 10_000
-_RECORDS_KEPT = 4096
-_FLAG_WRITES_KEPT = 16
+# These bound the checker's memory, however long the job ran.
+_RECENT_KEYS_KEPT = 50_000
+_FREES_KEPT = 10_000
+_RECORDS_KEPT = 4096  # for each notify
+_FLAG_WRITES_KEPT = 16  # for each flag
 _HAZARDS_KEPT = 10_000
 
 
-class Made(NamedTuple):
+class ActorId(NamedTuple):
+    rank: int
+    number: int  # as in the sync trace: a stream's id, or negative for a host thread
+
+    @property
+    def is_host(self) -> bool:
+        return self.number < 0
+
+
+class Resource(NamedTuple):
+    """A buffer, notify, stream or the like: the rank that made it, and the fields of its ``Created`` record."""
+
     rank: int
     site: int
     kind: str
-    number: int
+    ident: int
     name: str
     device: int
-    offset: int = 0
-    length: int = 0
+    offset: int
+    length: int
 
 
 class Hazard(NamedTuple):
     kind: str
-    subject: Made | str  # an allocation, or a notify's label
-    first: Access | None
+    subject: Resource | str  # an allocation, or a notify's label
+    first: Access | None  # None if one access is wrong by itself
     second: Access
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.first, self.second] if self.first else [self.second]
+
+
+@dataclass(slots=True)
+class _Actor:
+    id: ActorId
+    index: int  # in clocks, and in ``Checker.actors``
+    epoch: int = 1
+    clock: Clock = NOTHING_SEEN  # what it has seen of the other actors
+
+    def publish(self) -> Clock:
+        """All that the actor has done or seen so far. Whatever it does next is in a new epoch."""
+        past = self.clock.with_entry(self.index, self.epoch)
+        self.epoch += 1
+        return past
+
+    def learn(self, past: Clock) -> None:
+        self.clock = self.clock.merged(past)
+
+    def comes_after(self, access: Access) -> bool:
+        return access.actor == self.index or self.clock.has_seen(access)
+
+    def step(self, site: int, what: str) -> Access:
+        """An access to no bytes, which marks where the actor is now."""
+        return Access(self.epoch, self.index, READ, 0, 0, site, what)
+
+
+@dataclass
+class _Hosts:
+    """What a rank's host threads have done, so that joining them all costs only as much as is new."""
+
+    past: Clock = NOTHING_SEEN
+    moved_on: dict[int, _Actor] = field(default_factory=dict)  # by index: the hosts that have done more than ``past``
+
+
+class _Memory(NamedTuple):
+    resource: Resource
+    history: History
+
+
+class _Freed(NamedTuple):
+    resource: Resource
+    free: Access
+
+
+class _FlagVersion(NamedTuple):
+    old: int  # the value that the write replaced
+    past: Clock  # all that came before this write or an earlier one
+
+
+class _PendingRecord(NamedTuple):
+    record: Access
+    past: Clock
 
 
 @dataclass
 class _Notify:
     label: str
-    pending: collections.deque[tuple[Clock, Access]] = field(default_factory=collections.deque)
+    pending: collections.deque[_PendingRecord] = field(default_factory=collections.deque)  # no wait has consumed these
     last_record: Access | None = None
     last_wait: Access | None = None
 
 
 class _OrderUnknown(Exception):
-    pass
+    """An actor waited for something that is not in the trace. To go on would be to invent races."""
 
 
 class Checker:
-    """With ``inner``, it checks the collectives' schedules; without, the program, to which those promise nothing."""
+    """Replays a sync trace once, on one thread, and keeps the hazards and what is needed to explain them.
+
+    With ``inner``, it checks the collectives' schedules. Without, it checks the program, and skips the schedules'
+    records: hardware does not promise the program the order that they happen to give.
+    """
 
     def __init__(self, *, inner: bool = False) -> None:
-        self.actors: list[tuple[int, int]] = []  # rank, and the journal's number
-        self.hazards: dict[object, Hazard] = {}  # one for each kind and pair of lines and actors
-        self.live: dict[tuple[int, str, int], Made] = {}
-        self.streams: dict[tuple[int, int], int] = {}  # the device of each
-        self.pipes: dict[tuple[int, int], str] = {}  # the label of each actor that is part of a core or a channel
-        self.ended: set[int] = set()
-        self.gave_up = ""
+        self.actors: list[ActorId] = []  # by ``Access.actor``
+        self.hazards: dict[object, Hazard] = {}  # one for each kind and pair of sites and actors
+        self.live: dict[tuple[int, str, int], Resource] = {}  # by rank, kind and ident
+        self.devices: dict[ActorId, int] = {}  # of the streams and pipes
+        self.pipes: dict[ActorId, str] = {}  # the label of each actor that is part of a vector core or a channel
+        self.complete_ranks: set[int] = set()
+        self.gave_up = ""  # why the rest of the trace was not checked
         self._inner = inner
-        self._numbers: dict[tuple[int, int], int] = {}
-        self._clocks: list[Clock] = []
+        self._actors: dict[tuple[int, int], _Actor] = {}  # by ``ActorId``
+        self._hosts: dict[int, _Hosts] = collections.defaultdict(_Hosts)  # by rank
         self._keys: dict[object, Clock] = {}
-        self._recent: dict[object, Clock] = {}
-        self._last_recent: dict[int, object] = {}  # by actor
-        self._memory: dict[int, tuple[Made, History]] = {}
-        self._imports: dict[int, dict[int, Access]] = {}  # each actor's last access through each
-        self._freed: collections.OrderedDict[int, tuple[Made, Access]] = collections.OrderedDict()
-        # By allocation and offset: each write's old value, and all that came before it or an earlier one.
-        self._flags: dict[int, dict[int, list[tuple[int, Clock]]]] = {}
+        self._recent_keys: dict[object, Clock] = {}  # the oldest first
+        self._last_recent_key: dict[int, object] = {}  # by actor
+        self._memory: dict[int, _Memory] = {}  # by allocation
+        self._import_uses: dict[int, dict[int, Access]] = {}  # by import and actor: the last access
+        self._freed: collections.OrderedDict[int, _Freed] = collections.OrderedDict()  # by allocation or import
+        self._flags: dict[int, dict[int, list[_FlagVersion]]] = {}  # by allocation and offset
         self._notifies: dict[int, _Notify] = {}
-        self._handlers: list[Any] = [
-            self._access, self._release, self._acquire, self._join, self._record,
-            self._wait, self._made, self._ended, self._free, self._end, self._signalled, self._observe,
-        ]  # fmt: skip
+        self._handlers: dict[type[Record], Callable[[_Actor, Any], None]] = {
+            MemoryAccess: self._access,
+            Release: self._release,
+            Acquire: self._acquire,
+            Join: self._join,
+            JoinHosts: self._join_hosts,
+            NotifyRecord: self._notify_record,
+            NotifyWait: self._notify_wait,
+            Created: self._created,
+            Ended: self._ended,
+            Free: self._free,
+            FlagWrite: self._flag_write,
+            FlagRead: self._flag_read,
+            RankLeft: self._rank_left,
+        }
 
-    def run(self, events: Iterable[tuple[int, int, TraceRecord]]) -> Checker:
-        numbers, handlers, inner = self._numbers, self._handlers, self._inner
+    def run(self, entries: Iterable[TraceEntry]) -> Checker:
         try:
-            for _, rank, (_, kind, actor, *facts) in events:
-                if kind >= INNER:
-                    if not inner:
-                        continue
-                    kind -= INNER
-                    if kind == sync_trace.ACCESS:  # the program's own buffers are the other checker's
-                        facts[2] = [
-                            each
-                            for each in facts[2]
-                            if each[0] in self._memory and self._memory[each[0]][0].kind == "stage"
-                        ]
-                elif inner and kind in (sync_trace.ACCESS, sync_trace.FREE):
+            for rank, number, record, is_inner in entries:
+                if is_inner and not self._inner:
                     continue
-                number = numbers.get((rank, actor))
-                handlers[kind](self._number(rank, actor) if number is None else number, *facts)
-        except _OrderUnknown as reason:  # to go on would be to invent races
+                if self._inner and isinstance(record, (MemoryAccess, Free)):
+                    if not is_inner:
+                        continue
+                    if isinstance(record, MemoryAccess):
+                        record = self._only_staging_buffers(record)
+                actor = self._actors.get((rank, number)) or self._new_actor(rank, number)
+                self._handlers[type(record)](actor, record)
+                if number < 0:
+                    self._hosts[rank].moved_on[actor.index] = actor
+        except _OrderUnknown as reason:
             self.gave_up = str(reason)
         return self
 
     def unconsumed(self) -> list[Hazard]:
-        return [
-            Hazard("unconsumed", each.label, None, each.pending[-1][1])
-            for each in self._notifies.values()
-            if each.pending
+        """A hazard for each notify that is still set."""
+        return [_unconsumed(notify) for notify in self._notifies.values() if notify.pending]
+
+    def _only_staging_buffers(self, record: MemoryAccess) -> MemoryAccess:
+        """A schedule also uses the program's own buffers, but those are for the program's checker."""
+        ranges = [
+            each
+            for each in record.ranges
+            if (memory := self._memory.get(each.allocation)) and memory.resource.kind == "stage"
         ]
+        return MemoryAccess(record.site, record.what, ranges)
 
-    def _number(self, rank: int, actor: int) -> int:
-        number = self._numbers.setdefault((rank, actor), len(self.actors))
-        if number == len(self.actors):
-            self.actors.append((rank, actor))
-            self._clocks.append([0] * number + [1])
-        return number
+    def _new_actor(self, rank: int, number: int) -> _Actor:
+        actor = _Actor(ActorId(rank, number), len(self.actors))
+        self._actors[actor.id] = actor
+        self.actors.append(actor.id)
+        return actor
 
-    def _stamp(self, actor: int, site: int, what: str) -> Access:
-        return Access(actor, self._clocks[actor][actor], READ, 0, 0, site, what)
-
-    def _found(self, kind: str, subject: Made | str, first: Access | None, second: Access) -> None:
+    def _found(self, hazard: Hazard) -> None:
         if len(self.hazards) < _HAZARDS_KEPT:
-            key = (kind, *sorted((each.actor, each.site, each.mode) for each in (first, second) if each))
-            self.hazards.setdefault(key, Hazard(kind, subject, first, second))
+            key = (hazard.kind, *sorted([(each.actor, each.site, each.mode) for each in hazard.accesses]))
+            self.hazards.setdefault(key, hazard)
 
     # Order.
 
-    def _tick(self, actor: int) -> Clock:
-        """What the actor has done so far; whatever it does next is not part of that."""
-        clock = self._clocks[actor]
-        past = clock.copy()
-        clock[actor] += 1
-        return past
-
-    def _learn(self, actor: int, past: Clock) -> None:
-        self._clocks[actor] = _latest(self._clocks[actor], past)
-
-    def _release(self, actor: int, key: object, lifetime: int) -> None:
-        keys = self._recent if lifetime == RECENT else self._keys
-        past = self._tick(actor)
-        keys[key] = _latest(keys[key], past) if key in keys else past
-        if lifetime == RECENT:
-            self._last_recent[actor] = key
-            if len(keys) > 1.1 * _RECENT_KEYS + len(self._last_recent):
+    def _release(self, actor: _Actor, record: Release) -> None:
+        keys = self._recent_keys if record.lifetime == RECENT else self._keys
+        past = actor.publish()
+        if record.key in keys:
+            past = keys[record.key].merged(past)
+        keys[record.key] = past
+        if record.lifetime == RECENT:
+            self._last_recent_key[actor.index] = record.key
+            if len(keys) > 1.1 * (_RECENT_KEYS_KEPT + len(self._last_recent_key)):
                 self._forget_old_keys()
 
     def _forget_old_keys(self) -> None:
-        """But not an actor's last: that may be a meeting, at which it still waits for the others' releases."""
-        for key in set(list(self._recent)[:-_RECENT_KEYS]) - set(self._last_recent.values()):
-            del self._recent[key]
+        """An actor's last key is kept: it may be a barrier's, at which the actor still waits for the others."""
+        old_keys = list(self._recent_keys)[:-_RECENT_KEYS_KEPT]
+        for key in set(old_keys) - set(self._last_recent_key.values()):
+            del self._recent_keys[key]
 
-    def _acquire(self, actor: int, key: object, lifetime: int) -> None:
-        past = (
-            self._keys.pop(key, None)
-            if lifetime == ONCE
-            else (self._recent if lifetime == RECENT else self._keys).get(key)
-        )
+    def _acquire(self, actor: _Actor, record: Acquire) -> None:
+        if record.lifetime == ONCE:
+            past = self._keys.pop(record.key, None)
+        elif record.lifetime == RECENT:
+            past = self._recent_keys.get(record.key)
+        else:
+            past = self._keys.get(record.key)
         if past is not None:
-            self._learn(actor, past)
-        elif lifetime != OPTIONAL:
+            actor.learn(past)
+        elif record.lifetime != OPTIONAL:
             raise _OrderUnknown(
                 "a rank waited for something not on record: of another job, of a killed rank, or long past"
             )
 
-    def _signalled(self, actor: int, allocation: int, offset: int, old: int) -> None:
-        writes = self._flags.setdefault(allocation, {}).setdefault(offset, [(0, [])])
-        writes.append((old, _latest(writes[-1][1], self._tick(actor))))
-        if len(writes) > _FLAG_WRITES_KEPT:
-            del writes[0]
+    def _join(self, actor: _Actor, record: Join) -> None:
+        if other := self._actors.get((actor.id.rank, record.other)):
+            actor.learn(other.publish())
 
-    def _observe(self, actor: int, allocation: int, offset: int, until: int | None, wanted: int) -> None:
-        """A wait could have ended as soon as its condition became true, so later writes order nothing."""
-        if writes := self._flags.get(allocation, {}).get(offset):
-            causes = (past for old, past in writes[:0:-1] if until is None or not TESTS[until][1](old, wanted))
-            self._learn(actor, next(causes, writes[0][1]))
-        memory = self._memory.get(allocation)
-        write = memory and memory[1].last_write(offset)
-        if write and not is_before(write, self._clocks[actor]):  # a copy or a kernel may have set the flag
-            self._learn(actor, self._tick(write.actor))
+    def _join_hosts(self, actor: _Actor, record: JoinHosts) -> None:
+        hosts = self._hosts[actor.id.rank]
+        for host in hosts.moved_on.values():
+            hosts.past = hosts.past.merged(host.publish())
+        hosts.moved_on.clear()
+        actor.learn(hosts.past)
 
-    def _join(self, actor: int, other: int) -> None:
-        self._learn(actor, self._tick(self._number(self.actors[actor][0], other)))
+    def _flag_write(self, actor: _Actor, record: FlagWrite) -> None:
+        flags = self._flags.setdefault(record.allocation, {})
+        versions = flags.setdefault(record.offset, [_FlagVersion(0, NOTHING_SEEN)])
+        versions.append(_FlagVersion(record.old, versions[-1].past.merged(actor.publish())))
+        if len(versions) > _FLAG_WRITES_KEPT:
+            del versions[0]
 
-    def _record(self, actor: int, site: int, ident: int, label: str) -> None:
-        notify = self._notifies.get(ident) or self._notifies.setdefault(ident, _Notify(label))
-        record = self._stamp(actor, site, "records")
-        if notify.pending or (notify.last_wait and not is_before(notify.last_wait, self._clocks[actor])):
-            self._found("lost-signal", label, notify.last_record, record)
-        notify.last_record = record
-        past = self._tick(actor)
+    def _flag_read(self, actor: _Actor, record: FlagRead) -> None:
+        if versions := self._flags.get(record.allocation, {}).get(record.offset):
+            actor.learn(_cause_of(record, versions).past)
+        memory = self._memory.get(record.allocation)
+        write = memory.history.last_write(record.offset) if memory else None
+        if write and not actor.comes_after(write):  # a copy or a kernel may have set the flag
+            actor.learn(self._actors[self.actors[write.actor]].publish())
+
+    def _notify_record(self, actor: _Actor, record: NotifyRecord) -> None:
+        notify = self._notifies.get(record.notify)
+        if notify is None:
+            notify = self._notifies[record.notify] = _Notify(record.label)
+        step = actor.step(record.site, "records")
+        if notify.pending or (notify.last_wait and not actor.comes_after(notify.last_wait)):
+            self._found(Hazard("lost-signal", record.label, notify.last_record, step))
+        notify.last_record = step
+        past = actor.publish()
         if len(notify.pending) == _RECORDS_KEPT:
-            past = _latest(notify.pending.pop()[0], past)
-        notify.pending.append((past, record))
+            past = notify.pending.pop().past.merged(past)
+        notify.pending.append(_PendingRecord(step, past))
 
-    def _wait(self, actor: int, ident: int) -> None:
-        notify = self._notifies.get(ident)
+    def _notify_wait(self, actor: _Actor, record: NotifyWait) -> None:
+        notify = self._notifies.get(record.notify)
         if notify is None or not notify.pending:
             raise _OrderUnknown(
                 "a wait was released by a record that is not on record: of another job, or of a rank that was killed"
             )
-        self._learn(actor, notify.pending.popleft()[0])
-        notify.last_wait = self._stamp(actor, 0, "")
+        actor.learn(notify.pending.popleft().past)
+        notify.last_wait = actor.step(0, "waits")
 
     # Memory.
 
-    def _access(self, actor: int, site: int, what: str, ranges: Iterable[MemoryRange]) -> None:
-        clock = self._clocks[actor]
-        for allocation, handle, start, end, mode in ranges:
-            access = Access(actor, clock[actor], mode, start, end, site, what)
+    def _access(self, actor: _Actor, record: MemoryAccess) -> None:
+        for allocation, handle, start, end, mode in record.ranges:
+            access = Access(actor.epoch, actor.index, mode, start, end, record.site, record.what)
             if freed := self._freed.get(handle) or self._freed.get(allocation):
-                self._found("use-after-free", freed[0], freed[1], access)
+                self._found(Hazard("use-after-free", freed.resource, freed.free, access))
             elif start < end and (memory := self._memory.get(allocation)):
-                rivals, is_undefined = memory[1].add(access, clock)
-                for rival in rivals:
-                    self._found("race", memory[0], rival, access)
-                if is_undefined and memory[0].kind != "communicator":
-                    self._found("uninitialized-read", memory[0], None, access)
+                verdict = memory.history.add(access, actor.clock)
+                for rival in verdict.rivals:
+                    self._found(Hazard("race", memory.resource, rival, access))
+                if verdict.reads_unwritten and memory.resource.kind != "communicator":
+                    self._found(Hazard("uninitialized-read", memory.resource, None, access))
                 if handle:
-                    self._imports.setdefault(handle, {})[actor] = access
+                    self._import_uses.setdefault(handle, {})[actor.index] = access
 
-    def _free(self, actor: int, site: int, allocation: int, handle: int) -> None:
-        memory = self._memory.get(allocation)
-        uses = self._imports.pop(handle, {}).values() if handle else memory[1] if memory else ()
-        if memory:
-            free = self._stamp(actor, site, "closes its import of" if handle else "frees")
-            for use in uses:
-                if not is_before(use, self._clocks[actor]):
-                    self._found("use-after-free", memory[0], free, use)
-            self._freed[handle or allocation] = (memory[0], free)
-            if len(self._freed) > _FREED_KEPT:
-                self._freed.popitem(last=False)
-
-    def _made(self, actor: int, *facts: Any) -> None:
-        made = Made(self.actors[actor][0], *facts)
-        if made.kind == "pipe":
-            self.pipes[made.rank, made.number], self.streams[made.rank, made.number] = made.name, made.device
+    def _free(self, actor: _Actor, record: Free) -> None:
+        import_uses = self._import_uses.pop(record.handle, {})
+        memory = self._memory.get(record.allocation)
+        if memory is None:
             return
-        self.live[made.rank, made.kind, made.number] = made
-        if made.kind == "stream":
-            self.streams[made.rank, made.number] = made.device
-        elif made.length:
-            self._memory[made.number] = (made, History(made.offset, made.offset + made.length))
+        if record.handle:
+            free = actor.step(record.site, "closes its import of")
+            unordered = [use for use in import_uses.values() if not actor.comes_after(use)]
+        else:
+            free = actor.step(record.site, "frees")
+            unordered = memory.history.unordered_uses(free, actor.clock)
+        for use in unordered:
+            self._found(Hazard("use-after-free", memory.resource, free, use))
+        self._freed[record.handle or record.allocation] = _Freed(memory.resource, free)
+        if len(self._freed) > _FREES_KEPT:
+            self._freed.popitem(last=False)
 
-    def _ended(self, actor: int, kind: str, number: int) -> None:
-        self.live.pop((self.actors[actor][0], kind, number), None)
-        if kind == "notify" and (notify := self._notifies.pop(number, None)) and notify.pending:
-            self._found("unconsumed", notify.label, None, notify.pending[-1][1])
-        elif kind != "stream":
-            self.live.pop((self.actors[actor][0], "exported buffer", number), None)
-            self._memory.pop(number, None)
-            self._flags.pop(number, None)
+    # Lifetimes.
 
-    def _end(self, actor: int) -> None:
-        self.ended.add(self.actors[actor][0])
+    def _created(self, actor: _Actor, record: Created) -> None:
+        rank = actor.id.rank
+        if record.kind in ("stream", "pipe"):
+            self.devices[ActorId(rank, record.ident)] = record.device
+        if record.kind == "pipe":
+            self.pipes[ActorId(rank, record.ident)] = record.name
+            return
+        resource = Resource(rank, *record)
+        self.live[rank, record.kind, record.ident] = resource
+        if record.length:
+            self._memory[record.ident] = _Memory(resource, History(record.offset, record.offset + record.length))
+
+    def _ended(self, actor: _Actor, record: Ended) -> None:
+        self.live.pop((actor.id.rank, record.kind, record.ident), None)
+        if record.kind == "notify":
+            notify = self._notifies.pop(record.ident, None)
+            if notify and notify.pending:
+                self._found(_unconsumed(notify))
+        elif record.kind != "stream":
+            self.live.pop((actor.id.rank, "exported buffer", record.ident), None)
+            self._memory.pop(record.ident, None)
+            self._flags.pop(record.ident, None)
+
+    def _rank_left(self, actor: _Actor, record: RankLeft) -> None:
+        self.complete_ranks.add(actor.id.rank)
 
 
-def _latest(a: Clock, b: Clock) -> Clock:
-    return [x if x > y else y for x, y in itertools.zip_longest(a, b, fillvalue=0)]
+def _unconsumed(notify: _Notify) -> Hazard:
+    return Hazard("unconsumed", notify.label, None, notify.pending[-1].record)
+
+
+def _cause_of(read: FlagRead, versions: list[_FlagVersion]) -> _FlagVersion:
+    """The last write of a flag that a read is sure to come after.
+
+    A wait could have ended as soon as its condition became true, so the writes after that moment order nothing.
+    """
+    if read.until is None:
+        return versions[-1]
+    _, holds = TESTS[read.until]
+    for version in reversed(versions[1:]):
+        if not holds(version.old, read.wanted):
+            return version
+    return versions[0]

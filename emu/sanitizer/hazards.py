@@ -1,182 +1,189 @@
-"""The checker's hazards as findings. Those of the same lines, from a loop or from many ranks, are one."""
+"""Turns the checker's hazards into findings. Hazards at the same lines, from a loop or from many ranks, are one."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from emu.evidence.strings import Line
 from emu.evidence.sync_trace import READ, REDUCE, SIGNAL, WRITE
 from emu.report.findings import Finding, Site, name_ranks
-from emu.sanitizer.checker import Checker, Hazard, Made
-from emu.sanitizer.history import Access
+from emu.sanitizer.checker import ActorId, Checker, Hazard, Resource
+from emu.sanitizer.clocks import Access
 
-LEAK_FROM = 100  # live objects from one line, beyond two for each rank of the job
+LEAK_FROM = 100  # live objects from one line, beyond two for each other rank of the job
 PLAIN_BUFFERS_LEAK_FROM = 1000  # the program still refers to these, as it might to a model's parameters
+
 _VERBS = {READ: "reads", WRITE: "writes", REDUCE: "reduces into", SIGNAL: "signals on"}
-_ORDER = ("use-after-free", "race", "uninitialized-read", "lost-signal", "unconsumed")
-_OUTSIDE = (
+_REPORT_ORDER = ("use-after-free", "race", "uninitialized-read", "lost-signal", "unconsumed")
+_OUTSIDE_ORDER = (
     "Order that is made outside the emulator, by a file, a lock or MPI_Barrier, is invisible; "
     "declare it with emu.happens_before() and emu.happens_after(), or in C with emuHappensBefore and After."
 )
 
 
+class _Wording(NamedTuple):
+    message: str
+    fix: str
+
+
 class Explainer:
-    """``line_of`` gives the line of a rank's site."""
+    """Words the results of a checker that has run. ``line_of`` gives the source line of a rank's site."""
 
     def __init__(self, checker: Checker, pids: Sequence[int], line_of: Callable[[int, int], Line | None]) -> None:
-        self._checker, self._pids, self._line_of = checker, pids, line_of
+        self._checker = checker
+        self._pids = pids
+        self._line_of = line_of
 
     def findings(self, *, ended_well: bool) -> list[Finding]:
-        checker = self._checker
-        hazards = [*checker.hazards.values(), *(checker.unconsumed() if ended_well and not checker.gave_up else ())]
-        # A read that races with the first write sees nothing in some runs. It is the race that is wrong in all.
-        excused = {
-            (hazard.subject, each.actor, each.site)
-            for hazard in hazards
-            if hazard.kind in ("race", "lost-signal")
-            for each in hazard[2:]
-            if each
-        }
+        """All findings but leaks. An unconsumed record counts only if the job ``ended_well``."""
+        hazards = list(self._checker.hazards.values())
+        if ended_well and not self._checker.gave_up:
+            hazards += self._checker.unconsumed()
         groups: dict[tuple[int, tuple[Line, ...]], list[Hazard]] = collections.defaultdict(list)
-        for hazard in hazards:
-            if hazard.first is None and (hazard.subject, hazard.second.actor, hazard.second.site) in excused:
-                continue
-            if hazard.kind == "race" and hazard.first:  # the same whichever ran first
-                first, second = sorted(
-                    (hazard.first, hazard.second),
-                    key=lambda each: (each.mode == READ, self._line(each), checker.actors[each.actor]),
-                )
-                hazard = hazard._replace(first=first, second=second)
-            key = (_ORDER.index(hazard.kind), tuple(self._line(each) for each in (hazard.first, hazard.second) if each))
-            groups[key].append(hazard)
+        for hazard in _without_consequences(hazards):
+            if hazard.kind == "race":
+                hazard = self._in_fixed_order(hazard)
+            lines = tuple(self._line(access) for access in hazard.accesses)
+            groups[_REPORT_ORDER.index(hazard.kind), lines].append(hazard)
         return [self._finding(groups[key]) for key in sorted(groups)]
 
-    def _line(self, access: Access) -> Line:
-        return self._line_of(self._checker.actors[access.actor][0], access.site) or Line("", 0)
+    def leaks(self) -> list[Finding]:
+        """A finding for each line that made very many objects which are still alive."""
+        counts = collections.Counter((each.kind, each.rank, each.site) for each in self._checker.live.values())
+        allowed_for_peers = 2 * (len(self._pids) - 1)
+        groups: dict[tuple[str, Line], list[Site]] = collections.defaultdict(list)
+        for (kind, rank, site), count in sorted(counts.items()):
+            threshold = PLAIN_BUFFERS_LEAK_FROM if kind == "buffer" else LEAK_FROM
+            if count >= threshold + allowed_for_peers and (line := self._line_of(rank, site)):
+                plural = "notifies" if kind == "notify" else f"{kind}s"
+                groups[kind, line].append(self._site(rank, site, f"made {count} {plural} that are still alive"))
+        return [_leak(line, sites) for (_, line), sites in groups.items()]
 
-    def _site(self, rank: int, site: int, what: str, stream: int | None = None, device: int | None = None) -> Site:
-        file, line = self._line_of(rank, site) or (None, None)
-        return Site(rank, self._pids[rank] or None, device, stream, None, file, line, what)
-
-    def _act(self, access: Access, subject: Made | str) -> Site:
-        rank, actor = self._checker.actors[access.actor]
-        if isinstance(subject, str) or access.start == access.end:
-            what = f"{access.what} {subject if isinstance(subject, str) else _label(subject)}"
-        elif subject.kind == "communicator":
-            what = f"calls {access.what} on {_label(subject)}"
-        else:
-            what = f"{_VERBS[access.mode]} {_bytes(subject, access.start, access.end)}, in {access.what}"
-        pipe, device = self._checker.pipes.get((rank, actor)), self._checker.streams.get((rank, actor))
-        site = self._site(
-            rank, access.site, f"{pipe} {what}" if pipe else what, None if pipe or actor < 0 else actor, device
-        )
-        site.comm = subject.name if isinstance(subject, Made) and subject.kind == "communicator" else None
-        return site
-
-    def _who(self, access: Access) -> str:
-        rank, actor = self._checker.actors[access.actor]
-        return f"rank {rank}'s " + self._checker.pipes.get((rank, actor), f"stream {actor}" if actor >= 0 else "host")
+    def _in_fixed_order(self, race: Hazard) -> Hazard:
+        """The race as it is reported whichever access ran first: a read comes last, then the lower line first."""
+        first, second = sorted(race.accesses, key=lambda each: (each.mode == READ, self._line(each), self._actor(each)))
+        return Hazard(race.kind, race.subject, first, second)
 
     def _finding(self, group: list[Hazard]) -> Finding:
-        group.sort(
-            key=lambda each: [self._checker.actors[access.actor] for access in (each.first, each.second) if access]
-        )
-        sites = [self._act(access, each.subject) for each in group for access in (each.first, each.second) if access]
-        if group[0].kind == "lost-signal":
-            for site in sites[1::2]:
-                site.what += " again"
-        sites = list({(site.rank, site.stream, site.line, site.what): site for site in sites}.values())
+        """One finding, which is worded after the hazard of the lowest ranks and lists the sites of all."""
+        group = sorted(group, key=lambda hazard: [self._actor(access) for access in hazard.accesses])
+        all_sites = [site for hazard in group for site in self._sites_of(hazard)]
+        sites = list({(site.rank, site.stream, site.line, site.what): site for site in all_sites}.values())
         culprits = sorted({site.rank for site in sites})
-        kind, subject, first, second = group[0]
-        message, fix = self._words(kind, subject, first, second)
-        if isinstance(subject, Made) and subject.kind != "communicator":
-            sites.append(
-                self._site(
-                    subject.rank,
-                    subject.site,
-                    f"allocated {_label(subject)}, of {subject.length} bytes",
-                    None,
-                    subject.device,
-                )
+        hazard = group[0]
+        subject = hazard.subject
+        if isinstance(subject, str):
+            wording = self._notify_wording(hazard, subject)
+            return Finding("lost-signal", "warning", None, wording.message, culprits, [], sites, wording.fix)
+        if subject.kind != "communicator":
+            what = f"allocated {_label(subject)}, of {subject.length} bytes"
+            sites.append(self._site(subject.rank, subject.site, what, device=subject.device))
+        wording = self._memory_wording(hazard, subject)
+        return Finding(hazard.kind, "error", None, wording.message, culprits, [], sites, wording.fix)
+
+    # Who and where.
+
+    def _actor(self, access: Access) -> ActorId:
+        return self._checker.actors[access.actor]
+
+    def _line(self, access: Access) -> Line:
+        return self._line_of(self._actor(access).rank, access.site) or Line("", 0)
+
+    def _who(self, access: Access) -> str:
+        actor = self._actor(access)
+        if actor in self._checker.pipes:
+            return f"rank {actor.rank}'s {self._checker.pipes[actor]}"
+        if actor.is_host:
+            return f"rank {actor.rank}'s host"
+        return f"rank {actor.rank}'s stream {actor.number}"
+
+    def _site(self, rank: int, site: int, what: str, device: int | None = None) -> Site:
+        file, line = self._line_of(rank, site) or (None, None)
+        return Site(rank, self._pids[rank] or None, device, None, None, file, line, what)
+
+    def _sites_of(self, hazard: Hazard) -> list[Site]:
+        sites = [self._site_of(access, hazard.subject) for access in hazard.accesses]
+        if hazard.kind == "lost-signal":
+            sites[-1].what += " again"
+        return sites
+
+    def _site_of(self, access: Access, subject: Resource | str) -> Site:
+        actor = self._actor(access)
+        site = self._site(actor.rank, access.site, _action(access, subject), self._checker.devices.get(actor))
+        if pipe := self._checker.pipes.get(actor):
+            site.what = f"{pipe} {site.what}"
+        elif not actor.is_host:
+            site.stream = actor.number
+        if isinstance(subject, Resource) and subject.kind == "communicator":
+            site.comm = subject.name
+        return site
+
+    # What is wrong, and how to mend it.
+
+    def _notify_wording(self, hazard: Hazard, notify: str) -> _Wording:
+        who = self._who(hazard.second)
+        if hazard.kind == "unconsumed":
+            return _Wording(
+                f"{who} recorded {notify}, and no wait ever consumed that",
+                "On hardware it would release the next user's wait early.",
             )
-        severity = "warning" if isinstance(subject, str) else "error"
-        return Finding(
-            "lost-signal" if isinstance(subject, str) else kind, severity, None, message, culprits, [], sites, fix
+        return _Wording(
+            f"{who} records {notify} again, with no wait ordered in between; on hardware the two can merge",
+            f"Before recording again, wait for the owner to acknowledge the last record. {_OUTSIDE_ORDER}",
         )
 
-    def _words(self, kind: str, subject: Made | str, first: Access | None, second: Access) -> tuple[str, str]:
-        who = self._who(second)
-        if isinstance(subject, str):
-            if kind == "unconsumed":
-                return (
-                    f"{who} recorded {subject}, and no wait ever consumed that",
-                    "On hardware it would release the next user's wait early.",
-                )
-            return (
-                f"{who} records {subject} again, with no wait ordered in between; on hardware the two can merge",
-                f"Before recording again, wait for the owner to acknowledge the last record. {_OUTSIDE}",
-            )
+    def _memory_wording(self, hazard: Hazard, subject: Resource) -> _Wording:
+        first, second = hazard.first, hazard.second
         if first is None:
-            message = f"{who} {_VERBS[second.mode]} {_bytes(subject, second.start, second.end)}"
-            return f"{message}, not all of which were ever written", "Write or zero them first."
-        if kind == "use-after-free":
-            message = f"use after free: {self._who(first)} {first.what} {_label(subject)}, but {who} may still use it"
-            return message, f"{self._missing(second, first)} {_OUTSIDE}"
+            span = _bytes(subject, second.start, second.end)
+            return _Wording(
+                f"{self._who(second)} {_VERBS[second.mode]} {span}, not all of which were ever written",
+                "Write or zero them first.",
+            )
+        if hazard.kind == "use-after-free":
+            return _Wording(
+                f"use after free: {self._who(first)} {first.what} {_label(subject)}, "
+                f"but {self._who(second)} may still use it",
+                f"{self._missing_wait(second, first)} {_OUTSIDE_ORDER}",
+            )
+        missing_wait = self._missing_wait(first, second)
         if subject.kind == "communicator":
-            message = f"race: {self._who(first)} and {who} use {_label(subject)} in no fixed order"
-            return (
-                message,
-                f"On hardware they may take each other's notifies. {self._missing(first, second)} {_OUTSIDE}",
+            return _Wording(
+                f"race: {self._who(first)} and {self._who(second)} use {_label(subject)} in no fixed order",
+                f"On hardware they may take each other's notifies. {missing_wait} {_OUTSIDE_ORDER}",
             )
         overlap = _bytes(subject, max(first.start, second.start), min(first.end, second.end))
-        message = f"race: {self._who(first)} {_VERBS[first.mode]} {overlap}, "
-        message += f"and {who} {_VERBS[second.mode]} them, in no fixed order"
-        return message, f"{self._missing(first, second)} Or order them the other way round. {_OUTSIDE}"
+        return _Wording(
+            f"race: {self._who(first)} {_VERBS[first.mode]} {overlap}, "
+            f"and {self._who(second)} {_VERBS[second.mode]} them, in no fixed order",
+            f"{missing_wait} Or order them the other way round. {_OUTSIDE_ORDER}",
+        )
 
-    def _missing(self, earlier: Access, later: Access) -> str:
-        (rank, actor), (other_rank, other) = self._checker.actors[earlier.actor], self._checker.actors[later.actor]
-        first, second = (self._checker.pipes.get(each, "") for each in ((rank, actor), (other_rank, other)))
-        if first.startswith("non-blocking"):
-            how = "a fence of the channel, before any signal that is to follow the transfer"
-        elif first and second:
-            same_core = rank == other_rank and first.split()[:2] == second.split()[:2]
-            how = "a sync() or a barrier() between the pipes" if same_core else "a flag that is set after a barrier()"
-        elif rank != other_rank:
-            how = (
-                "a notify that it records afterwards"
-                if actor >= 0
-                else "emu.barrier(), or a notify recorded afterwards"
-            )
-        elif actor < 0:
-            how = "a join of that thread" if other < 0 else "enqueueing only afterwards"
-        else:
-            how = "synchronize()" if other < 0 else "an event that it records afterwards"
-        waiter, awaited = (f"{self._who(each)} at {self._line(each)}" for each in (later, earlier))
-        return f"A wait is missing, of {waiter} for {awaited}: use {how}."
+    def _missing_wait(self, earlier: Access, later: Access) -> str:
+        waiter = f"{self._who(later)} at {self._line(later)}"
+        awaited = f"{self._who(earlier)} at {self._line(earlier)}"
+        means = self._means_of_ordering(self._actor(earlier), self._actor(later))
+        return f"A wait is missing, of {waiter} for {awaited}: use {means}."
 
-    def leaks(self) -> list[Finding]:
-        piles = collections.Counter((made.kind, made.rank, made.site) for made in self._checker.live.values())
-        groups: dict[tuple[str, Line], list[Site]] = collections.defaultdict(list)
-        for (kind, rank, site), count in sorted(piles.items()):
-            if count >= (PLAIN_BUFFERS_LEAK_FROM if kind == "buffer" else LEAK_FROM) + 2 * (len(self._pids) - 1) and (
-                line := self._line_of(rank, site)
-            ):
-                groups[kind, line].append(
-                    self._site(
-                        rank,
-                        site,
-                        f"made {count} {'notifies' if kind == 'notify' else f'{kind}s'} that are still alive",
-                    )
-                )
-        fix = "Free or destroy each when done with it, or make one and reuse it. An exported buffer is never collected."
-        return [
-            Finding(
-                "leak", "warning", None, f"{name_ranks(ranks)} {sites[0].what}, all at {line}", ranks, [], sites, fix
-            )
-            for (_, line), sites in groups.items()
-            for ranks in [sorted({site.rank for site in sites})]
-        ]
+    def _means_of_ordering(self, earlier: ActorId, later: ActorId) -> str:
+        earlier_pipe = self._checker.pipes.get(earlier, "")
+        later_pipe = self._checker.pipes.get(later, "")
+        if earlier_pipe.startswith("non-blocking"):
+            return "a fence of the channel, before any signal that is to follow the transfer"
+        if earlier_pipe and later_pipe:
+            same_block = earlier_pipe.split()[:2] == later_pipe.split()[:2]  # a label reads "block 3 (MTE2)"
+            if earlier.rank == later.rank and same_block:
+                return "a sync() or a barrier() between the pipes"
+            return "a flag that is set after a barrier()"
+        if earlier.rank != later.rank:
+            if earlier.is_host:
+                return "emu.barrier(), or a notify recorded afterwards"
+            return "a notify that it records afterwards"
+        if earlier.is_host:
+            return "a join of that thread" if later.is_host else "enqueueing only afterwards"
+        return "synchronize()" if later.is_host else "an event that it records afterwards"
 
 
 def incomplete(reason: str) -> Finding:
@@ -184,11 +191,49 @@ def incomplete(reason: str) -> Finding:
     return Finding("incomplete-check", "warning", None, f"the check is incomplete: {reason}", [], [], [], fix)
 
 
-def _label(made: Made) -> str:
-    if made.kind == "communicator":
-        return f"communicator {made.name!r}"
-    return f"buffer {made.name!r}" if made.name else f"a buffer of rank {made.rank}"
+def _without_consequences(hazards: list[Hazard]) -> list[Hazard]:
+    """Drop an uninitialized read that is also in a race, and an unconsumed record that is also a lost signal.
+
+    A read that races with the first write finds nothing written in some runs, but the race is wrong in all of them.
+    """
+    explained = {
+        (hazard.subject, access.actor, access.site)
+        for hazard in hazards
+        if hazard.kind in ("race", "lost-signal")
+        for access in hazard.accesses
+    }
+    return [
+        hazard
+        for hazard in hazards
+        if hazard.first or (hazard.subject, hazard.second.actor, hazard.second.site) not in explained
+    ]
 
 
-def _bytes(made: Made, start: int, end: int) -> str:
-    return f"bytes [{start - made.offset}, {end - made.offset}) of {_label(made)}"
+def _leak(line: Line, sites: list[Site]) -> Finding:
+    ranks = sorted({site.rank for site in sites})
+    message = f"{name_ranks(ranks)} {sites[0].what}, all at {line}"
+    fix = "Free or destroy each when done with it, or make one and reuse it. An exported buffer is never collected."
+    return Finding("leak", "warning", None, message, ranks, [], sites, fix)
+
+
+def _action(access: Access, subject: Resource | str) -> str:
+    """What the access does, as in "reads bytes [0, 8) of buffer 'x', in a copy"."""
+    if isinstance(subject, str):
+        return f"{access.what} {subject}"
+    if access.start == access.end:  # a free
+        return f"{access.what} {_label(subject)}"
+    if subject.kind == "communicator":
+        return f"calls {access.what} on {_label(subject)}"
+    return f"{_VERBS[access.mode]} {_bytes(subject, access.start, access.end)}, in {access.what}"
+
+
+def _label(resource: Resource) -> str:
+    if resource.kind == "communicator":
+        return f"communicator {resource.name!r}"
+    if resource.name:
+        return f"buffer {resource.name!r}"
+    return f"a buffer of rank {resource.rank}"
+
+
+def _bytes(resource: Resource, start: int, end: int) -> str:
+    return f"bytes [{start - resource.offset}, {end - resource.offset}) of {_label(resource)}"

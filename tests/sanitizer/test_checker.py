@@ -1,90 +1,219 @@
-"""The checker against reachability by brute force, on generated executions."""
+"""The checker against an oracle that has no clocks and no ranges: reachability in a graph, and one byte at a time."""
 
-import itertools
+import collections
+import random
+from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings, strategies as st
 
 from emu.evidence.sync_trace import (
-    ACCESS,
-    ACQUIRE,
-    JOIN,
     KEPT,
-    MADE,
     OPTIONAL,
     READ,
     RECENT,
-    RECORD,
     REDUCE,
-    RELEASE,
-    WAIT,
+    SIGNAL,
     WRITE,
+    Acquire,
+    Created,
+    Free,
+    Join,
+    JoinHosts,
+    MemoryAccess,
+    MemoryRange,
+    NotifyRecord,
+    NotifyWait,
+    Release,
+    TraceEntry,
 )
+from emu.sanitizer import clocks, history
 from emu.sanitizer.checker import Checker
 
-STEP = st.tuples(
-    st.sampled_from(["access"] * 3 + ["record", "wait", "wait", "release", "acquire", "join"]),
-    st.integers(0, 3),
-    st.integers(0, 5),
-    st.integers(1, 3),
-    st.sampled_from([READ, READ, REDUCE, WRITE]),
-)
+BUFFER = 7
 
 
-@settings(max_examples=600)
-@given(st.lists(STEP, min_size=4, max_size=40))
-def test_the_checker_agrees_with_reachability(steps):
-    events, past, last, accesses = [(0, MADE, -1, 0, "buffer", 7, "", 0, 0, 8)], {}, {}, {}
-    pending, released = {0: [], 1: []}, {0: [], 1: []}
-    for index, (kind, actor, number, length, mode) in enumerate(steps):
-        causes, which = [last[actor]] if actor in last else [], number % 2
-        if kind == "access":
-            accesses[index] = (set(range(number, number + length)), mode)
-            event = (ACCESS, actor, index, "", [(7, 0, number, number + length, mode)])
-        elif kind == "record":
-            pending[which].append(index)
-            event = (RECORD, actor, index, which, "n")
-        elif kind == "release":
-            released[which].append(index)
-            event = (RELEASE, actor, which, KEPT)
-        elif kind == "wait" and pending[which]:
-            causes.append(pending[which].pop(0))
-            event = (WAIT, actor, which)
-        elif kind == "acquire" and released[which]:
-            causes += released[which]
-            event = (ACQUIRE, actor, which, KEPT)
-        elif kind == "join" and number in last:
-            causes.append(last[number])
-            event = (JOIN, actor, number)
+def allocation(length):
+    return Created(site=0, kind="buffer", ident=BUFFER, name="", device=0, length=length)
+
+
+def access(site, mode, start, end):
+    return MemoryAccess(site, "a test", [MemoryRange(BUFFER, 0, start, end, mode)])
+
+
+class Oracle:
+    """Is given a trace one record at a time. A step is known by its index, which is also the site of its record."""
+
+    def __init__(self, length):
+        self.trace = [TraceEntry(0, -1, allocation(length))]
+        self.pasts = [0]  # by step: a bit for each step that happens before it
+        self.last_step = {}  # by actor
+        self.releases = collections.defaultdict(list)  # by key
+        self.pending = collections.defaultdict(list)  # by notify
+        self.uses = [[] for _ in range(length)]  # by byte: the step and mode of every access
+        self.races = set()  # pairs of steps
+        self.must_be_reported = set()  # the steps that race with an access which no write has hidden since
+        self.reads_of_unwritten = set()
+
+    def add(self, actor, record):
+        step = len(self.trace)
+        self.trace.append(TraceEntry(0, actor, record))
+        past = 0
+        for cause in self._causes(actor, record):
+            past |= self.pasts[cause] | 1 << cause
+        self.pasts.append(past)
+        self.last_step[actor] = step
+        if isinstance(record, Release):
+            self.releases[record.key].append(step)
+        elif isinstance(record, NotifyRecord):
+            self.pending[record.notify].append(step)
+        elif isinstance(record, Free):
+            self._use(step, WRITE, range(len(self.uses)))
+        elif isinstance(record, MemoryAccess):
+            (span,) = record.ranges
+            self._use(step, span.mode, range(span.start, span.end))
+
+    def rivals(self, actor, mode, start, end):
+        """The actors that ``actor`` would have to join, for an access to be free of races."""
+        past = self.pasts[self.last_step.get(actor, 0)]
+        steps = {step for uses in self.uses[start:end] for step, other in uses if conflict(mode, other)}
+        return sorted({self.trace[step].actor for step in steps if not past >> step & 1} - {actor})
+
+    def _causes(self, actor, record):
+        actors = [actor]
+        if isinstance(record, Join):
+            actors.append(record.other)
+        elif isinstance(record, JoinHosts):
+            actors += [each for each in self.last_step if each < 0]
+        causes = [self.last_step[each] for each in actors if each in self.last_step]
+        if isinstance(record, Acquire):
+            causes += self.releases[record.key]
+        elif isinstance(record, NotifyWait):
+            causes.append(self.pending[record.notify].pop(0))
+        return causes
+
+    def _use(self, step, mode, offsets):
+        for offset in offsets:
+            uses = self.uses[offset]
+            is_hidden = False
+            for earlier, earlier_mode in reversed(uses):
+                if conflict(mode, earlier_mode) and not self.pasts[step] >> earlier & 1:
+                    self.races.add((earlier, step))
+                    if not is_hidden:
+                        self.must_be_reported.add(step)
+                is_hidden = is_hidden or earlier_mode == WRITE
+            uses.append((step, mode))
+            if not any(each in (WRITE, SIGNAL) for _, each in uses):
+                self.reads_of_unwritten.add(step)
+
+
+def conflict(mode, other):
+    return mode != other or mode == WRITE
+
+
+class Shape(NamedTuple):
+    seeds: int
+    steps: int
+    actors: int
+    length: int
+    tree_width: int  # of clocks and histories; a small one makes deep trees of short traces
+
+
+def generate(seed, shape):
+    """A random execution that ends with a free. Most accesses first join their rivals, so that races are rare."""
+    rng = random.Random(seed)
+    oracle = Oracle(shape.length)
+    care = rng.choice([0, 0.8, 0.97, 1])  # the chance that an access is made free of races
+    modes = rng.choice([[READ, READ, WRITE], [READ, REDUCE, SIGNAL, WRITE], [READ] * 6 + [REDUCE] * 2 + [WRITE]])
+
+    def join_rivals(actor, mode, start, end):
+        rivals = oracle.rivals(actor, mode, start, end)
+        if rivals and rng.random() >= care:
+            rivals.remove(rng.choice(rivals))
+        for other in rivals:
+            oracle.add(actor, Join(other))
+
+    def some_actor():
+        return rng.randrange(shape.actors) - shape.actors // 2
+
+    for _ in range(shape.steps):
+        actor = some_actor()
+        which = rng.randrange(3)
+        choice = rng.randrange(12)
+        if choice == 0:
+            oracle.add(actor, NotifyWait(which) if oracle.pending[which] else NotifyRecord(0, which, "n"))
+        elif choice == 1:
+            oracle.add(actor, Release(which, KEPT))
+        elif choice == 2 and oracle.releases[which]:
+            oracle.add(actor, Acquire(which, KEPT))
+        elif choice == 3:
+            oracle.add(actor, Join(some_actor()) if which else JoinHosts())
         else:
-            continue
-        past[index], last[actor] = set(causes).union(*(past[cause] for cause in causes)), index
-        events.append((index, *event))
-    races = {
-        (a, b)
-        for a, b in itertools.combinations(accesses, 2)
-        if a not in past[b]
-        and accesses[a][0] & accesses[b][0]
-        and (accesses[a][1] != accesses[b][1] or accesses[a][1] == WRITE)
-    }
-    checker = Checker().run((0, 0, event) for event in events)
-    found = {(hazard.first.site, hazard.second.site) for hazard in checker.hazards.values() if hazard.kind == "race"}
-    assert not checker.gave_up and found <= races
-    # Later races can hide behind the first, which is always found.
-    assert min((b for _, b in found), default=None) == min((b for _, b in races), default=None)
+            mode = rng.choice(modes)
+            is_wide = rng.random() < (0.05 if mode == WRITE else 0.25)
+            start = rng.choice([0, rng.randrange(shape.length)]) if is_wide else rng.randrange(shape.length)
+            end = min(shape.length, start + rng.randint(1, 2 * shape.length if is_wide else 3))
+            join_rivals(actor, mode, start, end)
+            oracle.add(actor, access(len(oracle.trace), mode, start, end))
+    actor = some_actor()
+    join_rivals(actor, WRITE, 0, shape.length)
+    oracle.add(actor, Free(len(oracle.trace), BUFFER, 0))
+    return oracle
+
+
+SHAPES = {
+    "small": Shape(seeds=300, steps=30, actors=4, length=8, tree_width=32),
+    "deep_trees": Shape(seeds=60, steps=150, actors=24, length=60, tree_width=4),
+    "wide_trees": Shape(seeds=6, steps=400, actors=100, length=200, tree_width=32),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_the_checker_agrees_with_the_oracle(shape, monkeypatch):
+    monkeypatch.setattr(history, "_MAX_PARTS", shape.tree_width)
+    monkeypatch.setattr(clocks, "_WIDTH", shape.tree_width)
+    monkeypatch.setattr(clocks, "_BITS", shape.tree_width.bit_length() - 1)
+    verdicts = set()
+    for seed in range(shape.seeds):
+        oracle = generate(seed, shape)
+        checker = Checker().run(oracle.trace)
+        found = collections.defaultdict(set)
+        for hazard in checker.hazards.values():
+            found[hazard.kind].add(tuple(sorted(each.site for each in hazard.accesses)))
+        races = found["race"] | found["use-after-free"]
+        assert not checker.gave_up, seed
+        assert races <= oracle.races, seed
+        assert {later for _, later in races} >= oracle.must_be_reported, seed
+        assert {step for (step,) in found["uninitialized-read"]} == oracle.reads_of_unwritten, seed
+        assert bool(races) == bool(oracle.races), seed
+        verdicts.add(bool(races))
+    assert verdicts == {False, True}
+
+
+@pytest.mark.parametrize("forgotten", [None, 0, 31, 32, 1023, 1024, 1499])
+def test_one_unjoined_reader_among_many_is_found(forgotten):
+    readers = range(1500)
+    writer = -2
+    trace = [TraceEntry(0, writer, allocation(8))]
+    trace += [TraceEntry(0, reader, access(reader, READ, 0, 8)) for reader in readers]
+    trace += [TraceEntry(0, writer, Join(reader)) for reader in readers if reader != forgotten]
+    trace.append(TraceEntry(0, writer, access(0, WRITE, 3, 4)))
+    rivals = [hazard.first.site for hazard in Checker().run(trace).hazards.values() if hazard.kind == "race"]
+    assert rivals == ([] if forgotten is None else [forgotten])
 
 
 @pytest.mark.parametrize("lifetime", [RECENT, OPTIONAL], ids=["barrier", "declared"])
-def test_order_survives_any_number_of_releases_in_between(lifetime):
-    def check(*order):
-        events = [
-            (MADE, 0, 0, "buffer", 7, "", 0, 0, 8), (ACCESS, 0, 1, "", [(7, 0, 0, 8, WRITE)]), (RELEASE, 0, "met", lifetime),
-            *((RELEASE, 1, number, RECENT) for number in range(120_000)),
-            (RELEASE, 1, "met", lifetime), *order, (ACCESS, 1, 2, "", [(7, 0, 0, 8, READ)]),
-        ]  # fmt: skip
-        checker = Checker().run((at, 0, (at, *event)) for at, event in enumerate(events))
+def test_order_survives_any_number_of_releases_in_between(lifetime, monkeypatch):
+    monkeypatch.setattr("emu.sanitizer.checker._RECENT_KEYS_KEPT", 100)
+
+    def check(*acquires):
+        writer = [allocation(8), access(1, WRITE, 0, 8), Release("met", lifetime)]
+        reader = [Release(number, RECENT) for number in range(300)]
+        reader += [Release("met", lifetime), *acquires, access(2, READ, 0, 8)]
+        checker = Checker().run(
+            [TraceEntry(0, 0, each) for each in writer] + [TraceEntry(0, 1, each) for each in reader]
+        )
         return [hazard.kind for hazard in checker.hazards.values()], bool(checker.gave_up)
 
-    assert check((ACQUIRE, 1, "met", lifetime)) == ([], False)
+    assert check(Acquire("met", lifetime)) == ([], False)
     assert check() == (["race"], False)
-    assert check((ACQUIRE, 1, 0, RECENT)) == ([], True)
+    assert check(Acquire(0, RECENT)) == ([], True)
