@@ -11,7 +11,7 @@ from typing import Protocol
 from emu.errors import EmuError
 
 STDOUT, STDERR = 1, 2
-_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 MAX_LINE_BYTES = 16 << 20  # a longer line is passed on in pieces
 
 
@@ -41,14 +41,14 @@ class Terminal:
             try:
                 for rank in range(size):
                     os.makedirs(f"{folder}/rank.{rank}", exist_ok=True)
-                    for name in _NAMES.values():
+                    for name in STREAM_NAMES.values():
                         open(f"{folder}/rank.{rank}/{name}", "wb").close()
             except OSError as error:
                 raise EmuError(f"--output-filename: cannot write {error.filename}: {error.strerror}") from None
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
         if self._folder is not None:
-            with open(f"{self._folder}/rank.{rank}/{_NAMES[fd]}", "ab") as copy:
+            with open(f"{self._folder}/rank.{rank}/{STREAM_NAMES[fd]}", "ab") as copy:
                 copy.write(data)
         held = self._unfinished.setdefault((rank, fd), bytearray())
         held += data
@@ -78,7 +78,7 @@ class Terminal:
         if not text.endswith(b"\n"):
             self._open_line[self._destination[fd]] = (rank, fd)
         if self._tag:
-            tag = f"[1,{rank}]<{_NAMES[fd]}>: ".encode()
+            tag = f"[1,{rank}]<{STREAM_NAMES[fd]}>: ".encode()
             text = tag * (previous != (rank, fd)) + text[:-1].replace(b"\n", b"\n" + tag) + text[-1:]
         self._write_all(fd, b"\n" * (previous not in (None, (rank, fd))) + text)
 

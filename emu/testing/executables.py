@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from emu.launch.output import STDERR, STDOUT
 from emu.testing.functions import Command, function_server
 from emu.testing.launcher import Launched, RankResult, run_as_test
 from emu.testing.protocol import JobRequest
@@ -26,8 +27,11 @@ def run_executable(item: pytest.Item, sdk: Path, ranks: int, *command: str | os.
     if not command:
         pytest.fail("emu_exec takes a number of ranks, and then a program and its arguments", pytrace=False)
     reply, output = run_as_test(item, [ranks], options, functools.partial(_launch, sdk, list(map(str, command))))
-    stdout, stderr = (["".join(output[rank, fd]) for rank in range(ranks)] for fd in (1, 2))
-    return Ran(stdout, stderr, [finding.to_json() for finding in reply.findings])
+    return Ran(
+        stdout=["".join(output[rank, STDOUT]) for rank in range(ranks)],
+        stderr=["".join(output[rank, STDERR]) for rank in range(ranks)],
+        findings=[finding.to_json() for finding in reply.findings],
+    )
 
 
 def _launch(sdk: Path, command: list[str], request: JobRequest) -> Launched:
@@ -37,5 +41,5 @@ def _launch(sdk: Path, command: list[str], request: JobRequest) -> Launched:
     output: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
     with function_server() as server:
         reply = server.run(request, lambda rank, fd, text: output[rank, fd].append(text))
-    reply.results = {rank: RankResult() for rank in range(request.size)}
-    return reply, output
+    reply.results = {rank: RankResult() for rank in range(request.size)}  # a program reports only its exit status
+    return Launched(reply, output)

@@ -6,8 +6,6 @@ import contextlib
 import functools
 import pickle
 import threading
-from collections.abc import Callable
-from typing import NoReturn
 
 import cloudpickle
 
@@ -15,28 +13,29 @@ from emu.launch.programs import executable_for
 from emu.runtime import api
 from emu.testing import functions
 from emu.testing.protocol import JobRequest
-from emu.testing.server import Ended, Report, Server, live_as_rank
+from emu.testing.server import Ended, Entry, Report, Server, live_as_rank
 
 
 def main() -> None:
     Server().serve(_entry_for)
 
 
-def _entry_for(request: JobRequest, results: str) -> Callable[[], NoReturn]:
+def _entry_for(request: JobRequest, results: str) -> Entry:
     if isinstance(request.work, functions.Command):
         return executable_for(request.work.words)
     return lambda: live_as_rank(functools.partial(_call, request.work), request, results)
 
 
 def _call(work: bytes, report: Report) -> None:
+    """In a rank: call the pickled function, and report its result or its exception."""
     try:
         functions.importing = True
         function, args = pickle.loads(work)
         functions.importing = False
         try:
             result = function(*args)
-        except SystemExit as request:
-            if request.code:
+        except SystemExit as system_exit:
+            if system_exit.code:
                 raise
             result = None
         threading._shutdown()  # type: ignore[attr-defined]  # as at the end of a program
@@ -45,6 +44,6 @@ def _call(work: bytes, report: Report) -> None:
     except Ended:
         raise
     except BaseException as error:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # not every exception can be pickled
             report(cloudpickle.dumps(error))
         api.fail(error)

@@ -8,6 +8,7 @@ import io
 import marshal
 import pickle
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -15,18 +16,20 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 
 from emu.errors import AclCode, EmuError
+from emu.launch.output import STDOUT
 from emu.report.text import render
 from emu.testing.client import ForkServer
 from emu.testing.protocol import JOB_OPTIONS, JobReply, make_request
 
 T = TypeVar("T")
 
-_idle: list[ForkServer] = []
+_idle: list[ForkServer] = []  # a thread takes a server with pop, which is atomic, and then has it to itself
+_pickling = threading.RLock()  # cloudpickle has one list of modules to pickle by value, for all threads
 importing = False  # in a rank, while it loads the function
 
 
 class Command(NamedTuple):
-    """In place of a function."""
+    """A program with its arguments, which the ranks run in place of a function."""
 
     words: list[str]
 
@@ -57,13 +60,19 @@ def run(
             f"cannot send the function, its arguments or what it refers to, to the ranks: {error}"
         ) from error
     with function_server() as server:
-        reply = server.run(
-            request, lambda rank, fd, text: print(text, end="", file=sys.stdout if fd == 1 else sys.stderr)
-        )
+        reply = server.run(request, _print_lines)
     if reply.status:
         raise _error(reply)
     if reply.findings:
         print(render(reply.findings, prefix="emu: "), file=sys.stderr)
+    return _unpickle_results(reply, ranks)
+
+
+def _print_lines(rank: int, fd: int, text: str) -> None:
+    print(text, end="", file=sys.stdout if fd == STDOUT else sys.stderr)
+
+
+def _unpickle_results(reply: JobReply, ranks: int) -> list[Any]:
     if silent := [rank for rank in range(ranks) if rank not in reply.results]:
         raise EmuError(f"rank {silent[0]} exited before the function returned", AclCode.INTERNAL_ERROR)
     results = []
@@ -91,13 +100,18 @@ def _dumps(value: object) -> bytes:
 
 
 def _error(reply: JobReply) -> EmuError:
+    """The exception for a job that failed."""
     first = next((finding for finding in reply.findings if finding.severity == "error"), None)
     cause = None
     if first and first.kind == "rank-failed":
         with contextlib.suppress(Exception):  # not every exception survives pickling, and a killed rank sent none
             cause = pickle.loads(reply.results[first.culprits[0]])
-    failed = first is None or first.kind == "rank-failed"
-    code = cause.code if isinstance(cause, EmuError) else AclCode.INTERNAL_ERROR if failed else AclCode.TASK_TIMEOUT
+    if isinstance(cause, EmuError):
+        code = cause.code
+    elif first is None or first.kind == "rank-failed":
+        code = AclCode.INTERNAL_ERROR
+    else:
+        code = AclCode.TASK_TIMEOUT
     error = EmuError("\n".join(filter(None, [render(reply.findings), reply.remark])), code)
     error.findings = [finding.to_json() for finding in reply.findings]
     error.__cause__ = cause if isinstance(cause, BaseException) else None
@@ -106,23 +120,26 @@ def _error(reply: JobReply) -> EmuError:
 
 @contextlib.contextmanager
 def _by_value_unless_importable(name: str | None) -> Iterator[None]:
-    """A test runner may have loaded the module from a file that is not on ``sys.path``."""
+    """Have the module ``name`` pickled by value if the ranks could not import it.
+
+    A test runner may have loaded the module from a file that is not on ``sys.path``.
+    """
     module = sys.modules.get(name or "")
-    top = (name or "__main__").partition(".")[0]
-    needed = hasattr(module, "__file__") and not any(finder.find_spec(top, None) for finder in sys.meta_path)
-    if needed:
-        cloudpickle.register_pickle_by_value(module)
-    try:
+    package = (name or "__main__").partition(".")[0]
+    if not hasattr(module, "__file__") or any(finder.find_spec(package, None) for finder in sys.meta_path):
         yield
-    finally:
-        if needed:
-            with contextlib.suppress(ValueError):  # another thread was first
-                cloudpickle.unregister_pickle_by_value(module)
+        return
+    with _pickling:
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 @contextlib.contextmanager
 def function_server() -> Iterator[ForkServer]:
-    """One that no other thread is using."""
+    """A fork server that no other thread is using."""
     try:
         while not (server := _idle.pop()).is_usable:
             server.close()

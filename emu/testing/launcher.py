@@ -11,22 +11,22 @@ import re
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import pytest
 
 from emu.errors import EmuError
 from emu.job.settings import parse_seconds
+from emu.launch.output import STDOUT, STREAM_NAMES
 from emu.report.findings import KINDS, Finding, name_ranks
 from emu.report.text import render
 from emu.testing.client import ForkServer
 from emu.testing.plugin import SIZE_PARAMETER
 from emu.testing.protocol import JOB_OPTIONS, JobReply, JobRequest, make_request
 
-Launched = tuple[JobReply, dict[tuple[int, int], list[str]]]  # and the output, by rank and descriptor
 _SERVER = pytest.StashKey[ForkServer]()
 _OPTIONS = ["expect", *JOB_OPTIONS]
 _MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
@@ -45,40 +45,62 @@ class Setup:
 
 @dataclass
 class Work:
+    """The test that the ranks are to run."""
+
     names: tuple[str, ...]  # the test's node id, in parts
     file: str
     tmp_path: str
 
 
+class RankWarning(NamedTuple):
+    category: str
+    message: str
+    file: str
+    line: int
+
+
 @dataclass
 class RankResult:
-    outcome: str = "passed"  # or "failed", "skipped", "xfailed"
-    text: str = ""
-    is_consequence: bool = False
-    passed_strictly: bool = False
-    sections: list[tuple[str, str]] = field(default_factory=list)
-    properties: list[tuple[str, str]] = field(default_factory=list)
-    warnings: list[tuple[str, str, str, int]] = field(default_factory=list)  # category, message, file, line
+    """How the test went on one rank."""
+
+    outcome: Literal["passed", "failed", "skipped", "xfailed"] = "passed"
+    text: str = ""  # pytest's detail of a failure, or the reason for a skip
+    is_consequence: bool = False  # the rank failed because of a hang, or of another rank's end
+    passed_strictly: bool = False  # it passed in spite of xfail(strict=True)
+    sections: list[tuple[str, str]] = field(default_factory=list)  # as in pytest's reports: title and text
+    properties: list[tuple[str, str]] = field(default_factory=list)  # from record_property
+    warnings: list[RankWarning] = field(default_factory=list)
+
+
+class Launched(NamedTuple):
+    """A job that has run."""
+
+    reply: JobReply
+    output: dict[tuple[int, int], list[str]]  # by rank and descriptor
 
 
 def names_of(item: pytest.Item) -> tuple[str, ...]:
-    """Unlike the node id itself, xdist never adds to these."""
+    """The parts of a test's id. xdist adds to the node id itself, but never to these."""
     return (str(item.path), *item.parent.nodeid.split("::")[1:], item.name) if item.parent else (item.name,)
 
 
 def run_on_ranks(item: pytest.Item) -> None:
+    """Run a test that has the ``ranks`` mark."""
     marker = item.get_closest_marker("ranks")
     assert marker
-    for each in getattr(getattr(item, "callspec", None), "marks", ()):
-        marker = each if each.name == "ranks" else marker
+    callspec = getattr(item, "callspec", None)  # only a parametrized test has one
+    for parameters_mark in getattr(callspec, "marks", ()):
+        if parameters_mark.name == "ranks":
+            marker = parameters_mark
     if len(marker.args) != 1 or not marker.kwargs.keys() <= {*_OPTIONS}:
         _fail(
             f"ranks() takes a number of ranks, or a list of them, and the options {', '.join(_OPTIONS)}; not {marker}"
         )
-    sizes = getattr(getattr(item, "callspec", None), "params", {}).get(SIZE_PARAMETER, marker.args[0])
+    sizes = getattr(callspec, "params", {}).get(SIZE_PARAMETER, marker.args[0])
     if sizes is not marker.args[0] and not isinstance(marker.args[0], list | tuple | range):
         _fail("this test has a list of sizes, so its parameters cannot have a ranks() mark of their own")
-    sizes = sizes if isinstance(sizes, list | tuple | range) else [sizes]  # unittest cannot be parametrized
+    if not isinstance(sizes, list | tuple | range):  # a list is left only for unittest, which cannot be parametrized
+        sizes = [sizes]
     run_as_test(item, sizes, dict(marker.kwargs), functools.partial(_launch, item))
 
 
@@ -92,16 +114,16 @@ def run_as_test(
     expect = options.pop("expect", None)
     if expect not in (None, *KINDS):
         _fail(f"expect= must be one of {', '.join(KINDS)}, not {expect!r}")
-    launched: Launched = (JobReply(0, [], "", {}), {})
+    launched = Launched(JobReply(status=0, findings=[], remark="", results={}), output={})
     for size, seed in itertools.product(sizes, _seeds(item.config, options.get("seed"))):
         try:
             request = make_request(size, item.nodeid, **{**options, "seed": seed, "timeout": _timeout(item, options)})
-            reply, output = launched = launch(request)
+            launched = launch(request)
         except EmuError as error:
             problem = str(error)
         else:
-            problem = _judge(item, reply, expect, request.size)
-            _attach(item, reply, output)
+            problem = _judge(item, launched.reply, expect, request.size)
+            _attach(item, launched)
         if problem and seed is not None:
             test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)[1:]])
             problem += f"\n\nIt failed under seed {seed}. To rerun it: pytest --emu-seed {seed} {shlex.quote(test)}"
@@ -118,7 +140,9 @@ def _seeds(config: pytest.Config, own: int | None) -> Sequence[int | None]:
     if (seed := config.getoption("emu_seed")) is not None:
         return [seed]
     count = config.getoption("emu_seeds")
-    return range(count) if count and own is None else [own]
+    if count and own is None:
+        return range(count)
+    return [own]
 
 
 def _timeout(item: pytest.Item, options: dict[str, Any]) -> Any:
@@ -135,90 +159,118 @@ def _launch(item: pytest.Item, request: JobRequest) -> Launched:
     if not hasattr(config, "_tmp_path_factory"):
         raise EmuError("multi-rank tests need pytest's tmpdir plugin")
     base: Path = config._tmp_path_factory.getbasetemp()  # as xdist finds it
-    server = config.stash.get(_SERVER, None)
-    if server is None or not server.is_usable:
-        args = list(map(str, config.invocation_params.args))
-        end = args.index("--") if "--" in args else len(args)
-        args[end:end] = [
-            flag for flag, option in (("-s", "capture"), ("--no-cov", "no_cov")) if option in config.option
-        ]
-        worker = getattr(config, "workerinput", {"workerid": "master", "workercount": 1, "testrunuid": base.name})
-        server = ForkServer(
-            "emu.testing.pytest_server", Setup(args, str(base), worker), str(config.invocation_params.dir)
-        )
-        config.stash[_SERVER] = server
-        config.add_cleanup(server.close)
+    server = _server_for(config, base)
     folder = re.sub(r"\W", "_", item.name)[:30]
     request.work = Work(names_of(item), str(item.path), str(base / f"{folder}-ranks{next(_serials)}"))
     output: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
 
-    def on_line(rank: int, fd: int, text: str) -> None:
+    def on_lines(rank: int, fd: int, text: str) -> None:
         if config.getoption("capture", "no") == "no":
-            print(text, end="", file=sys.stdout if fd == 1 else sys.stderr)
+            print(text, end="", file=sys.stdout if fd == STDOUT else sys.stderr)
         else:
             output[rank, fd].append(text)
 
-    return server.run(request, on_line), output
+    return Launched(server.run(request, on_lines), output)
 
 
-def _attach(item: pytest.Item, reply: JobReply, output: dict[tuple[int, int], list[str]]) -> None:
-    """Put what the ranks printed, logged, recorded and warned of on the test's report."""
-    item._report_sections[:] = [each for each in item._report_sections if "(rank " not in each[1]]  # an earlier seed's
-    for (rank, fd), texts in sorted(output.items()):
-        item.add_report_section("call", f"{'stdout' if fd == 1 else 'stderr'} (rank {rank})", "".join(texts))
-    results: list[tuple[int, RankResult]] = sorted(reply.results.items())
-    for rank, result in results:
+def _server_for(config: pytest.Config, base: Path) -> ForkServer:
+    """The session's fork server. A new one is started at first use, and if the last one has ended."""
+    server = config.stash.get(_SERVER, None)
+    if server is not None and server.is_usable:
+        return server
+    args = list(map(str, config.invocation_params.args))
+    end = args.index("--") if "--" in args else len(args)
+    args[end:end] = [flag for flag, option in (("-s", "capture"), ("--no-cov", "no_cov")) if option in config.option]
+    worker = getattr(config, "workerinput", {"workerid": "master", "workercount": 1, "testrunuid": base.name})
+    server = ForkServer("emu.testing.pytest_server", Setup(args, str(base), worker), str(config.invocation_params.dir))
+    config.stash[_SERVER] = server
+    config.add_cleanup(server.close)
+    return server
+
+
+def _attach(item: pytest.Item, launched: Launched) -> None:
+    """Put what the ranks printed, logged, recorded and warned of on the report, in place of an earlier seed's."""
+    item._report_sections[:] = [
+        (when, title, text) for when, title, text in item._report_sections if "(rank " not in title
+    ]
+    for (rank, fd), texts in sorted(launched.output.items()):
+        item.add_report_section("call", f"{STREAM_NAMES[fd]} (rank {rank})", "".join(texts))
+    results: dict[int, RankResult] = dict(sorted(launched.reply.results.items()))
+    for rank, result in results.items():
         for title, text in result.sections:
             item.add_report_section("call", f"{title} (rank {rank})", text)
         item.user_properties += [each for each in result.properties if each not in item.user_properties]
-    for category, message, file, line in dict.fromkeys(each for _, result in results for each in result.warnings):
-        warning = warnings.WarningMessage(message, getattr(builtins, category, UserWarning), file, line)
+    for warning in dict.fromkeys(each for result in results.values() for each in result.warnings):
+        category = getattr(builtins, warning.category, UserWarning)
+        message = warnings.WarningMessage(warning.message, category, warning.file, warning.line)
         item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={"warning_message": warning, "nodeid": item.nodeid, "when": "runtest", "location": None}
+            kwargs={"warning_message": message, "nodeid": item.nodeid, "when": "runtest", "location": None}
         )
 
 
 def _judge(item: pytest.Item, reply: JobReply, expect: str | None, size: int) -> str:
     """Why the test failed; nothing if it passed. A skip or an expected failure on any rank is raised."""
     results: dict[int, RankResult] = dict(sorted(reply.results.items()))
-    failures: dict[str, list[int]] = {}
+    failures: dict[str, list[int]] = {}  # the ranks that failed, by pytest's detail
     for rank, result in results.items():
         if result.outcome == "failed" and not result.is_consequence:
             failures.setdefault(result.text, []).append(rank)
-    kinds = [finding.kind for finding in reply.findings]
-    for result in () if failures or "rank-failed" in kinds else results.values():
+    if not failures and all(finding.kind != "rank-failed" for finding in reply.findings):
+        _raise_skip_or_xfail(results.values())
+    if expect and _is_as_expected(reply.findings, expect, a_rank_raised=bool(failures)):
+        report_warnings([each for each in reply.findings if each.severity == "warning" and each.kind != expect])
+        return ""
+    silent = [rank for rank in range(size) if rank not in results]
+    if reply.status or expect or silent:
+        return _describe_failure(reply, expect, silent, failures)
+    report_warnings(reply.findings)
+    # If the xfail mark is visible in this process, pytest itself fails a test that passes.
+    if not item.get_closest_marker("xfail") and all(result.passed_strictly for result in results.values()):
+        return "[XPASS(strict)]"
+    return ""
+
+
+def _raise_skip_or_xfail(results: Iterable[RankResult]) -> None:
+    for result in results:
         if result.outcome == "xfailed":
             pytest.xfail(result.text)
         if result.outcome == "skipped":
             raise pytest.skip.Exception(result.text, _use_item_location=True)
-    errors = [finding for finding in reply.findings if finding.severity == "error"]
+
+
+def _is_as_expected(findings: Sequence[Finding], expect: str, *, a_rank_raised: bool) -> bool:
+    """Whether there is a finding of the expected kind, and no other error."""
+    errors = [finding.kind for finding in findings if finding.severity == "error"]
     if expect == "rank-failed":  # one failure, and not another beside it
-        as_expected = [finding.kind for finding in errors] == [expect]
-    else:
-        # Whether a memory error also makes a rank fail depends on the run.
-        effects = {expect, "rank-failed"} if expect in _MEMORY_ERRORS else {expect}
-        as_expected = expect in kinds and (expect in _MEMORY_ERRORS or not failures)
-        as_expected &= all(finding.kind in effects for finding in errors)
-    if as_expected:
-        report_warnings([each for each in reply.findings if each.severity == "warning" and each.kind != expect])
-        return ""
-    silent = [rank for rank in range(size) if rank not in results]
-    if not (reply.status or expect or silent):
-        report_warnings(reply.findings)
-        marked_here = item.get_closest_marker("xfail")  # then pytest sees to it
-        return "[XPASS(strict)]" * (not marked_here and all(result.passed_strictly for result in results.values()))
-    parts = [f"expected a finding of kind {expect!r}, but got {', '.join(kinds) or 'none'}"] if expect else []
+        return errors == [expect]
+    if all(finding.kind != expect for finding in findings):
+        return False
+    if expect in _MEMORY_ERRORS:  # whether a memory error also makes a rank fail depends on the run
+        return set(errors) <= {expect, "rank-failed"}
+    return set(errors) <= {expect} and not a_rank_raised
+
+
+def _describe_failure(reply: JobReply, expect: str | None, silent: list[int], failures: dict[str, list[int]]) -> str:
+    """``silent`` are the ranks that reported no result."""
+    parts = []
+    if expect:
+        kinds = ", ".join(finding.kind for finding in reply.findings)
+        parts.append(f"expected a finding of kind {expect!r}, but got {kinds or 'none'}")
     if silent and not reply.status:
         parts.append(f"{name_ranks(silent)} exited before the test had finished")
     parts += [render(reply.findings), reply.remark]
     for text, ranks in list(failures.items())[:_FAILURES_SHOWN]:
-        parts.append(f"{f' {name_ranks(ranks)} ':-^70}\n{text}")
+        heading = format(f" {name_ranks(ranks)} ", "-^70")
+        parts.append(f"{heading}\n{text}")
     return "\n\n".join(filter(None, parts))
 
 
 def report_warnings(findings: Sequence[Finding], *, strictly: bool = False) -> None:
-    """A fault that never fired fails the test, which has then not tested what it says."""
-    if unfired := [finding for finding in findings if strictly or finding.kind == "unfired-fault"]:
-        _fail(render(unfired))
+    """Turn findings into pytest's warnings, or ``strictly`` into a failure.
+
+    A fault that never fired always fails the test, which has then not tested what it says.
+    """
+    if fatal := [finding for finding in findings if strictly or finding.kind == "unfired-fault"]:
+        _fail(render(fatal))
     for finding in findings:
         warnings.warn(render([finding]).removeprefix("warning: "), RuntimeWarning, stacklevel=1)

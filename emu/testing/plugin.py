@@ -89,9 +89,10 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
         yield api.device()
         return
     seed = getattr(request, "param", request.config.getoption("emu_seed"))
-    settings, checks = Settings.from_environment(os.environ, seed=seed), request.config.getoption("emu_check")
+    settings = Settings.from_environment(os.environ, seed=seed)
+    checks = request.config.getoption("emu_check")
     with tempfile.TemporaryFile() as sync_traces:
-        settings = dataclasses.replace(settings, sync_trace=path_for_others(sync_traces) * checks)
+        settings = dataclasses.replace(settings, sync_trace=path_for_others(sync_traces) if checks else "")
         with api.isolated(settings, request.node.nodeid) as rank:
             yield rank.device()
             rank.drain()

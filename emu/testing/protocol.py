@@ -16,14 +16,18 @@ from emu.job.settings import Settings, check_timeout
 from emu.report.findings import Finding
 from emu.topology.model import MAX_RANKS
 
+SERVER_FDS_VARIABLE = "EMU_SERVER_FDS"  # the server's ends of the channel and of the lifeline
+
 
 @dataclass
 class JobRequest:
+    """A job to run, with the client's surroundings, which the ranks take over."""
+
     size: int
     settings: Settings
     timeout: float
     title: str
-    work: Any = None  # for the kind of server to interpret
+    work: Any = None  # what the ranks run; each kind of server has its own type for this
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
@@ -33,7 +37,7 @@ class JobRequest:
 
 @dataclass
 class Written:
-    """Some of a rank's output; no data at its end."""
+    """A piece of a rank's output. Empty ``data`` says that the rank has closed the descriptor."""
 
     rank: int
     fd: int
@@ -42,10 +46,12 @@ class Written:
 
 @dataclass
 class JobReply:
+    """How a job ended. ``status``, ``findings`` and ``remark`` are those of the supervisor's ``Outcome``."""
+
     status: int
     findings: list[Finding]
     remark: str
-    results: dict[int, Any]  # the last that each rank reported
+    results: dict[int, Any]  # by rank, the last result that the rank reported
 
 
 def make_request(
@@ -64,12 +70,15 @@ def make_request(
     soc: str | None = None,
     rank_table: str | os.PathLike[str] | None = None,
 ) -> JobRequest:
+    """Check the options of the ``ranks`` mark or of ``emu.run``."""
     if isinstance(ranks, bool) or not (isinstance(ranks, Integral) and 1 <= ranks <= MAX_RANKS):
         raise EmuError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r:.60}")
+    if isinstance(faults, Iterable) and not isinstance(faults, str):
+        faults = ";".join(map(str, faults))
     settings = Settings.from_environment(
         os.environ,
         seed=seed,
-        faults=";".join(map(str, faults)) if isinstance(faults, Iterable) and not isinstance(faults, str) else faults,
+        faults=faults,
         notify_timeout=notify_timeout,
         notify_mode=notify_mode,
         device_memory=device_memory,

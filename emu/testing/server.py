@@ -11,8 +11,8 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
 from emu.errors import EmuError
@@ -21,10 +21,14 @@ from emu.launch.forked import refresh_after_fork
 from emu.launch.programs import Program
 from emu.launch.supervisor import JobPlan, run_job
 from emu.runtime import api
-from emu.testing.protocol import JobReply, JobRequest, Written
+from emu.testing.channel import Channel
+from emu.testing.protocol import SERVER_FDS_VARIABLE, JobReply, JobRequest, Written
+from emu.testing.threads import is_pool_worker
 
-Report = Callable[[object], None]
+Report = Callable[[object], None]  # sends a rank's result to the server
 Body = Callable[[Report], None]
+Entry = Callable[[], NoReturn]  # what a new process calls to become a rank
+EntryFor = Callable[[JobRequest, str], Entry]  # takes a request, and the path of the file for its results
 
 
 class Ended(BaseException):
@@ -32,63 +36,66 @@ class Ended(BaseException):
 
 
 class Server:
+    """The server process's main loop. It owns the channel to the client, and is the ``Output`` of each job."""
+
     def __init__(self) -> None:
-        connection, self._lifeline = map(int, os.environ.pop("EMU_SERVER_FDS").split())
-        self._connection: Connection[Any, Any] = Connection(connection)
-        for fd in (connection, self._lifeline):
+        channel_fd, self._lifeline = map(int, os.environ.pop(SERVER_FDS_VARIABLE).split())
+        self._channel = Channel(channel_fd)
+        for fd in (channel_fd, self._lifeline):
             os.set_inheritable(fd, False)
         # The kernel sends us SIGTERM when the client's end of this pipe closes, however the client ends.
         fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGTERM)
         fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        self.setup = self._connection.recv()
+        self.setup = self._channel.receive()
         self.gives_up: Callable[[], bool] = lambda: False
 
-    def serve(self, entry_for: Callable[[JobRequest, str], Callable[[], NoReturn]]) -> NoReturn:
-        """``entry_for`` gives what each rank calls, from a request and the file that takes its results."""
+    def serve(self, entry_for: EntryFor) -> NoReturn:
+        """Run the client's jobs until the client goes."""
         with contextlib.suppress(EOFError, ConnectionError):
-            self._connection.send("ready")
+            self._channel.send("ready")
             while True:
-                request = self._connection.recv()
+                request = self._channel.receive()
                 try:
-                    self._connection.send(self._run(request, entry_for))
+                    self._channel.send(self._run(request, entry_for))
                 except EmuError as error:
-                    self._connection.send(error)
+                    self._channel.send(error)
         os._exit(0)
 
-    def _run(self, request: JobRequest, entry_for: Callable[[JobRequest, str], Callable[[], NoReturn]]) -> JobReply:
+    def _run(self, request: JobRequest, entry_for: EntryFor) -> JobReply:
         os.environ.clear()
         os.environ.update({"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **request.environ})
         os.chdir(request.cwd)
         sys.path[:] = request.path
         with tempfile.TemporaryFile() as results:
             entry = entry_for(request, path_for_others(results))
-            program = Program(request.size, functools.partial(self._enter, entry))
-            outcome = run_job(
-                JobPlan(
-                    [program], request.settings, request.title, request.timeout, "its timeout of", check=request.check
-                ),
-                self,
+            plan = JobPlan(
+                programs=[Program(request.size, functools.partial(self._enter, entry))],
+                settings=request.settings,
+                command=request.title,
+                timeout=request.timeout,
+                timeout_name="its timeout of",
+                check=request.check,
             )
+            outcome = run_job(plan, self)
             return JobReply(outcome.status, outcome.findings, outcome.remark, dict(_read_results(results)))
 
-    def _enter(self, entry: Callable[[], NoReturn]) -> NoReturn:
-        self._connection.close()
+    def _enter(self, entry: Entry) -> NoReturn:
+        """Runs in the forked rank."""
+        self._channel.close()
         os.close(self._lifeline)
         refresh_after_fork()
         entry()
 
-    # The job's Output.
-
     def write(self, rank: int, fd: int, data: bytes) -> None:
-        self._connection.send(Written(rank, fd, data))
+        self._channel.send(Written(rank, fd, data))
 
     def idle(self) -> None:
-        """The client passes on whole lines only."""
+        """Nothing to do, because the client passes on whole lines only."""
 
 
 def _read_results(file: IO[bytes]) -> Iterator[tuple[int, object]]:
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):  # a killed rank may have left half of one
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):  # a killed rank may have left half a result
         while True:
             yield pickle.load(file)
 
@@ -102,18 +109,20 @@ def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
 
     def on_sigterm(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if not rank.rank_context.refusal:  # else it is already on its way out
+        if not rank.rank_context.refusal:  # otherwise the rank is already on its way out
             raise Ended
 
-    faulthandler.disable()  # pytest's would write to the server's log
-    rank = api.join(bystanders=api.other_threads())
+    faulthandler.disable()  # pytest's handler would write to the server's log
+    # The threads that importing the tests has started never use the emulator, except that a pool runs what it is given.
+    pool_workers = {thread.ident for thread in threading.enumerate() if is_pool_worker(thread)}
+    rank = api.join(bystanders=api.other_threads() - pool_workers)
     status = 1
     try:
         with _measured(request.coverage), contextlib.suppress(Ended):
             signal.signal(signal.SIGTERM, on_sigterm)
             body(report)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            status = int(bool(rank.rank_context.refusal))
+            status = 1 if rank.rank_context.refusal else 0
             rank.leave()
     except Ended:
         pass
@@ -126,7 +135,9 @@ def _measured(options: dict[str, Any] | None) -> Iterator[None]:
     if options is None:
         yield
         return
-    measurer = __import__("coverage").Coverage(data_suffix=True, **options)
+    import coverage  # the client has it, since the client is being measured
+
+    measurer = coverage.Coverage(data_suffix=True, **options)
     measurer.set_option("run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"])
     measurer.start()
     try:

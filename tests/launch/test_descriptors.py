@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from support import EMU, EMURUN, run, started
 
+import emu
+
 PYTHON_PROGRAM = Path(__file__).parent / "programs/closes_descriptors.py"
 C_PROGRAM = PYTHON_PROGRAM.with_suffix(".c")
 
@@ -56,3 +58,12 @@ def test_the_stack_of_a_c_crash_goes_to_the_report_and_not_to_the_programs_file(
     done = run(EMURUN, compiled(C_PROGRAM), own_file, "crash")
     assert "SIGABRT" in done.stderr and "abort(); // crash" in done.stderr
     assert own_file.read_bytes() == b""
+
+
+@pytest.mark.ranks(1)  # for a process whose descriptors pytest does not need
+def test_the_caller_of_emu_run(tmp_path):
+    program = runpy.run_path(str(PYTHON_PROGRAM))
+    assert emu.run(emu.rank, 2) == [0, 1]
+    descriptors = program["take_over_descriptors"](tmp_path / "own")
+    assert emu.run(emu.rank, 2) == [0, 1]
+    program["assert_untouched"](tmp_path / "own", descriptors)
