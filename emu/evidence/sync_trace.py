@@ -32,6 +32,7 @@ KEPT = 2  # it is acquired at any time
 OPTIONAL = 3  # it is acquired at any time, and may never have been released
 
 _COMPILED_HOSTS = -1  # the one actor that stands for all threads of compiled code
+_FINISHED_TASKS = -2  # a host that does nothing but join streams, for finalizers to come after
 _CHUNK_HEADER = struct.Struct("<III")  # rank, whether the chunk or an earlier one has inner records, length
 _RECORDS_PER_CHUNK = 2048
 
@@ -166,14 +167,13 @@ class _ThreadState(threading.local):
     version = 0  # changes whenever the actor has done something that a task must come after
     inner = False
     is_finalizing = False
-    unjoined_streams: tuple[int, ...] = ()  # for a finalizer to join before its first record
 
 
 class SyncTrace:
     """Collects one rank's records, and appends them in chunks to the file that the job's ranks share.
 
-    Any thread may call any method, and ``thread`` is the calling thread's own state. Adding a record never waits for
-    another thread. Two threads' records can therefore be listed against the order of their times. That does no harm:
+    Any thread may call any method, and ``thread`` is the calling thread's own state. A record is added without a
+    lock, so two threads' records can be listed against the order of their times. That does no harm:
     the reader keeps the order of the list, which puts each record at some moment within the call that added it.
     """
 
@@ -183,10 +183,12 @@ class SyncTrace:
         self.hosts: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
         self._path = path
         self._rank = rank
-        self._host_numbers = itertools.count(_COMPILED_HOSTS - 1, -1)
+        self._host_numbers = itertools.count(_FINISHED_TASKS - 1, -1)
         self._tokens = itertools.count(1)
-        self._records: list[_Marshalled] = []  # any thread appends; only the holder of the lock removes
+        self._records: list[_Marshalled] = []  # any thread appends; only a flush removes
         self._has_inner = False
+        self._unjoined_streams: set[int] = set()  # any thread adds; only the holder of the lock removes
+        self._joining_lock = threading.RLock()
         self._flush_lock = threading.RLock()
         self._is_flushing = False
         self._is_closed = False
@@ -250,23 +252,22 @@ class SyncTrace:
         """For a block in which the program's finalizers may run.
 
         An object dies only after every thread has let go of it. So a finalizer comes after the other host threads,
-        and after the ``streams`` whose finished tasks held the object. That order is recorded only if a finalizer
-        does something that is traced, since it could otherwise hide this thread's own races.
+        and after the ``streams`` whose finished tasks are dropped in this block or were dropped in an earlier one.
+        That order is recorded only if a finalizer does something that is traced, since it could otherwise hide this
+        thread's own races.
         """
+        self._unjoined_streams.update(streams)
         thread = self.thread
         was_finalizing = thread.is_finalizing
-        outer_streams = thread.unjoined_streams
         outer_version = thread.version
         try:
             thread.is_finalizing = True
-            thread.unjoined_streams = (*outer_streams, *streams)
             thread.version += 1  # so that a task which a finalizer enqueues is handed that order too
             yield
         finally:
             thread.is_finalizing = was_finalizing
             if thread.version == outer_version + 1:  # nothing was recorded
                 thread.version = outer_version
-            thread.unjoined_streams = outer_streams
 
     @contextlib.contextmanager
     def inner(self) -> Iterator[None]:
@@ -327,10 +328,11 @@ class SyncTrace:
         self._append(actor, record_type, fields)
 
     def _order_finalizer(self, actor: int) -> None:
-        for stream in self.thread.unjoined_streams:
-            self._append(actor, Join, (stream,))
-        self.thread.unjoined_streams = ()
-        # Before every record: a host may have let go of this finalizer's object since the block's last finalizer ran.
+        """Called before each of a finalizer's records: a host may have let go of its object since the last one."""
+        with self._joining_lock:
+            for stream in self._unjoined_streams.copy():
+                self._unjoined_streams.discard(stream)
+                self._append(_FINISHED_TASKS, Join, (stream,))
         self._append(actor, JoinHosts, ())
 
     def _append(self, actor: int, record_type: type[Record], fields: tuple[object, ...]) -> None:

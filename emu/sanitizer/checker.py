@@ -35,7 +35,6 @@ from emu.sanitizer.history import History
 # These bound the checker's memory, however long the job ran.
 _RECENT_KEYS_KEPT = 50_000
 _FREES_KEPT = 10_000
-_RECORDS_KEPT = 4096  # for each notify
 _FLAG_WRITES_KEPT = 16  # for each flag
 _HAZARDS_KEPT = 10_000
 
@@ -120,15 +119,18 @@ class _FlagVersion(NamedTuple):
     past: Clock  # all that came before this write or an earlier one
 
 
-class _PendingRecord(NamedTuple):
-    record: Access
-    past: Clock
-
-
 @dataclass
 class _Notify:
+    """A wait is taken to come after all the records so far.
+
+    While records and waits alternate, that is exact. Two records in a row are a lost signal, and the trace does not say
+    whether they merged. Giving the wait both can then hide a race, but cannot invent one.
+    """
+
     label: str
-    pending: collections.deque[_PendingRecord] = field(default_factory=collections.deque)  # no wait has consumed these
+    past: Clock = NOTHING_SEEN  # of all its records
+    surplus: int = 0  # how many more records than waits it has had
+    unconsumed: Access | None = None  # the last record, if no wait has ended since
     last_record: Access | None = None
     last_wait: Access | None = None
 
@@ -199,7 +201,11 @@ class Checker:
 
     def unconsumed(self) -> list[Hazard]:
         """A hazard for each notify that is still set."""
-        return [_unconsumed(notify) for notify in self._notifies.values() if notify.pending]
+        return [
+            Hazard("unconsumed", each.label, None, each.unconsumed)
+            for each in self._notifies.values()
+            if each.unconsumed
+        ]
 
     def _only_staging_buffers(self, record: MemoryAccess) -> MemoryAccess:
         """A schedule also uses the program's own buffers, but those are for the program's checker."""
@@ -285,21 +291,21 @@ class Checker:
         if notify is None:
             notify = self._notifies[record.notify] = _Notify(record.label)
         step = actor.step(record.site, "records")
-        if notify.pending or (notify.last_wait and not actor.comes_after(notify.last_wait)):
+        if notify.unconsumed or (notify.last_wait and not actor.comes_after(notify.last_wait)):
             self._found(Hazard("lost-signal", record.label, notify.last_record, step))
-        notify.last_record = step
-        past = actor.publish()
-        if len(notify.pending) == _RECORDS_KEPT:
-            past = notify.pending.pop().past.merged(past)
-        notify.pending.append(_PendingRecord(step, past))
+        notify.unconsumed = notify.last_record = step
+        notify.past = notify.past.merged(actor.publish())
+        notify.surplus += 1
 
     def _notify_wait(self, actor: _Actor, record: NotifyWait) -> None:
         notify = self._notifies.get(record.notify)
-        if notify is None or not notify.pending:
+        if notify is None or not notify.surplus:
             raise _OrderUnknown(
                 "a wait was released by a record that is not on record: of another job, or of a rank that was killed"
             )
-        actor.learn(notify.pending.popleft().past)
+        actor.learn(notify.past)
+        notify.surplus -= 1
+        notify.unconsumed = None
         notify.last_wait = actor.step(0, "waits")
 
     # Memory.
@@ -353,8 +359,8 @@ class Checker:
         self.live.pop((actor.id.rank, record.kind, record.ident), None)
         if record.kind == "notify":
             notify = self._notifies.pop(record.ident, None)
-            if notify and notify.pending:
-                self._found(_unconsumed(notify))
+            if notify and notify.unconsumed:
+                self._found(Hazard("unconsumed", notify.label, None, notify.unconsumed))
         elif record.kind != "stream":
             self.live.pop((actor.id.rank, "exported buffer", record.ident), None)
             self._memory.pop(record.ident, None)
@@ -362,10 +368,6 @@ class Checker:
 
     def _rank_left(self, actor: _Actor, record: RankLeft) -> None:
         self.complete_ranks.add(actor.id.rank)
-
-
-def _unconsumed(notify: _Notify) -> Hazard:
-    return Hazard("unconsumed", notify.label, None, notify.pending[-1].record)
 
 
 def _cause_of(read: FlagRead, versions: list[_FlagVersion]) -> _FlagVersion:

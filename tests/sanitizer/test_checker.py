@@ -48,7 +48,8 @@ class Oracle:
         self.pasts = [0]  # by step: a bit for each step that happens before it
         self.last_step = {}  # by actor
         self.releases = collections.defaultdict(list)  # by key
-        self.pending = collections.defaultdict(list)  # by notify
+        self.records = collections.defaultdict(list)  # by notify
+        self.waits = collections.Counter()  # by notify
         self.uses = [[] for _ in range(length)]  # by byte: the step and mode of every access
         self.races = set()  # pairs of steps
         self.must_be_reported = set()  # the steps that race with an access which no write has hidden since
@@ -65,7 +66,9 @@ class Oracle:
         if isinstance(record, Release):
             self.releases[record.key].append(step)
         elif isinstance(record, NotifyRecord):
-            self.pending[record.notify].append(step)
+            self.records[record.notify].append(step)
+        elif isinstance(record, NotifyWait):
+            self.waits[record.notify] += 1
         elif isinstance(record, Free):
             self._use(step, WRITE, range(len(self.uses)))
         elif isinstance(record, MemoryAccess):
@@ -88,7 +91,7 @@ class Oracle:
         if isinstance(record, Acquire):
             causes += self.releases[record.key]
         elif isinstance(record, NotifyWait):
-            causes.append(self.pending[record.notify].pop(0))
+            causes += self.records[record.notify]
         return causes
 
     def _use(self, step, mode, offsets):
@@ -140,7 +143,8 @@ def generate(seed, shape):
         which = rng.randrange(3)
         choice = rng.randrange(12)
         if choice == 0:
-            oracle.add(actor, NotifyWait(which) if oracle.pending[which] else NotifyRecord(0, which, "n"))
+            can_wait = len(oracle.records[which]) > oracle.waits[which]
+            oracle.add(actor, NotifyWait(which) if can_wait and rng.random() < 0.7 else NotifyRecord(0, which, "n"))
         elif choice == 1:
             oracle.add(actor, Release(which, KEPT))
         elif choice == 2 and oracle.releases[which]:
@@ -199,6 +203,22 @@ def test_one_unjoined_reader_among_many_is_found(forgotten):
     trace.append(TraceEntry(0, writer, access(0, WRITE, 3, 4)))
     rivals = [hazard.first.site for hazard in Checker().run(trace).hazards.values() if hazard.kind == "race"]
     assert rivals == ([] if forgotten is None else [forgotten])
+
+
+@pytest.mark.parametrize("waits", [1, 2], ids=["merged", "both_consumed"])
+def test_a_lost_signal_does_not_spoil_later_uses_of_the_notify(waits):
+    sender, receiver, notify = 0, 1, 9
+    trace = [TraceEntry(0, sender, each) for each in (allocation(8), *(NotifyRecord(at, notify, "n") for at in (1, 2)))]
+    trace += [TraceEntry(0, receiver, NotifyWait(notify))] * waits
+    trace += [
+        TraceEntry(0, sender, each) for each in (Join(receiver), access(3, WRITE, 0, 8), NotifyRecord(4, notify, "n"))
+    ]
+    trace += [TraceEntry(0, receiver, each) for each in (NotifyWait(notify), access(5, READ, 0, 8))]
+    checker = Checker().run(trace)
+    assert [(each.kind, each.first.site, each.second.site) for each in checker.hazards.values()] == [
+        ("lost-signal", 1, 2)
+    ]
+    assert not checker.unconsumed() and not checker.gave_up
 
 
 @pytest.mark.parametrize("lifetime", [RECENT, OPTIONAL], ids=["barrier", "declared"])

@@ -1,13 +1,12 @@
 """Writing the sync trace and reading it back: from many threads, from finalizers, and around thread starts."""
 
 import marshal
-import os
 import sys
 import threading
 import types
 
 import pytest
-from support import PATIENCE, run
+from support import PATIENCE, ROOT, run
 
 from emu.evidence import sync_trace as records
 from emu.evidence.sync_trace import KEPT, READ, WRITE, MemoryRange, SyncTrace, SyncTraceReader
@@ -143,6 +142,8 @@ def test_only_a_finalizer_comes_after_streams_and_threads_that_are_gone(trace, p
     trace.created(0, "buffer", 7, "", 0, 0, 8)
     on_another_thread(write_as_stream)
     with trace.finalizing([5]):
+        pass  # the stream's task is dropped, but the object lives on until a later block
+    with trace.finalizing([]):
         if in_finalizer:
             trace.access(2, "an earlier finalizer", [MemoryRange(7, 0, 0, 4, READ)])
         on_another_thread(lambda: trace.access(3, "write()", [MemoryRange(7, 0, 4, 8, WRITE)]))
@@ -181,7 +182,7 @@ def test_the_version_tells_a_finalizers_task_to_take_a_new_key(trace):
 
 
 def test_a_start_that_failed_can_be_repeated_and_a_forked_child_adds_nothing(path):
-    done = run(sys.executable, os.path.join(os.path.dirname(__file__), "programs", "thread_starts.py"), path)
+    done = run(sys.executable, ROOT / "tests/sanitizer/programs/thread_starts.py", path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", "")
     assert [type(record) for record in records_in(path)] == [
         records.Release,
