@@ -2,8 +2,8 @@
 
     python benchmarks/growth.py [--size N] [KIND ...]
 
-The kinds are the functions of ``growth_rank.py``. The time is the CPU time of the launcher and its ranks, and the memory
-is the peak of the largest of them. The exit status is 1 if either grows more than 15 times.
+The kinds are the functions of ``growth_rank.py``. The time is the CPU time of the launcher and its ranks, and the
+memory is the peak of the largest of them. The exit status is 1 if either grows more than 15 times.
 """
 
 import argparse
