@@ -6,13 +6,15 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from emu.report.findings import Finding, Site, name_ranks
+from emu.report.findings import Finding, Site, name_numbered, name_ranks
 
 MISMATCH_CODE = "EI0005"
 _HARDWARE = "Hardware compares only the first call by default; after that it hangs, or gives wrong data."
 
 
 class Party(NamedTuple):
+    """One member's call."""
+
     site: Site  # its ``what`` is the whole call
     parameters: dict[str, str]  # those that must be the same for all, most telling first
 
@@ -26,27 +28,43 @@ def explain_mismatch(comm: str, number: int, parties: Sequence[Party], agreed: s
     sides: dict[str, list[Site]] = {}
     for party in parties:
         sides.setdefault(party.parameters.get(parameter, "none"), []).append(party.site)
-    ranked = sorted(sides.items(), key=lambda side: len(side[1]))
-    by_device = len({party.site.rank for party in parties}) < len(parties)  # a process drives several
-    values = ", but ".join(f"{value} on {_name(sites, by_device=by_device)}" for value, sites in ranked[-3:])
-    votes = collections.Counter(tuple(party.parameters.items()) for party in parties).most_common(2)
-    majority = dict(votes[0][0]) if votes[0][1] > votes[1][1] else None
-    culprits = [party.site for party in parties if party.parameters != majority]
+    commonest = sorted(sides, key=lambda value: len(sides[value]))[-3:]  # the rarest of them first
+    by_device = len({party.site.rank for party in parties}) < len(parties)  # a process drives several devices
+    values = ", but ".join(f"{value} on {_name(sides[value], by_device=by_device)}" for value in commonest)
     message = f"call {number} on communicator {comm!r} differs between ranks: {parameter} is {values}"
-    return mismatch_finding(
-        message, culprits, [party.site for party in parties if party.parameters == majority], agreed
-    )
+    majority = _majority(parties)
+    culprits = [party.site for party in parties if party.parameters != majority]
+    others = [party.site for party in parties if party.parameters == majority]
+    return mismatch_finding(message, culprits, others, agreed)
+
+
+def _majority(parties: Sequence[Party]) -> dict[str, str] | None:
+    """The parameters of the largest group that agrees, of at least two groups. None in a tie."""
+    votes = collections.Counter(tuple(party.parameters.items()) for party in parties)
+    (winner, most), (_, next_most) = votes.most_common(2)
+    return dict(winner) if most > next_most else None
 
 
 def _name(sites: Sequence[Site], *, by_device: bool) -> str:
-    devices = name_ranks(site.device or 0 for site in sites).replace("rank", "device")
-    return f"{devices} of " * by_device + name_ranks(site.rank for site in sites)
+    ranks = name_ranks(site.rank for site in sites)
+    if by_device:
+        return f"{name_numbered('device', (site.device or 0 for site in sites))} of {ranks}"
+    return ranks
 
 
 def mismatch_finding(message: str, culprits: list[Site], others: list[Site], agreed: str = "") -> Finding:
+    """``agreed`` describes the last call on which all members agreed, if there was one."""
     ranks = {site.rank for site in culprits}
-    fix = f"{f'The last call that all agreed on was {agreed}. ' if agreed else ''}{_HARDWARE}"
-    victims = sorted({site.rank for site in others} - ranks)
+    fix = _HARDWARE
+    if agreed:
+        fix = f"The last call that all agreed on was {agreed}. {fix}"
     return Finding(
-        "collective-mismatch", "error", MISMATCH_CODE, message, sorted(ranks), victims, culprits + others, fix
+        kind="collective-mismatch",
+        severity="error",
+        code=MISMATCH_CODE,
+        message=message,
+        culprits=sorted(ranks),
+        victims=sorted({site.rank for site in others} - ranks),
+        sites=culprits + others,
+        fix=fix,
     )

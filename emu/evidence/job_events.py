@@ -1,4 +1,14 @@
-"""The job's notes: rare facts that do not fit a fixed record, as lines of JSON in one file."""
+"""Job events: rare facts that do not fit a fixed record, as lines of JSON in one shared file.
+
+Any rank appends with ``add_job_event``. The kinds, and the records that ``JobEventReader`` makes of them:
+
+- "verdict": a rank diagnosed some waits (``VerdictEvent``).
+- "failure": a rank is ending with an exception (``FailureEvent``).
+- "raised": the error of a verdict reached the program.
+- "returned": a vendor call returned an error code (``ReturnedError``).
+- "lost-signal": a record found its notify still set (``LostSignalEvent``).
+- "fault-armed", "fault-fired": an injected fault (``FaultEvent``).
+"""
 
 from __future__ import annotations
 
@@ -6,39 +16,171 @@ import contextlib
 import json
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from emu.errors import EmuError
+from emu.evidence.snapshot import Frame, TaskOrigin
 from emu.ipc import files
 from emu.job.job import Job
 
 JobEvent = dict[str, Any]
+FindingJson = dict[str, Any]  # as ``Finding.to_json`` gives it
+
+
+class WaitId(NamedTuple):
+    """One wait in the life of a job."""
+
+    rank: int
+    slot: int
+    turn: int
+
+
+class VerdictEvent(NamedTuple):
+    id: str  # the errors that this verdict causes carry it as ``EmuError.verdict``
+    at: int
+    proved: bool  # false if it only explains a timeout
+    findings: list[FindingJson]
+    warnings: list[FindingJson]
+    waits: list[WaitId]  # the waits that the findings cover
+
+
+class FailureEvent(NamedTuple):
+    """Its fields mean what those of ``Failure`` do."""
+
+    what: str
+    status: int  # 0 unless the exception was SystemExit
+    stack: list[Frame]
+    task: TaskOrigin | None
+    gave_up: bool
+    verdict: str
+    follows: int | None
+
+
+class ReturnedError(NamedTuple):
+    rank: int
+    site: str  # as ``parse_line`` reads it
+    what: str
+    verdict: str
+
+
+class NotifyRecord(NamedTuple):
+    """Who recorded a notify."""
+
+    job: int
+    rank: int
+    stream: int
+    site: int  # in that rank's string table
+
+
+class LostSignalEvent(NamedTuple):
+    at: int
+    notify: str  # as a message names it
+    ident: int
+    owner_job: int
+    owner_rank: int
+    merged: bool  # false if the later record waited
+    device: int  # of the later record
+    earlier: NotifyRecord
+    later: NotifyRecord
+
+
+class FaultEvent(NamedTuple):
+    spec: str
+    rank: int
 
 
 def add_job_event(job: Job, kind: str, **facts: Any) -> None:
-    """Best effort: a full ``/dev/shm`` loses the note, never the caller's own error."""
+    """Best effort: a full ``/dev/shm`` loses the event, and never hides the caller's own error."""
     line = json.dumps({"kind": kind, "at": time.monotonic_ns(), **facts})
-    if not job.space.close.alive:  # we have left, and the job's names may be gone
+    if not job.space.close.alive:  # this process has left the job, whose names may be gone
         return
     with contextlib.suppress(EmuError):
-        # The first newline cuts this note off from one that a dying writer left unfinished.
+        # The first newline cuts this event off from one that a dying writer left unfinished.
         files.write(job.file("events"), f"\n{line}\n".encode())
 
 
 class JobEventReader:
+    """Owns a copy of a job's events, which each read brings up to date. Any thread of any process may use it.
+
+    Lists are oldest first.
+    """
+
     def __init__(self, job: Job) -> None:
         self._name = job.file("events")
         self._offset = 0
-        self._job_events: dict[str, list[JobEvent]] = {}
+        self._by_kind: dict[str, list[JobEvent]] = {}
         self._lock = threading.Lock()
 
     def read(self, kind: str) -> list[JobEvent]:
-        """All notes of a kind so far, oldest first."""
+        """All events of a kind so far, as they were written. Other threads see the same dicts: do not change them."""
         with self._lock:
             whole, newline, _ = files.read(self._name, self._offset).rpartition(b"\n")
             self._offset += len(whole + newline)
             for line in filter(None, whole.split(b"\n")):
-                with contextlib.suppress(ValueError):
-                    job_event = json.loads(line)
-                    self._job_events.setdefault(job_event["kind"], []).append(job_event)
-            return list(self._job_events.get(kind, ()))
+                with contextlib.suppress(ValueError):  # its writer died in the middle of the line
+                    event = json.loads(line)
+                    self._by_kind.setdefault(event["kind"], []).append(event)
+            return list(self._by_kind.get(kind, ()))
+
+    def verdicts(self) -> list[VerdictEvent]:
+        return [
+            VerdictEvent(
+                id=event["verdict"],
+                at=event["at"],
+                proved=event["proved"],
+                findings=event["findings"],
+                warnings=event["warnings"],
+                waits=[WaitId(*wait) for wait in event["waits"]],
+            )
+            for event in self.read("verdict")
+        ]
+
+    def failures(self) -> dict[int, FailureEvent]:
+        """By rank."""
+        return {event["rank"]: _failure(event) for event in self.read("failure")}
+
+    def raised_verdicts(self) -> set[str]:
+        """The ids of the verdicts whose error reached the program."""
+        return {event["verdict"] for event in self.read("raised")}
+
+    def returned_errors(self) -> list[ReturnedError]:
+        events = self.read("returned")
+        return [ReturnedError(event["rank"], event["site"], event["what"], event["verdict"]) for event in events]
+
+    def lost_signals(self) -> list[LostSignalEvent]:
+        return [_lost_signal(event) for event in self.read("lost-signal")]
+
+    def armed_faults(self) -> list[FaultEvent]:
+        """Those that the program armed with ``emu.inject``."""
+        return [FaultEvent(event["spec"], event["rank"]) for event in self.read("fault-armed")]
+
+    def fired_faults(self) -> list[FaultEvent]:
+        return [FaultEvent(event["spec"], event["rank"]) for event in self.read("fault-fired")]
+
+
+def _failure(event: JobEvent) -> FailureEvent:
+    return FailureEvent(
+        what=event["what"],
+        status=event["status"],
+        stack=[Frame(*frame) for frame in event["stack"]],
+        task=TaskOrigin.of(*event["task"]) if event["task"] else None,
+        gave_up=event["gave_up"],
+        verdict=event["verdict"],
+        follows=event["follows"],
+    )
+
+
+def _lost_signal(event: JobEvent) -> LostSignalEvent:
+    owner_job, owner_rank = event["owner"]
+    earlier, later = event["records"]
+    return LostSignalEvent(
+        at=event["at"],
+        notify=event["notify"],
+        ident=event["ident"],
+        owner_job=owner_job,
+        owner_rank=owner_rank,
+        merged=event["merged"],
+        device=event["device"],
+        earlier=NotifyRecord(*earlier),
+        later=NotifyRecord(*later),
+    )

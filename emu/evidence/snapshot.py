@@ -16,13 +16,58 @@ from emu.evidence.strings import Line
 
 
 class Frame(NamedTuple):
+    """One level of a call stack."""
+
     file: str
     line: int
     function: str
 
 
+class StreamRef(NamedTuple):
+    """A stream of the job."""
+
+    rank: int
+    stream: int
+
+
+class BlockRef(NamedTuple):
+    """One block of the kernels that a stream launches."""
+
+    stream: int
+    number: int
+
+
+class LastSignal(NamedTuple):
+    """Which rank last recorded a notify or wrote a flag, and from which line."""
+
+    rank: int
+    line: Line | None
+
+
+class TaskOrigin(NamedTuple):
+    """Where a task was enqueued."""
+
+    device: int
+    stream: int
+    line: Line | None
+
+    @classmethod
+    def of(cls, device: int, stream: int, line: tuple[str, int] | None) -> TaskOrigin:
+        """From the plain values that an error or a job event holds."""
+        return cls(device, stream, Line(*line) if line else None)
+
+
+class DeviceUsage(NamedTuple):
+    """What a rank holds on one device."""
+
+    nbytes: int
+    notifies: int
+
+
 @dataclass
 class TaskInfo:
+    """A task, as a report shows it."""
+
     what: str  # "record notify 'ready'"
     line: Line | None = None
     state: str = "queued"  # or "done", "failed", "current"
@@ -30,51 +75,54 @@ class TaskInfo:
 
 @dataclass
 class WaitInfo:
+    """One wait: what a report says about it, who *can* end it (for the proof), and who *should* (for the blame)."""
+
     what: str  # "waits on notify 'ready'"
     line: Line | None = None
-    seconds: float = 0.0
+    seconds: float = 0.0  # for how long it has waited
     timeout: float = math.inf
-    timeout_origin: str = ""  # which timeout that is, to follow "raise"
+    timeout_origin: str = ""  # where the timeout is set, worded to follow "raise"
     comm: str | None = None
-    code: str | None = None  # the vendor's, if not that of a notify timeout
-    advice: str = ""  # for a deadlock that it is part of
-    value_advice: str = ""  # what the value that it sees says, whoever is blamed
-    signalled: bool = False  # it has what it needs, and is about to go on
-    is_relay: bool = False  # a launch's, for a block whose own wait says more
-    is_held: bool = False  # on purpose, by a seeded schedule
+    code: str | None = None  # the vendor's error code, if not that of a notify timeout
+    advice: str = ""  # the fix for a deadlock that includes this wait
+    value_advice: str = ""  # the fix that a flag's value suggests, whoever is blamed
+    signalled: bool = False  # the waiter has what it needs, and is about to go on
+    is_relay: bool = False  # a launch waits for a block, whose own wait says more
+    is_held: bool = False  # a seeded schedule holds the stream back on purpose
     may_expire: bool = False  # a host wait with the caller's timeout, after which the thread goes on
-    fails_with_stream: bool = False  # it ends, with the error, when the stream that it waits for fails
+    fails_with_stream: bool = False  # the wait ends, with the error, when the stream that it waits for fails
 
-    # Who can end it. At most one of stream, all_of and any_of is set.
-    stream: tuple[int, int] | None = None  # a rank, and one of its streams
-    all_of: frozenset[int] = frozenset()
+    # Who can end the wait. At most one of stream, all_of and any_of is set.
+    stream: StreamRef | None = None
+    all_of: frozenset[int] = frozenset()  # ranks that must all act
     any_of: frozenset[int] = frozenset()  # every rank that has the means, or could still get them
-    outsiders: bool = False  # so might a process outside the job
+    outsiders: bool = False  # a process outside the job might end the wait too
 
-    # Who should: the streams that have a task for it queued, or else these ranks.
+    # Who should end the wait: the streams that have a task for ``resource`` queued, or else the ``expected`` ranks.
     resource: int = 0
     expected: frozenset[int] = frozenset()
-    lacks: str = ""  # what they have not done: "record it"
-    facts: list[str] = field(default_factory=list)
-    last_act: tuple[int, Line | None] | None = None  # the rank that last did it, and where
+    lacks: str = ""  # what the expected ranks have yet to do: "record it"
+    lacks_done: str = ""  # the same, worded to follow "has not": "recorded it"
+    facts: list[str] = field(default_factory=list)  # lines of detail for the report
+    last_signal: LastSignal | None = None
 
 
 @dataclass(eq=False)
 class Actor:
-    """A stream, or a host thread that is in a wait."""
+    """A stream, or a host thread that is in a wait. Whatever can block is an actor."""
 
     rank: int
-    slot: int = 0
-    turn: int = 0
+    slot: int = 0  # in its rank's wait table
+    turn: int = 0  # tells this wait from the slot's earlier and later ones
     stream: int | None = None
     name: str = ""
-    block: tuple[int, int] | None = None  # if it runs a block of kernels: the stream that launches them, and which
+    block: BlockRef | None = None  # set if this stream only runs a block of another stream's kernels
     device: int | None = None
     thread: int = 0
     wait: WaitInfo | None = None
     pending: int = 0  # unfinished tasks, the current one included
     finished: int = 0
-    has_callback: bool = False  # among them, which may enqueue anything
+    has_callback: bool = False  # a pending task is a callback, which may enqueue anything
     error: TaskInfo | None = None  # a failure that the program has not been told of
     tasks: list[TaskInfo] = field(default_factory=list)  # the last few finished, the current, and the next few
     releases: dict[int, TaskInfo] = field(default_factory=dict)  # its first queued task for each resource
@@ -84,8 +132,10 @@ class Actor:
         if self.stream is None:
             return "host"
         if self.block:
-            return "stream {} block {}".format(*self.block)
-        return f"stream {self.stream}" + (f" {self.name!r}" if self.name else "")
+            return f"stream {self.block.stream} block {self.block.number}"
+        if self.name:
+            return f"stream {self.stream} {self.name!r}"
+        return f"stream {self.stream}"
 
     @property
     def is_running(self) -> bool:
@@ -98,6 +148,8 @@ class Actor:
 
 @dataclass
 class ThreadInfo:
+    """One of the program's threads."""
+
     ident: int
     name: str
     is_main: bool
@@ -113,13 +165,13 @@ class Failure:
 
     what: str  # "raised ValueError: no"
     status: int = 1  # for the launcher to exit with
-    at: int = 0
+    at: int = 0  # time.monotonic_ns()
     stack: list[Frame] = field(default_factory=list)
-    task: tuple[int, int, Line | None] | None = None  # device, stream and line of the task that failed
-    verdict: str = ""  # the verdict whose error this is
+    task: TaskOrigin | None = None  # set if the error was that of a task
+    verdict: str = ""  # the id of the verdict that raised this error, if one did
     gave_up: bool = False  # a host wait for a stream timed out
-    follows: int | None = None  # the rank whose end caused it
-    last_error: TaskInfo | None = None  # the last call that returned it an error code
+    follows: int | None = None  # the rank whose end caused this failure
+    last_error: TaskInfo | None = None  # the rank's last call that returned an error code
 
 
 class Phase(Enum):
@@ -132,19 +184,21 @@ class Phase(Enum):
 
 @dataclass(eq=False)
 class RankState:
+    """One rank in a snapshot."""
+
     rank: int
     phase: Phase = Phase.ALIVE
     pid: int | None = None
     actors: list[Actor] = field(default_factory=list)
-    steady: bool = True  # its board did not change while the snapshot was taken
-    has_free_thread: bool = False  # true unless known to be false
-    stopped: bool = False
+    steady: bool = True  # its wait table did not change while the snapshot was taken
+    has_free_thread: bool = False  # a thread may be running the program's code; true unless known to be false
+    stopped: bool = False  # by a signal or a debugger
     answers: bool = True  # false if its Python could not be asked for its stacks
     threads: list[ThreadInfo] = field(default_factory=list)
-    ended_ago: float = 0.0
+    ended_ago: float = 0.0  # seconds
     status_pending: bool = False  # the launcher is about to learn its exit status
     failure: Failure | None = None
-    usage: dict[int, tuple[int, int]] = field(default_factory=dict)  # bytes and notifies, by device
+    usage: dict[int, DeviceUsage] = field(default_factory=dict)  # by open device
 
     @property
     def is_gone(self) -> bool:
@@ -155,14 +209,24 @@ class RankState:
         return [actor for actor in self.actors if actor.stream is None and actor.wait]
 
 
+class Waiter(NamedTuple):
+    """An actor that is in a wait, with that wait."""
+
+    actor: Actor
+    wait: WaitInfo
+
+
 @dataclass
 class Snapshot:
+    """A copy of the job's state. It refers to no shared memory, and belongs to the thread that took it."""
+
     ranks: list[RankState]
 
-    def waiting(self) -> Iterator[tuple[Actor, WaitInfo]]:
+    def waiting(self) -> Iterator[Waiter]:
+        """The waits of all ranks that have not ended."""
         for rank in self.ranks:
             if not rank.is_gone:
-                yield from ((actor, actor.wait) for actor in rank.actors if actor.wait)
+                yield from (Waiter(actor, actor.wait) for actor in rank.actors if actor.wait)
 
-    def stream(self, rank: int, stream: int) -> Actor | None:
-        return next((actor for actor in self.ranks[rank].actors if actor.stream == stream), None)
+    def stream(self, wanted: StreamRef) -> Actor | None:
+        return next((actor for actor in self.ranks[wanted.rank].actors if actor.stream == wanted.stream), None)

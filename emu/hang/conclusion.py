@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,13 @@ from emu.report.findings import Finding, Site, name_ranks
 
 @dataclass
 class Timeout:
-    """A stream's wait expired."""
+    """A stream's wait expired, and a rank published a finding about it."""
 
-    verdict: str
+    verdict: str  # its id
     at: int
     finding: Finding
     raised: bool  # the program got the error
-    proved: bool = False  # it turned out to be stuck for good
+    proved: bool = False  # the wait turned out to be stuck for good
 
 
 @dataclass
@@ -27,34 +28,55 @@ class Collision:
     at: int
     notify: str
     resource: int
-    owner: int | None  # None if it is in another job
-    merged: bool
+    owner: int | None  # None if the owner is in another job
+    merged: bool  # false if the later record waited for the notify to clear
     records: list[Site]  # the earlier and the later; only the later, if the earlier was another job's
 
 
 def conclude(
     ending: Sequence[Finding], snapshot: Snapshot, timeouts: Sequence[Timeout], collisions: Sequence[Collision]
 ) -> list[Finding]:
-    """``ending`` is what ended the job. A timeout is an error too, unless the program dealt with it."""
-    fatal = {rank.failure.verdict for rank in snapshot.ranks if rank.failure}
-    unhandled = [each for each in timeouts if each.proved or each.verdict in fatal or (ending and not each.raised)]
-    errors = _distinct([each.finding for each in unhandled])
-    hurt = {rank for finding in errors for rank in finding.victims}
+    """The job's findings, root cause first.
+
+    ``ending`` is what ended the job. A timeout is an error too, unless the program dealt with it.
+    """
+    fatal_verdicts = {rank.failure.verdict for rank in snapshot.ranks if rank.failure}
+    errors = []
+    handled = []
+    for timeout in timeouts:
+        if timeout.proved or timeout.verdict in fatal_verdicts or (ending and not timeout.raised):
+            errors.append(timeout.finding)
+        else:
+            handled.append(timeout.finding.as_warning())
+    errors = _distinct(errors)
+
     # A stream goes on after a timeout, with data that never came. What its rank did next proves nothing.
-    errors = _distinct(errors + [finding for finding in ending if not (hurt and hurt.issuperset(finding.culprits))])
-    handled = [each.finding.as_warning() for each in timeouts if each not in unhandled]
-    before = min((each.at for each in timeouts), default=None)
-    early = [each for each in collisions if before is None or each.at < before]
+    hurt = {rank for finding in errors for rank in finding.victims}
+    errors += [finding for finding in ending if not (hurt and hurt.issuperset(finding.culprits))]
+
+    # For the same reason, only collisions before the first timeout count. One that lost the signal for which somebody
+    # still waits is the root cause, and goes before the errors.
+    first_timeout = min((timeout.at for timeout in timeouts), default=math.inf)
+    early = [collision for collision in collisions if collision.at < first_timeout]
     awaited = {wait.resource for _, wait in snapshot.waiting()} if errors else set()
-    causes = [each for each in early if each.merged and each.resource in awaited]
-    return _distinct([*lost_signals(causes), *errors, *handled, *lost_signals([c for c in early if c not in causes])])
+    causes = []
+    others = []
+    for collision in early:
+        if collision.merged and collision.resource in awaited:
+            causes.append(collision)
+        else:
+            others.append(collision)
+    return _distinct([*lost_signals(causes), *errors, *handled, *lost_signals(others)])
 
 
 def _distinct(findings: Sequence[Finding]) -> list[Finding]:
+    """The first finding for each kind and set of culprits. Lost signals at different lines stay apart."""
     first: dict[object, Finding] = {}
     for finding in findings:
-        lines = {(site.file, site.line) for site in finding.sites if finding.kind == "lost-signal"}
-        first.setdefault((finding.kind, *finding.culprits, *sorted(map(str, lines))), finding)
+        lines: frozenset[object] = frozenset()
+        if finding.kind == "lost-signal":
+            lines = frozenset((site.file, site.line) for site in finding.sites)
+        first.setdefault((finding.kind, tuple(finding.culprits), lines), finding)
     return list(first.values())
 
 
@@ -62,26 +84,44 @@ def lost_signals(collisions: Sequence[Collision]) -> list[Finding]:
     """One warning for each pair of lines."""
     groups: dict[object, list[Collision]] = {}
     for collision in collisions:
-        groups.setdefault(tuple((site.file, site.line) for site in collision.records), []).append(collision)
-    findings = []
-    for group in groups.values():
-        group.sort(key=lambda each: each.records[-1].rank)
-        sites = list({(site.rank, site.stream, site.what): site for each in group for site in each.records}.values())
-        culprits = sorted({site.rank for site in sites})
-        owners = sorted({each.owner for each in group if each.owner is not None})
-        effect = "the two merged, as on hardware" if group[0].merged else "on hardware the two would merge"
-        message = f"{name_ranks(culprits)} recorded {group[0].notify} while it was still set; {effect}"
-        fix = (
+        lines = tuple((site.file, site.line) for site in collision.records)
+        groups.setdefault(lines, []).append(collision)
+    return [_lost_signal(group) for group in groups.values()]
+
+
+def _lost_signal(collisions: list[Collision]) -> Finding:
+    collisions = sorted(collisions, key=lambda collision: collision.records[-1].rank)
+    sites = {(site.rank, site.stream, site.what): site for collision in collisions for site in collision.records}
+    culprits = {site.rank for site in sites.values()}
+    owners = {collision.owner for collision in collisions if collision.owner is not None}
+    first = collisions[0]
+    effect = "the two merged, as on hardware" if first.merged else "on hardware the two would merge"
+    return Finding(
+        kind="lost-signal",
+        severity="warning",
+        code=None,
+        message=f"{name_ranks(culprits)} recorded {first.notify} while it was still set; {effect}",
+        culprits=sorted(culprits),
+        victims=sorted(owners - culprits),
+        sites=list(sites.values()),
+        fix=(
             "A notify is one bit, so one of its waits would never end. Before recording again, wait for the "
             "owner to acknowledge the last record, on a second notify."
-        )
-        victims = [rank for rank in owners if rank not in culprits]
-        findings.append(Finding("lost-signal", "warning", None, message, culprits, victims, sites, fix))
-    return findings
+        ),
+    )
 
 
 def unfired_faults(specs: Iterable[str]) -> list[Finding]:
-    fix = "No operation matched it, or fewer than its nth=, or the job ended first."
     return [
-        Finding("unfired-fault", "warning", None, f"the fault {spec!r} never fired", [], [], [], fix) for spec in specs
+        Finding(
+            kind="unfired-fault",
+            severity="warning",
+            code=None,
+            message=f"the fault {spec!r} never fired",
+            culprits=[],
+            victims=[],
+            sites=[],
+            fix="No operation matched it, or fewer than its nth=, or the job ended first.",
+        )
+        for spec in specs
     ]

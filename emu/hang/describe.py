@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from emu.evidence.snapshot import TaskInfo, WaitInfo
+from emu.evidence.snapshot import LastSignal, StreamRef, TaskInfo, WaitInfo
 from emu.evidence.strings import StringTableReader
 from emu.evidence.task_log import QUEUE_DEPTH, TaskRecord
 from emu.evidence.wait_table import PostedWait, SlotRecord, TimeoutSource, WaitKind, counter_home
@@ -19,9 +20,9 @@ from emu.job.job import Job, Row, Shared
 from emu.job.task_types import TaskType
 from emu.notify import pool
 from emu.notify.event import read_lane
-from emu.report.findings import agree, name_ranks
+from emu.report.findings import agree, count_of, name_ranks
 
-_TASKS = {
+_TASK_NAMES = {
     TaskType.MEMCPY: "copy",
     TaskType.RECORD: "record event",
     TaskType.MULTIDEV_RECORD: "record event",
@@ -44,14 +45,17 @@ _TASKS = {
     TaskType.AIV_KERNEL: "AIV kernel",
     TaskType.AIV_BLOCK: "AIV kernel",
 }
+# Tasks whose name is part of a phrase, such as "to rank 1", and not one that the program gave.
 _UNQUOTED = (TaskType.SEND, TaskType.RECV, TaskType.FLAG_WRITE, TaskType.FLAG_WAIT)
-_LIMITS: dict[int, str] = {
+# Where each timeout is set, worded to follow "raise".
+_TIMEOUT_ORIGINS: dict[int, str] = {
     TimeoutSource.NOTIFY: "the job's notify timeout, with --notify-timeout or EMU_NOTIFY_TIMEOUT",
     TimeoutSource.EXEC: "the execution timeout, with HCCL_EXEC_TIMEOUT",
     TimeoutSource.CONNECT: "the connect timeout, with HCCL_CONNECT_TIMEOUT",
     TimeoutSource.HCOMM: "HCOMM's default timeout, with its setter",
     TimeoutSource.LAUNCH: "the launch's timeout, or HCCL_EXEC_TIMEOUT",
 }
+# The kind of wait that each type of task can end.
 _RELEASES: dict[int, WaitKind] = {
     TaskType.NOTIFY_RECORD: WaitKind.NOTIFY,
     TaskType.NOTIFY_WAIT: WaitKind.NOTIFY_CLEAR,
@@ -63,6 +67,7 @@ _RELEASES: dict[int, WaitKind] = {
 
 
 def resource_of(ident: int, kind: int) -> int:
+    """One number for an object and a kind of wait on it. It links waits to the queued tasks that would end them."""
     return ident << 8 | kind
 
 
@@ -71,158 +76,221 @@ def released_by(ident: int, task_type: int) -> int:
     return resource_of(ident, _RELEASES[task_type]) if task_type in _RELEASES else 0
 
 
+class _Source(NamedTuple):
+    """What a wait's description is made from."""
+
+    rank: int
+    posted: PostedWait
+    slots: list[SlotRecord]  # all of the rank's, from the same copy of its wait table
+
+
+class _Openers(NamedTuple):
+    """Who may open a key."""
+
+    ranks: frozenset[int]
+    outsiders: bool  # a process outside the job has opened it, or might
+
+
 class Describer:
-    """For one snapshot: each counter must be read after the board that shows the wait for it."""
+    """Turns posted waits and logged tasks into a snapshot's terms.
+
+    It caches what it reads, and each counter must be read after the wait table that shows the wait for it. So it
+    serves one snapshot, on the thread that takes it.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.strings = [StringTableReader(job.file(f"strings-{rank}")) for rank in range(job.size)]
         self._flags = FlagDescriber(job, self.strings)
         self._comms = CommDescriber(job)
-        self._missing: dict[int, frozenset[int]] = {}
+        self._not_arrived: dict[int, frozenset[int]] = {}  # ranks, by the number of the exchange
 
     def task(self, rank: int, entry: TaskRecord, state: str) -> TaskInfo:
         name = self.strings[rank].text(entry.name)
-        shown = name if entry.type in _UNQUOTED else repr(name)
-        return TaskInfo(
-            name if entry.type == TaskType.COLLECTIVE else _TASKS[TaskType(entry.type)] + f" {shown}" * bool(name),
-            self.strings[rank].line(entry.site),
-            state,
-        )
+        verb = _TASK_NAMES[TaskType(entry.type)]
+        if entry.type == TaskType.COLLECTIVE:
+            what = name
+        elif not name:
+            what = verb
+        elif entry.type in _UNQUOTED:
+            what = f"{verb} {name}"
+        else:
+            what = f"{verb} {name!r}"
+        return TaskInfo(what, self.strings[rank].line(entry.site), state)
 
-    def wait(self, rank: int, slot: SlotRecord, slots: list[SlotRecord]) -> WaitInfo:
-        posted = slot.wait
-        assert posted and slot.owner
+    def wait(self, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> WaitInfo:
+        line = self.strings[rank].line(posted.site)
         wait = WaitInfo(
-            "", self.strings[rank].line(posted.site), (time.monotonic_ns() - posted.since) / 1e9, posted.timeout
+            what="",
+            line=line,
+            seconds=(time.monotonic_ns() - posted.since) / 1e9,
+            timeout=posted.timeout,
+            timeout_origin=_TIMEOUT_ORIGINS.get(posted.timeout_source) or f"the timeout= of the wait{at(line)}",
+            may_expire=posted.timeout < math.inf and not (posted.is_task or posted.timeout_source),
         )
-        wait.may_expire = posted.timeout < math.inf and not (posted.is_task or posted.timeout_source)
-        wait.timeout_origin = _LIMITS.get(posted.timeout_source) or f"the timeout= of the wait{at(wait.line)}"
-        _WAITS[posted.kind](self, wait, rank, posted, slots)
-        wait.signalled |= not posted.target
+        _WAITS[posted.kind](self, wait, _Source(rank, posted, slots))
+        if not posted.target:  # the waiter is between two attempts, and will try again by itself
+            wait.signalled = True
         return wait
 
-    def _notify(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        name, home = self.strings[rank].text(posted.name), counter_home(posted)
+    def _name(self, source: _Source) -> str:
+        return self.strings[source.rank].text(source.posted.name)
+
+    def _notify(self, wait: WaitInfo, source: _Source) -> None:
+        """A wait for a record; or a record's wait for the last one to be consumed."""
+        posted = source.posted
+        name = self._name(source)
         label = f"notify {name!r}" if name else f"notify {posted.index_}"
-        recording = posted.kind == WaitKind.NOTIFY_CLEAR
-        wait.what = f"cannot record {label}, which is still set" if recording else f"waits on {label}"
-        wait.lacks = "consume the last record" if recording else "record it"
+        is_record = posted.kind == WaitKind.NOTIFY_CLEAR
+        if is_record:
+            wait.what = f"cannot record {label}, which is still set"
+            wait.lacks = "consume the last record"
+            wait.lacks_done = "consumed the last record"
+        else:
+            wait.what = f"waits on {label}"
+            wait.lacks = "record it"
+            wait.lacks_done = "recorded it"
         wait.resource = resource_of(posted.ident, posted.kind)
+        home = counter_home(posted)
         if home.job != self.job.id:
-            wait.outsiders, wait.facts = True, [f"it belongs to job {home.job:08x}"]
+            wait.outsiders = True
+            wait.facts = [f"it belongs to job {home.job:08x}"]
             return
         facts = pool.read_facts(home, posted.index_)
         if facts is None or facts[pool.IDENT] != posted.ident:
-            wait.signalled = True  # destroyed, which ends the wait
+            wait.signalled = True  # the notify was destroyed, which ends the wait
             return
-        wait.signalled = facts[pool.WAITS if recording else pool.RECORDS] >= posted.target
-        importers = frozenset(pool.importers(facts)) - {home.rank}
-        openers, wait.outsiders = self._could_open(posted, facts)
+        wait.signalled = facts[pool.WAITS if is_record else pool.RECORDS] >= posted.target
+        owner = home.rank
+        importers = frozenset(pool.importers(facts)) - {owner}
+        openers = self._openers(posted, facts)
+        wait.outsiders = openers.outsiders
         # Whoever has the key can do either: record, or select the owner's device and wait. The owner can destroy it.
-        wait.any_of = openers if openers is self.job.everyone else openers | importers | {home.rank}
-        last = pool.Recorder.unpack(facts[pool.RECORDER])
-        if facts[pool.RECORDS] and last.job == self.job.id:
-            wait.last_act = (last.rank, self.strings[last.rank].line(facts[pool.RECORD_SITE]))
-        if recording:
-            wait.expected = frozenset({home.rank})
-        elif wait.last_act and wait.last_act[0] == home.rank:
-            wait.expected = importers | {home.rank}
+        if openers.ranks is self.job.everyone:  # a large job's waits all share this one set
+            wait.any_of = openers.ranks
+        else:
+            wait.any_of = openers.ranks | importers | {owner}
+        last = self._last_record(facts)
+        wait.facts = [_notify_summary(facts, owner, importers, is_record=is_record)]
+        if last:
+            wait.facts.append(f"rank {last.rank} last recorded it{at(last.line)}")
+        if is_record:
+            wait.expected = frozenset({owner})
+            return
+        wait.last_signal = last
+        if last and last.rank == owner:
+            wait.expected = importers | {owner}
         elif importers or facts[pool.OUTSIDERS]:
             wait.expected = importers
-        else:
-            wait.expected = openers - {home.rank} or frozenset(() if wait.outsiders else {home.rank})
-        wait.facts = _notify_facts(wait, home.rank, importers, facts, waits=facts[pool.WAITS] + (not recording))
-        if recording:
-            wait.last_act = None
+        elif others := openers.ranks - {owner}:
+            wait.expected = others
+        elif not wait.outsiders:
+            wait.expected = frozenset({owner})
 
-    def _could_open(self, posted: PostedWait, facts: tuple[int, ...]) -> tuple[frozenset[int], bool]:
-        """The ranks that may open the notify's key, and whether another program has or might."""
-        outsiders = bool(facts[pool.OUTSIDERS])
+    def _last_record(self, facts: tuple[int, ...]) -> LastSignal | None:
+        """None if the notify was never recorded, or last by another job."""
+        recorder = pool.Recorder.unpack(facts[pool.RECORDER])
+        if facts[pool.RECORDS] and recorder.job == self.job.id:
+            return LastSignal(recorder.rank, self.strings[recorder.rank].line(facts[pool.RECORD_SITE]))
+        return None
+
+    def _openers(self, posted: PostedWait, facts: tuple[int, ...]) -> _Openers:
         if not facts[pool.KEY]:
-            return frozenset(), False
+            return _Openers(frozenset(), outsiders=False)
+        opened_outside = bool(facts[pool.OUTSIDERS])
         data = files.read(keys.segment_name("notify", counter_home(posted)._replace(serial=facts[pool.KEY] - 1)))
-        if not data:  # its owner has gone, so nobody can open it any more
-            return frozenset(), outsiders
+        if not data:  # the notify's owner has ended, so nobody can open the key any more
+            return _Openers(frozenset(), opened_outside)
         reach = keys.reach_of(self.job, data)
-        return reach.openers, outsiders or reach.outsiders
+        return _Openers(reach.openers, opened_outside or reach.outsiders)
 
-    def _event(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        name = self.strings[rank].text(posted.name)
+    def _event(self, wait: WaitInfo, source: _Source) -> None:
+        posted = source.posted
+        name = self._name(source)
         wait.what = f"waits on event {name!r}" if name else "waits on an event"
-        lane = read_lane(counter_home(posted), posted.index_)
-        if lane is None or lane[0].job != self.job.id:
-            wait.outsiders, wait.facts = True, ["another job is to record it"]
+        recorder, completed = read_lane(counter_home(posted), posted.index_) or (None, 0)
+        if recorder is None or recorder.job != self.job.id:
+            wait.outsiders = True
+            wait.facts = ["another job is to record it"]
             return
-        recorder, completed = lane
         wait.signalled = completed >= posted.target
-        wait.stream = (recorder.rank, recorder.stream)
+        wait.stream = StreamRef(recorder.rank, recorder.stream)
         wait.facts = [f"its record is queued on rank {recorder.rank}, stream {recorder.stream}"]
 
-    def _stream(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        slot = slots[posted.index_]
-        if slot.owner is None or slot.owner.log != posted.serial:  # destroyed, which ends the wait
-            wait.what, wait.signalled = "waits for a stream", True
+    def _stream(self, wait: WaitInfo, source: _Source) -> None:
+        """A wait for another stream of the same rank to get some way through its tasks."""
+        posted = source.posted
+        slot = source.slots[posted.index_]
+        if slot.owner is None or slot.owner.log != posted.serial:  # the stream was destroyed, which ends the wait
+            wait.what = "waits for a stream"
+            wait.signalled = True
             return
-        wait.stream = (rank, slot.owner.stream)
+        stream = slot.owner.stream
+        wait.stream = StreamRef(source.rank, stream)
         wait.signalled = slot.done >= posted.target
         wait.fails_with_stream = posted.kind == WaitKind.STREAM
         if posted.kind == WaitKind.QUEUE:
-            wait.what = f"waits for room in the queue of stream {slot.owner.stream}"
+            wait.what = f"waits for room in the queue of stream {stream}"
             wait.advice = f"A stream holds {QUEUE_DEPTH} tasks, so one thread cannot get further ahead than that."
         elif posted.kind == WaitKind.FENCE:
-            wait.what = f"waits for a channel's non-blocking transfers, on stream {slot.owner.stream}"
+            wait.what = f"waits for a channel's non-blocking transfers, on stream {stream}"
         elif posted.kind == WaitKind.BLOCK:
-            wait.what, wait.is_relay = f"waits for its kernel's block {slot.owner.block}", slot.wait is not None
+            wait.what = f"waits for its kernel's block {slot.owner.block}"
+            wait.is_relay = slot.wait is not None
         elif posted.kind == WaitKind.ORDER:
-            wait.what = f"waits for the communicator's previous call, on stream {slot.owner.stream}"
+            wait.what = f"waits for the communicator's previous call, on stream {stream}"
+        elif wait.line:
+            wait.what = f"waits for stream {stream}"
         else:
-            wait.what = f"waits for stream {slot.owner.stream}" + ("" if wait.line else ", at exit")
+            wait.what = f"waits for stream {stream}, at exit"
 
-    def _exchange(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        if posted.target not in self._missing:
-            arrived = enumerate(self.job.column(Row.ARRIVED))
-            self._missing[posted.target] = frozenset(rank for rank, number in arrived if number < posted.target)
-        wait.what = f"waits in emu.{WaitKind(posted.kind).name.lower()}()"
-        wait.all_of = self._missing[posted.target]
-        wait.signalled = not wait.all_of or self.job.words[Shared.ROUNDS] >= posted.target
+    def _exchange(self, wait: WaitInfo, source: _Source) -> None:
+        number = source.posted.target
+        if number not in self._not_arrived:
+            arrivals = enumerate(self.job.column(Row.ARRIVED))
+            self._not_arrived[number] = frozenset(rank for rank, reached in arrivals if reached < number)
+        wait.what = f"waits in emu.{WaitKind(source.posted.kind).name.lower()}()"
+        wait.all_of = self._not_arrived[number]
+        wait.signalled = not wait.all_of or self.job.words[Shared.ROUNDS] >= number
         if not wait.signalled:
-            wait.facts = [f"{agree(wait.all_of, 'has', 'have')} not reached it (call {posted.target} of the job)"]
+            wait.facts = [f"{agree(wait.all_of, 'has', 'have')} not reached it (call {number} of the job)"]
 
-    def _comm(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        wait.resource = resource_of(posted.ident, posted.kind)
-        self._comms.describe(wait, posted, self.strings[rank].text(posted.name))
+    def _comm(self, wait: WaitInfo, source: _Source) -> None:
+        wait.resource = resource_of(source.posted.ident, source.posted.kind)
+        self._comms.describe(wait, source.posted, self._name(source))
 
-    def _flag(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        wait.resource = resource_of(posted.ident, posted.kind)
-        self._flags.describe(wait, rank, posted)
+    def _flag(self, wait: WaitInfo, source: _Source) -> None:
+        wait.resource = resource_of(source.posted.ident, source.posted.kind)
+        self._flags.describe(wait, source.rank, source.posted)
 
-    def _lock(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
+    def _lock(self, wait: WaitInfo, source: _Source) -> None:
         wait.what = "waits for a lock of the emulator's"
 
-    def _held(self, wait: WaitInfo, rank: int, posted: PostedWait, slots: list[SlotRecord]) -> None:
-        wait.what, wait.is_held = "is held back by the seed", True
+    def _held(self, wait: WaitInfo, source: _Source) -> None:
+        wait.what = "is held back by the seed"
+        wait.is_held = True
 
 
-def _notify_facts(
-    wait: WaitInfo, owner: int, importers: frozenset[int], facts: tuple[int, ...], waits: int
-) -> list[str]:
-    counts = f"waits {waits}, records {facts[pool.RECORDS] + facts[pool.MERGED]}"
+def _notify_summary(facts: tuple[int, ...], owner: int, importers: frozenset[int], *, is_record: bool) -> str:
+    """Such as "rank 2's notify: 3 waits, 2 records; only rank 1 imported it"."""
+    waits = facts[pool.WAITS] if is_record else facts[pool.WAITS] + 1  # the blocked wait counts too
+    counts = f"{count_of(waits, 'wait')}, {count_of(facts[pool.RECORDS] + facts[pool.MERGED], 'record')}"
     if facts[pool.MERGED]:
         counts += f", of which {facts[pool.MERGED]} merged into an earlier one"
-    if importers:
-        reach = f"{'only ' * (len(importers) == 1)}{name_ranks(importers)} imported it"
+    if len(importers) == 1:
+        reach = f"only {name_ranks(importers)} imported it"
+    elif importers:
+        reach = f"{name_ranks(importers)} imported it"
+    elif facts[pool.KEY]:
+        reach = "no rank has imported it"
     else:
-        reach = "no rank has imported it" if facts[pool.KEY] else "it was never exported"
+        reach = "it was never exported"
     if facts[pool.OUTSIDERS]:
         reach += "; another job has it open"
-    lines = [f"{counts}; rank {owner} owns it; {reach}"]
-    if wait.last_act:
-        lines.append(f"rank {wait.last_act[0]} last recorded it{at(wait.last_act[1])}")
-    return lines
+    return f"rank {owner}'s notify: {counts}; {reach}"
 
 
-_WAITS: dict[int, Callable[[Describer, WaitInfo, int, PostedWait, list[SlotRecord]], None]] = {
+_WAITS: dict[int, Callable[[Describer, WaitInfo, _Source], None]] = {
     WaitKind.NOTIFY: Describer._notify,
     WaitKind.NOTIFY_CLEAR: Describer._notify,
     WaitKind.EVENT: Describer._event,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from emu.evidence import roster
 from emu.evidence.roster import RosterCopy
@@ -15,124 +15,188 @@ from emu.job.job import Job
 from emu.report.findings import name_ranks
 
 
+class _Stragglers(NamedTuple):
+    """The members that hold up one phase of a collective."""
+
+    members: list[int]
+    ranks: frozenset[int]  # of those members that are in this job
+    facts: list[str]
+
+
 class CommDescriber:
-    """For one snapshot."""
+    """Owns one copy of each communicator's roster, so it serves one snapshot, on the thread that takes it."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._seen: dict[Uid, _Seen | None] = {}
+        self._views: dict[Uid, _CommView | None] = {}
 
     def describe(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
+        """Fill in ``wait``. ``name`` is the text that the wait posted, whose meaning depends on its kind."""
         home = counter_home(posted)
-        if home not in self._seen:
-            image = RosterCopy.read(home)
-            self._seen[home] = _Seen(self._job, image) if image else None
-        seen = self._seen[home]
-        if seen is None:
-            wait.what, wait.outsiders = "waits in a communicator of another job", True
+        if home not in self._views:
+            roster_copy = RosterCopy.read(home)
+            self._views[home] = _CommView(self._job, roster_copy) if roster_copy else None
+        view = self._views[home]
+        if view is None:
+            wait.what = "waits in a communicator of another job"
+            wait.outsiders = True
             return
-        wait.comm = seen.image.name
+        wait.comm = view.roster.name
         if posted.kind == WaitKind.CONNECT:
-            seen.connect(wait, name)
+            view.connect(wait, name)
         elif posted.kind == WaitKind.OFFER:
-            seen.offer(wait, posted, name)
+            view.handle_exchange(wait, posted, name)
         elif posted.kind == WaitKind.COLLECTIVE:
-            seen.collective(wait, posted, name)
+            view.collective(wait, posted, name)
         else:
-            seen.transfer(wait, posted, name)
-        wait.signalled |= bool(seen.image.header[roster.BROKEN_BY])
+            view.transfer(wait, posted, name)
+        if view.roster.header[roster.BROKEN_BY]:  # every wait in a broken communicator ends with an error
+            wait.signalled = True
 
 
-class _Seen:
-    def __init__(self, job: Job, image: RosterCopy) -> None:
-        self._job, self.image = job, image
-        places = [roster.unpack_who(row[roster.WHO]) for row in image.rows]
-        self._ranks = [rank if owner == job.id and rank >= 0 else None for owner, rank in places]
-        self._label = f"communicator {image.name!r}"
-        self._members = f"{self._label} has {self._names(range(len(places)))}"
-        self._late: dict[int, tuple[list[int], frozenset[int], list[str]]] = {}
+class _CommView:
+    """One communicator in one snapshot. A *member* is a rank of the communicator; a *rank* is one of the job."""
 
-    def _in_job(self, members: Iterable[int]) -> frozenset[int]:
-        return frozenset(rank for member in members if (rank := self._ranks[member]) is not None)
-
-    def _names(self, members: Iterable[int]) -> str:
-        listed = list(members)
-        ranks, foreign = self._in_job(listed), sum(self._ranks[member] is None for member in listed)
-        names = [name_ranks(ranks)] * bool(ranks) + [f"{foreign} outside this job"] * bool(foreign)
-        if len(set(self._ranks) - {None}) < len(self._ranks) - self._ranks.count(None):  # a process has several
-            names[0] += f" (device {', '.join(str(self.image.rows[member][roster.DEVICE]) for member in listed[:16])})"
-        return " and ".join(names)
-
-    def _destroyed(self, members: Iterable[int]) -> list[str]:
-        gone = [member for member in members if self.image.rows[member][roster.STATE] == roster.DESTROYED]
-        return [f"it was destroyed on {self._names(gone)}"] if gone else []
+    def __init__(self, job: Job, roster_copy: RosterCopy) -> None:
+        self.roster = roster_copy
+        self._job = job
+        processes = [roster.unpack_who(row[roster.WHO]) for row in roster_copy.rows]
+        # Each member's rank. None if the member is not known yet, or is in another job.
+        self._ranks = [rank if job_id == job.id and rank >= 0 else None for job_id, rank in processes]
+        known = [rank for rank in self._ranks if rank is not None]
+        self._has_shared_process = len(set(known)) < len(known)
+        self._label = f"communicator {roster_copy.name!r}"
+        self._membership = f"{self._label} has {self._names(range(len(processes)))}"
+        self._stragglers: dict[int, _Stragglers] = {}  # by phase
+        self._connecting: WaitInfo | None = None
 
     def connect(self, wait: WaitInfo, code: str) -> None:
-        wait.what, wait.lacks, wait.code = f"waits for the other members of {self._label}", "join it", code
-        known = self._connecting
-        wait.signalled, wait.facts, wait.outsiders = known.signalled, known.facts, known.outsiders
-        wait.all_of, wait.any_of, wait.expected = known.all_of, known.any_of, known.expected
+        wait.what = f"waits for the other members of {self._label}"
+        wait.lacks = "join it"
+        wait.lacks_done = "joined it"
+        wait.code = code
+        if self._connecting is None:
+            self._connecting = self._describe_connecting()
+        shared = self._connecting
+        wait.signalled = shared.signalled
+        wait.facts = shared.facts
+        wait.outsiders = shared.outsiders
+        wait.all_of = shared.all_of
+        wait.any_of = shared.any_of
+        wait.expected = shared.expected
 
-    @functools.cached_property
-    def _connecting(self) -> WaitInfo:
-        rows, everyone = self.image.rows, self._job.everyone
+    def _describe_connecting(self) -> WaitInfo:
+        """What is the same for every member that waits for the others to join."""
+        rows = self.roster.rows
         absent = [member for member, row in enumerate(rows) if row[roster.STATE] == roster.ABSENT]
         arrived = sorted(set(range(len(rows))) - set(absent))
-        wait = WaitInfo("", signalled=not absent, facts=[f"arrived: {self._names(arrived)}"])
+        wait = WaitInfo("", signalled=not absent)
+        fact = f"arrived: {self._names(arrived)}"
         if all(rows[member][roster.WHO] for member in absent):
             wait.all_of = wait.expected = self._in_job(absent)
             wait.outsiders = not wait.all_of
-            wait.facts[0] += f"; not arrived: {self._names(absent)}" if absent else ""
-            return wait
-        # Any process that has the root info may yet join. It is taken to be for this job only if that fits exactly.
-        fits = len(rows) == self._job.size and len(self._in_job(arrived)) == len(arrived)
-        wait.any_of, wait.outsiders = everyone, not fits or len(arrived) < 2
-        wait.expected = everyone - self._in_job(arrived)
-        wait.facts[0] += f"; not arrived: the communicator's {name_ranks(absent)}"
+            if absent:
+                fact += f"; not arrived: {self._names(absent)}"
+        else:
+            # Any process that has the root info may yet join. The communicator is taken to be for this job's ranks
+            # only if that fits exactly.
+            fits = len(rows) == self._job.size and len(self._in_job(arrived)) == len(arrived)
+            wait.any_of = self._job.everyone
+            wait.outsiders = not fits or len(arrived) < 2
+            wait.expected = self._job.everyone - self._in_job(arrived)
+            fact += f"; not arrived: the communicator's {name_ranks(absent)}"
+        wait.facts = [fact]
         return wait
 
     def collective(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
-        number, header = (posted.target + 1) // 2, self.image.header
-        wait.what, wait.lacks = f"waits in {name}, call {number} on {self._label}", "make that call"
-        wait.signalled = header[roster.PHASE] >= posted.target
-        if posted.target not in self._late:
-            field, rows = (
-                (roster.ARRIVED, self.image.rows)
-                if posted.target % 2
-                else (roster.WORKED, self.image.rows[: header[roster.WORKERS]])
-            )
-            late = [member for member, row in enumerate(rows) if row[field] < number]
-            state = "not there yet" if posted.target % 2 else "still working on it"
-            facts = [f"{self._members}; {state}: {self._names(late)}", *self._destroyed(late)] if late else []
-            self._late[posted.target] = (late, self._in_job(late), facts)
-        late, ranks, wait.facts = self._late[posted.target]
-        wait.all_of = wait.expected = ranks
-        wait.signalled |= not late
-        wait.outsiders = not ranks
+        phase = posted.target
+        if phase not in self._stragglers:
+            self._stragglers[phase] = self._find_stragglers(phase)
+        stragglers = self._stragglers[phase]
+        wait.what = f"waits in {name}, call {_call_number(phase)} on {self._label}"
+        wait.lacks = "make that call"
+        wait.lacks_done = "made that call"
+        wait.signalled = self.roster.header[roster.PHASE] >= phase or not stragglers.members
+        wait.all_of = wait.expected = stragglers.ranks
+        wait.outsiders = not stragglers.ranks
+        wait.facts = stragglers.facts
         wait.advice = "All members must make their calls, on all communicators that they share, in the same order."
 
-    def offer(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
-        """``name`` is the JSON of what the members are to do, and of those that have not."""
-        what, late = json.loads(name or '["meet", []]')
-        wait.what, wait.lacks, wait.code = (
-            f"waits for {self._names(late)} to {what} on {self._label}",
-            "do so",
-            "EI0006",
-        )
-        wait.signalled = self.image.rows[posted.index_][roster.PROGRESS] >= posted.target
+    def _find_stragglers(self, phase: int) -> _Stragglers:
+        number = _call_number(phase)
+        if phase % 2:
+            late = [member for member, row in enumerate(self.roster.rows) if row[roster.ARRIVED] < number]
+            state = "not there yet"
+        else:
+            workers = self.roster.rows[: self.roster.header[roster.WORKERS]]
+            late = [member for member, row in enumerate(workers) if row[roster.WORKED] < number]
+            state = "still working on it"
+        facts = [f"{self._membership}; {state}: {self._names(late)}", *self._destroyed(late)] if late else []
+        return _Stragglers(late, self._in_job(late), facts)
+
+    def handle_exchange(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
+        """``name`` is the JSON of what the members are to do, and of the members that have not done it."""
+        action, late = json.loads(name or '["meet", []]')
+        wait.what = f"waits for {self._names(late)} to {action} on {self._label}"
+        wait.lacks = "do so"
+        wait.lacks_done = "done so"
+        wait.code = "EI0006"
+        wait.signalled = self._has_progressed(posted)
         wait.all_of = wait.expected = self._in_job(late)
-        wait.outsiders, wait.facts = not wait.all_of, self._destroyed(late)
+        wait.outsiders = not wait.all_of
+        wait.facts = self._destroyed(late)
 
     def transfer(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
-        """``name`` is the JSON of the members that it has yet to send to, and to receive from."""
+        """``name`` is the JSON of the members that the waiter has yet to send to, and to receive from."""
         targets, sources = json.loads(name or "[[], []]")
-        parts = [
-            f"{verb} {self._names(peers)}" for verb, peers in (("send to", targets), ("receive from", sources)) if peers
-        ]
-        wait.what = f"waits to {' and '.join(parts) or 'send or receive'} on {self._label}"
-        wait.lacks = "receive" if not sources else "send" if not targets else "answer"
-        wait.signalled = self.image.rows[posted.index_][roster.PROGRESS] >= posted.target
-        wait.any_of = wait.expected = self._in_job(targets + sources)
-        wait.outsiders = not parts or any(self._ranks[peer] is None for peer in targets + sources)
-        wait.facts = [self._members, *self._destroyed(targets + sources)]
+        peers = targets + sources
+        actions = []
+        if targets:
+            actions.append(f"send to {self._names(targets)}")
+        if sources:
+            actions.append(f"receive from {self._names(sources)}")
+        wait.what = f"waits to {' and '.join(actions) or 'send or receive'} on {self._label}"
+        if not sources:
+            wait.lacks = "receive"
+            wait.lacks_done = "made the matching recv"
+        elif not targets:
+            wait.lacks = "send"
+            wait.lacks_done = "made the matching send"
+        else:
+            wait.lacks = "answer"
+            wait.lacks_done = "made the matching calls"
+        wait.signalled = self._has_progressed(posted)
+        wait.any_of = wait.expected = self._in_job(peers)
+        wait.outsiders = not peers or any(self._ranks[peer] is None for peer in peers)
+        wait.facts = [self._membership, *self._destroyed(peers)]
         wait.advice = "A send waits for its recv. Put both in one batch_send_recv, or have one side receive first."
+
+    def _has_progressed(self, posted: PostedWait) -> bool:
+        return self.roster.rows[posted.index_][roster.PROGRESS] >= posted.target
+
+    def _in_job(self, members: Iterable[int]) -> frozenset[int]:
+        """The ranks of those members that are in this job."""
+        return frozenset(rank for member in members if (rank := self._ranks[member]) is not None)
+
+    def _names(self, members: Iterable[int]) -> str:
+        """Such as "ranks 0, 1 and 2 outside this job"."""
+        listed = list(members)
+        names = []
+        if ranks := self._in_job(listed):
+            names.append(name_ranks(ranks))
+        if foreign := sum(self._ranks[member] is None for member in listed):
+            names.append(f"{foreign} outside this job")
+        if names and self._has_shared_process:  # a rank alone does not say which member is meant
+            devices = ", ".join(str(self.roster.rows[member][roster.DEVICE]) for member in listed[:16])
+            names[0] += f" (device {devices})"
+        return " and ".join(names)
+
+    def _destroyed(self, members: Iterable[int]) -> list[str]:
+        """A fact about those of the members that have destroyed the communicator, if any have."""
+        gone = [member for member in members if self.roster.rows[member][roster.STATE] == roster.DESTROYED]
+        return [f"it was destroyed on {self._names(gone)}"] if gone else []
+
+
+def _call_number(phase: int) -> int:
+    """Call n of a communicator has phase 2n - 1, in which the members arrive, and phase 2n, in which they work."""
+    return (phase + 1) // 2

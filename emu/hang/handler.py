@@ -1,16 +1,18 @@
-"""Diagnosis from inside a rank. Verdicts go through the job's notes, so that one rank's work serves all."""
+"""Diagnosis from inside a rank. Verdicts go through the job events, so that one rank's work serves all."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from emu.core.rank_context import RankContext
 from emu.core.waits import Wait
 from emu.errors import AclCode, EmuError
-from emu.evidence.job_events import JobEvent, JobEventReader, add_job_event
+from emu.evidence.job_events import FailureEvent, JobEventReader, VerdictEvent, WaitId, add_job_event
+from emu.evidence.snapshot import TaskOrigin
 from emu.evidence.wait_table import ActorSlot, WaitTableCopy
 from emu.hang.blame import explain_timeout
 from emu.hang.conclusion import lost_signals
@@ -26,70 +28,88 @@ from emu.report.text import render
 
 _FRESH_NS = 2_000_000_000  # an older explanation would show stacks that have moved on
 _HOST_TIMEOUTS = (AclCode.STREAM_SYNC_TIMEOUT, AclCode.EVENT_SYNC_TIMEOUT)
-_TURN_WITHIN = 5.0  # after that, whoever is diagnosing is taken to be stopped
+_TURN_WITHIN_S = 5.0  # after that long, whoever is diagnosing is taken to be stopped
 
 
 class HangHandler:
-    """The hook that ``RankContext.block`` calls."""
+    """The hook that ``RankContext.block`` calls: it turns verdicts and timeouts into errors.
+
+    It owns only a reader of the job events, which has its own lock. Any thread of the rank may call it, about the wait
+    that this thread is in.
+    """
 
     def __init__(self, rank_context: RankContext) -> None:
         self._rank_context = rank_context
         self._job_events = JobEventReader(rank_context.job)
 
     def verdict(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
-        return self._noted(actor, wait, expired=False)
+        """The error to end the actor's wait with, if the wait was proved stuck."""
+        return self._published_error(actor, wait, expired=False)
 
     def timed_out(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
-        deadline = time.monotonic() + _TURN_WITHIN
-        while not (error := self._noted(actor, wait, expired=True)) and not self._rank_context.refusal:
+        """The error for a wait that has expired; None if the wait was signalled in the meantime.
+
+        Many waits expire together. One thread diagnoses, and the others take their errors from its verdict.
+        """
+        deadline = time.monotonic() + _TURN_WITHIN_S
+        while True:
+            if error := self._published_error(actor, wait, expired=True):
+                return error
+            if self._rank_context.refusal:
+                return wait.expired()
             with turn_to_diagnose(self._rank_context.job) as ours:
                 if ours or time.monotonic() > deadline:
-                    return self._noted(actor, wait, expired=True) or self._diagnose(actor, wait)
+                    return self._published_error(actor, wait, expired=True) or self._diagnose(actor, wait)
             time.sleep(0.02)
-        return error or wait.expired()
 
     def recall(self, error: EmuError) -> EmuError:
-        for job_event in self._job_events.read("verdict"):
-            if job_event["verdict"] == error.verdict:
-                error.findings = job_event["findings"]
-                error.args = (f"{error}: {render([Finding.from_json(finding) for finding in error.findings])}",)
+        """``error``, with the findings of the verdict that it names."""
+        for verdict in self._job_events.verdicts():
+            if verdict.id == error.verdict:
+                findings = [Finding.from_json(finding) for finding in verdict.findings]
+                error.findings = copy.deepcopy(verdict.findings)
+                error.args = (f"{error}: {render(findings)}",)
         return error
 
     def _diagnose(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
         watchdog = Watchdog(self._rank_context.job, time.sleep)
         snapshot = watchdog.inspect()
-        expired = next(each for each in snapshot.ranks[self._rank_context.rank].actors if each.slot == actor.index)
-        if wait.target and expired.wait and expired.wait.signalled:
+        own_actors = snapshot.ranks[self._rank_context.rank].actors
+        expired = next((other for other in own_actors if other.slot == actor.index), None)
+        if expired is None or expired.wait is None:  # another thread has made the rank leave the job
+            return wait.expired()
+        if wait.target and expired.wait.signalled:
             return None
-        verdict = watchdog.diagnose(snapshot, *prove(snapshot))
-        proved = verdict is not None and expired in verdict.stuck
-        if verdict is None or not proved:
-            finding, covered = explain_timeout(snapshot, expired)
-            verdict = Verdict([finding], covered, snapshot)
-        publish(watchdog, verdict, proved=proved)
-        return self._noted(actor, wait, expired=True) or wait.expired()
+        verdict = watchdog.diagnose(snapshot, prove(snapshot))
+        if verdict is not None and expired in verdict.stuck:
+            publish(watchdog, verdict, proved=True)
+        else:
+            explanation = explain_timeout(snapshot, expired)
+            publish(watchdog, Verdict([explanation.finding], explanation.covered, snapshot), proved=False)
+        return self._published_error(actor, wait, expired=True) or wait.expired()
 
-    def _noted(self, actor: ActorSlot, wait: Wait, *, expired: bool) -> EmuError | None:
-        this = [self._rank_context.rank, actor.index, actor.turn]
-        for job_event in reversed(self._job_events.read("verdict")):
-            ends_it = job_event["proved"] and not self._rank_context.job.launcher_pid
-            if (ends_it or (expired and time.monotonic_ns() - job_event["at"] < _FRESH_NS)) and this in job_event[
-                "waits"
-            ]:
-                return _error(job_event, wait)
+    def _published_error(self, actor: ActorSlot, wait: Wait, *, expired: bool) -> EmuError | None:
+        """The error from the latest verdict that covers this wait, and that may end it now."""
+        this_wait = WaitId(self._rank_context.rank, actor.index, actor.turn)
+        for verdict in reversed(self._job_events.verdicts()):
+            ends_at_once = verdict.proved and not self._rank_context.job.launcher_pid  # a launcher ends the whole job
+            explains_timeout = expired and time.monotonic_ns() - verdict.at < _FRESH_NS
+            if (ends_at_once or explains_timeout) and this_wait in verdict.waits:
+                return _error(verdict, wait)
         return None
 
 
-def _error(job_event: JobEvent, wait: Wait) -> EmuError:
-    findings = job_event["findings"] + job_event["warnings"]
+def _error(verdict: VerdictEvent, wait: Wait) -> EmuError:
+    findings = copy.deepcopy(verdict.findings + verdict.warnings)  # other threads get errors from the same verdict
     error = EmuError(render([Finding.from_json(finding) for finding in findings]), wait.code)
-    error.findings, error.verdict = findings, job_event["verdict"]
+    error.findings = findings
+    error.verdict = verdict.id
     return error
 
 
 @contextlib.contextmanager
 def turn_to_diagnose(job: Job) -> Iterator[bool]:
-    """Whether this thread is, for the length of the block, the only one to diagnose."""
+    """Whether this thread is, for the length of the block, the only one in the job to diagnose. It does not wait."""
     with contextlib.closing(Namespace(job.id)) as space:
         yield space.take_lease(DIAGNOSIS_LEASE)
 
@@ -100,53 +120,90 @@ def publish(watchdog: Watchdog, verdict: Verdict, *, proved: bool) -> None:
     findings = verdict.findings
     if not findings:  # a rank failed of an earlier verdict, which is then the cause here too
         findings = [finding for finding in watchdog.conclude(verdict) if finding.severity == "error"]
-    actors = [actor for actor in verdict.stuck if actor.wait and not actor.wait.fails_with_stream]
-    add_job_event(
-        job, "verdict", verdict=str(time.monotonic_ns()), proved=proved,
-        findings=[finding.to_json() for finding in findings],
-        warnings=[finding.to_json() for finding in lost_signals(watchdog.collisions())],
-        waits=[(actor.rank, actor.slot, actor.turn) for actor in actors],
-    )  # fmt: skip
+    waits = [
+        WaitId(actor.rank, actor.slot, actor.turn)
+        for actor in verdict.stuck
+        if actor.wait and not actor.wait.fails_with_stream
+    ]
+    _add_verdict(job, findings, proved=proved, warnings=lost_signals(watchdog.collisions()), waits=waits)
     if proved:
-        job.words[Shared.VERDICTS] = time.monotonic_ns()
-        for rank in {actor.rank for actor in actors}:
-            for slot in WaitTableCopy.read(job.file(f"waits-{rank}")).slots:
-                if slot.wait:
-                    post_semaphore(Uid(slot.wait.semaphore_job, slot.wait.semaphore_rank, slot.wait.semaphore_serial))
+        for rank in {wait.rank for wait in waits}:
+            _wake_waiters(job, rank)
 
 
 def publish_finding(job: Job, finding: Finding) -> str:
-    """Report an error that needs no snapshot. The launcher, if any, ends the job. Returns the verdict's name."""
-    verdict = time.monotonic_ns()
+    """Publish an error that needs no snapshot. The launcher, if any, ends the job. Returns the verdict's id."""
+    return _add_verdict(job, [finding], proved=True)
+
+
+def _add_verdict(
+    job: Job,
+    findings: Sequence[Finding],
+    *,
+    proved: bool,
+    warnings: Sequence[Finding] = (),
+    waits: Sequence[WaitId] = (),
+) -> str:
+    number = time.monotonic_ns()
     add_job_event(
-        job, "verdict", verdict=str(verdict), proved=True, findings=[finding.to_json()], warnings=[], waits=[]
+        job,
+        "verdict",
+        verdict=str(number),
+        proved=proved,
+        findings=[finding.to_json() for finding in findings],
+        warnings=[finding.to_json() for finding in warnings],
+        waits=waits,
     )
-    job.words[Shared.VERDICTS] = verdict
-    return str(verdict)
+    if proved:
+        job.words[Shared.VERDICTS] = number  # waiters read the job events only when this word changes
+    return str(number)
+
+
+def _wake_waiters(job: Job, rank: int) -> None:
+    for slot in WaitTableCopy.read(job.file(f"waits-{rank}")).slots:
+        if wait := slot.wait:
+            post_semaphore(Uid(wait.semaphore_job, wait.semaphore_rank, wait.semaphore_serial))
 
 
 def record_failure(rank_context: RankContext, error: BaseException) -> None:
     """Leave what the report needs to say why this rank failed."""
+    ours = [link for link in _chain_of(error) if isinstance(link, EmuError)]
+    stack = users_frames(traceback.walk_tb(error.__traceback__))
+    task = error.failed_task if isinstance(error, EmuError) else None
+    if task and error.__cause__:  # go on into the kernel or callback
+        stack += users_frames(traceback.walk_tb(error.__cause__.__traceback__))
+    failure = FailureEvent(
+        what=_describe_error(error)[:4000],
+        status=_exit_status(error) if isinstance(error, SystemExit) else 0,
+        stack=stack,
+        task=TaskOrigin.of(*task) if task else None,
+        gave_up=any(link.code in _HOST_TIMEOUTS for link in ours),
+        verdict=next((link.verdict for link in ours if link.verdict), ""),
+        follows=next((link.follows_rank for link in ours if link.follows_rank is not None), None),
+    )
+    add_job_event(rank_context.job, "failure", rank=rank_context.rank, **failure._asdict())
+
+
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """An exception, the one that caused it, and so on."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
         chain.append(link)
         link = link.__cause__ or link.__context__
-    ours = [each for each in chain if isinstance(each, EmuError)]
-    status = 0
-    if isinstance(error, SystemExit):
-        status = error.code & 0xFF if isinstance(error.code, int) else 1
-        what = f"exited with status {status}" + ("" if isinstance(error.code, int) else f": {error.code}")
-    else:
-        text = traceback.format_exception_only(error)
-        what = "raised " + next(line for line in text if not line.startswith(" ")).strip()
-    stack = users_frames(traceback.walk_tb(error.__traceback__))
-    task = error.failed_task if isinstance(error, EmuError) else None
-    if task and error.__cause__:  # go on into the kernel or callback
-        stack += users_frames(traceback.walk_tb(error.__cause__.__traceback__))
-    add_job_event(
-        rank_context.job, "failure", rank=rank_context.rank, what=what[:4000], status=status, stack=stack, task=task,
-        gave_up=any(each.code in _HOST_TIMEOUTS for each in ours),
-        verdict=next((each.verdict for each in ours if each.verdict), ""),
-        follows=next((each.follows_rank for each in ours if each.follows_rank is not None), None),
-    )  # fmt: skip
+    return chain
+
+
+def _exit_status(error: SystemExit) -> int:
+    return error.code & 0xFF if isinstance(error.code, int) else 1
+
+
+def _describe_error(error: BaseException) -> str:
+    """Such as "raised ValueError: no data"."""
+    if not isinstance(error, SystemExit):
+        lines = traceback.format_exception_only(error)  # those of a SyntaxError start with indented source
+        return "raised " + next(line for line in lines if not line.startswith(" ")).strip()
+    what = f"exited with status {_exit_status(error)}"
+    if not isinstance(error.code, int):
+        what += f": {error.code}"
+    return what

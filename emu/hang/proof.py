@@ -1,16 +1,23 @@
 """Which waits can never end.
 
-It errs only towards "can": a rank in which anything can still run is taken to be able to do everything that the rank
-has the means for, because host code, kernels and callbacks can all enqueue new work.
+The proof errs only towards "can": a rank in which anything can still run is taken to be able to do everything that the
+rank has the means for, because host code, kernels and callbacks can all enqueue new work.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, WaitInfo
 
 
-def prove(snapshot: Snapshot) -> tuple[list[Actor], set[int]]:
-    """The actors that are stuck for good, and the ranks that can still act."""
+class Proof(NamedTuple):
+    stuck: list[Actor]  # the actors whose waits can never end
+    live: set[int]  # the ranks that can still act
+
+
+def prove(snapshot: Snapshot) -> Proof:
+    """Take every wait for stuck, and free each one that a live rank could end, until no more can be freed."""
     live = {rank.rank for rank in snapshot.ranks if _acts_now(rank)}
     stuck = dict(snapshot.waiting())
 
@@ -18,8 +25,10 @@ def prove(snapshot: Snapshot) -> tuple[list[Actor], set[int]]:
         if wait.signalled or wait.may_expire or wait.outsiders or not snapshot.ranks[actor.rank].steady:
             return True
         if wait.stream:
-            return not snapshot.ranks[wait.stream[0]].is_gone and snapshot.stream(*wait.stream) not in stuck
-        return wait.all_of <= live if wait.all_of else not wait.any_of.isdisjoint(live)
+            return not snapshot.ranks[wait.stream.rank].is_gone and snapshot.stream(wait.stream) not in stuck
+        if wait.all_of:
+            return wait.all_of <= live
+        return not wait.any_of.isdisjoint(live)
 
     progressed = True
     while progressed:
@@ -29,7 +38,7 @@ def prove(snapshot: Snapshot) -> tuple[list[Actor], set[int]]:
                 del stuck[actor]
                 live.add(actor.rank)
                 progressed = True
-    return list(stuck), live
+    return Proof(list(stuck), live)
 
 
 def _acts_now(rank: RankState) -> bool:

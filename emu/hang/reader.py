@@ -7,18 +7,20 @@ import signal
 import time
 from typing import NamedTuple
 
-from emu.evidence.job_events import JobEvent, JobEventReader
-from emu.evidence.snapshot import Actor, Failure, Frame, Phase, RankState, Snapshot, TaskInfo
-from emu.evidence.strings import Line, parse_line
+from emu.evidence.job_events import FailureEvent, JobEventReader
+from emu.evidence.snapshot import Actor, BlockRef, DeviceUsage, Failure, Phase, RankState, Snapshot, TaskInfo
+from emu.evidence.strings import StringTableReader, parse_line
 from emu.evidence.task_log import TaskLogCopy
-from emu.evidence.wait_table import SlotRecord, WaitTableCopy
+from emu.evidence.wait_table import SlotOwner, SlotRecord, WaitTableCopy
 from emu.hang.describe import Describer, released_by
 from emu.hang.stacks import dumped_stack
 from emu.ipc.names import Uid
 from emu.job.job import Job, Row, State
 from emu.job.task_types import TaskType
 
-_TASKS_BEFORE, _TASKS_AFTER = 6, 4
+# How many tasks a snapshot keeps on either side of a stream's current one.
+_TASKS_BEFORE = 6
+_TASKS_AFTER = 4
 
 
 class RankSample(NamedTuple):
@@ -29,6 +31,12 @@ class RankSample(NamedTuple):
 
 
 class JobReader:
+    """Reads a job's evidence from shared memory, and never writes any. Any process may make one.
+
+    It owns the last copy of each rank's wait table, which spares it parsing an unchanged one, and which ``add_tasks``
+    refers to. So only one thread at a time may use it.
+    """
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.job_events = JobEventReader(job)
@@ -37,6 +45,7 @@ class JobReader:
         self._last: list[WaitTableCopy | None] = [None] * job.size
 
     def sample(self) -> list[RankSample]:
+        """A cheap look at every rank."""
         samples = []
         for rank, name in enumerate(self._wait_tables):
             phase = self._phase(rank)
@@ -46,103 +55,132 @@ class JobReader:
 
     def _phase(self, rank: int) -> Phase:
         row = self._rows[rank]
-        ended, state = row[Row.ENDED_AT], row[Row.STATE]
+        ended = row[Row.ENDED_AT]
+        state = row[Row.STATE]
         if state == State.FAILED or (ended and row[Row.WAIT_STATUS]):
             return Phase.FAILED
         if state == State.ABSENT:
             return Phase.EXITED if ended else Phase.STARTING
         if state == State.LEFT:
             return Phase.EXITED
-        if self.job.is_alive(rank) or row[Row.STATE] != state:
+        if self.job.is_alive(rank) or row[Row.STATE] != state:  # it may have left in order just now
             return Phase.ALIVE
         return Phase.EXITED if ended else Phase.VANISHED
 
     def snapshot(self) -> Snapshot:
-        """The boards are read before and after the counters. A rank that is steady was as shown all along."""
+        """All that the proof needs.
+
+        The wait tables are read before and after the counters that their waits refer to. A rank whose table did not
+        change in between is steady: it was as shown all along.
+        """
         before = self.sample()
         describer = Describer(self.job)
         ranks = [self._rank(describer, rank, sample) for rank, sample in enumerate(before)]
         for rank, first, second in zip(ranks, before, self.sample(), strict=True):
             rank.steady = first.phase == second.phase and first.wait_table.raw_slots == second.wait_table.raw_slots
         if failed := [rank for rank in ranks if rank.phase == Phase.FAILED]:
-            job_events = {job_event["rank"]: job_event for job_event in self.job_events.read("failure")}
+            events = self.job_events.failures()
             for rank in failed:
-                rank.failure = self._failure(rank.rank, job_events.get(rank.rank))
+                rank.failure = self._failure(rank.rank, events.get(rank.rank))
         return Snapshot(ranks)
 
     def _rank(self, describer: Describer, rank: int, sample: RankSample) -> RankState:
-        row, wait_table = self._rows[rank], sample.wait_table
-        state = RankState(rank, sample.phase, row[Row.PID] or row[Row.CHILD_PID] or None, usage=wait_table.usage())
+        row = self._rows[rank]
+        wait_table = sample.wait_table
+        state = RankState(rank, sample.phase, pid=row[Row.PID] or row[Row.CHILD_PID] or None)
+        state.usage = {device: DeviceUsage(*used) for device, used in wait_table.usage().items()}
         state.has_free_thread = wait_table.free_threads != 0
         if state.is_gone:
-            ended = row[Row.LEFT_AT] or row[Row.ENDED_AT]
-            state.ended_ago = (time.monotonic_ns() - ended) / 1e9 if ended else 0
+            if ended := row[Row.LEFT_AT] or row[Row.ENDED_AT]:
+                state.ended_ago = (time.monotonic_ns() - ended) / 1e9
             state.status_pending = bool(row[Row.CHILD_PID]) and not row[Row.ENDED_AT]
+        shows_waits = state.phase == Phase.FAILED or not state.is_gone  # a failed rank's waits may explain its failure
         for slot in wait_table.slots:
-            if (owner := slot.owner) and (owner.block < 0 or slot.done < slot.enqueued):
-                actor = Actor(rank, slot.index_, slot.turn, thread=owner.thread)
-                if owner.stream >= 0:
-                    actor.stream, actor.device = owner.stream, owner.device
-                    actor.block = (owner.parent, owner.block) if owner.block >= 0 else None
-                    actor.name = describer.strings[rank].text(owner.name)
-                    actor.pending, actor.finished = slot.enqueued - slot.done, slot.done
-                    if slot.error_text:
-                        strings = describer.strings[rank]
-                        actor.error = TaskInfo(
-                            f"has a task that failed: {strings.text(slot.error_text)}", strings.line(slot.error_site)
-                        )
-                if slot.wait and (state.phase == Phase.FAILED or not state.is_gone):
-                    actor.wait = describer.wait(rank, slot, wait_table.slots)
-                if actor.wait or actor.stream is not None:
-                    state.actors.append(actor)
+            owner = slot.owner
+            if owner is None or (owner.block >= 0 and slot.done >= slot.enqueued):  # free, or an idle block
+                continue
+            actor = _actor(rank, slot, owner, describer.strings[rank])
+            if slot.wait and shows_waits:
+                actor.wait = describer.wait(rank, slot.wait, wait_table.slots)
+            if actor.wait or actor.stream is not None:
+                state.actors.append(actor)
         return state
 
     def add_tasks(self, snapshot: Snapshot) -> None:
         """Read the task logs, which the proof does not need but its explanation does."""
         describer = Describer(self.job)
         for rank, wait_table in zip(snapshot.ranks, self._last, strict=True):
+            slots = wait_table.slots if wait_table else []  # empty too if the job has just ended
             for actor in rank.actors:
-                if wait_table and actor.stream is not None:
-                    self._add_tasks(describer, actor, wait_table.slots[actor.slot])
+                if actor.stream is not None and actor.slot < len(slots):
+                    self._add_tasks(describer, actor, slots[actor.slot])
 
     def _add_tasks(self, describer: Describer, actor: Actor, slot: SlotRecord) -> None:
-        if slot.owner is None or slot.owner.stream != actor.stream:
+        if slot.owner is None or slot.owner.stream != actor.stream:  # the stream has just been destroyed
             return
         log = TaskLogCopy.read(Uid(self.job.id, actor.rank, slot.owner.log))
-        head, end = actor.finished, actor.finished + actor.pending
-        for position in range(max(0, head - _TASKS_BEFORE), min(end, head + 1 + _TASKS_AFTER)):
+        current = actor.finished
+        end = actor.finished + actor.pending
+        for position in range(max(0, current - _TASKS_BEFORE), min(end, current + 1 + _TASKS_AFTER)):
             if entry := log.entry(position):
-                done = "failed" if entry.code else "done"
-                state = done if position < head else "current" if position == head else "queued"
+                if position < current:
+                    state = "failed" if entry.code else "done"
+                else:
+                    state = "current" if position == current else "queued"
                 actor.tasks.append(describer.task(actor.rank, entry, state))
-        for (ident, kind), position in log.first_of_each(head + bool(actor.wait), end).items():
-            actor.has_callback |= kind == TaskType.CALLBACK_FUNC
-            if (resource := released_by(ident, kind)) and (entry := log.entry(position)):
+        first_to_come = current + 1 if actor.wait else current  # a task that is blocked releases nothing
+        for (ident, task_type), position in log.first_of_each(first_to_come, end).items():
+            if task_type == TaskType.CALLBACK_FUNC:
+                actor.has_callback = True
+            if (resource := released_by(ident, task_type)) and (entry := log.entry(position)):
                 actor.releases[resource] = describer.task(actor.rank, entry, "queued")
 
-    def _failure(self, rank: int, job_event: JobEvent | None) -> Failure:
+    def _failure(self, rank: int, event: FailureEvent | None) -> Failure:
+        """From the rank's exit status, and from the ``event`` in which it told of its exception, if it could."""
         row = self._rows[rank]
         status = os.waitstatus_to_exitcode(row[Row.WAIT_STATUS]) if row[Row.ENDED_AT] else 0
-        failure = Failure(f"exited with status {status}" if status else "failed", status or 1)
-        failure.at = row[Row.LEFT_AT] or row[Row.ENDED_AT]
         if status < 0:
-            name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-            failure.what, failure.status = f"was killed by {name}", 128 - status
+            failure = Failure(f"was killed by {_signal_name(-status)}", 128 - status)
             failure.stack = dumped_stack(self.job, rank, fatal=True)
-        for returned in self.job_events.read("returned"):
-            if returned["rank"] == rank:
-                failure.last_error = TaskInfo(
-                    f"last got an error here: {returned['what']}", parse_line(returned["site"])
-                )
-        if job_event:
-            failure.what, failure.verdict, failure.follows = (
-                job_event["what"],
-                job_event["verdict"],
-                job_event["follows"],
-            )
-            failure.gave_up = job_event["gave_up"]
-            failure.stack = [Frame(*frame) for frame in job_event["stack"]]
-            failure.status = job_event["status"] or failure.status
-            if task := job_event["task"]:
-                failure.task = (task[0], task[1], Line(*task[2]) if task[2] else None)
+        elif status:
+            failure = Failure(f"exited with status {status}", status)
+        else:
+            failure = Failure("failed")
+        failure.at = row[Row.LEFT_AT] or row[Row.ENDED_AT]
+        if returned := [error for error in self.job_events.returned_errors() if error.rank == rank]:
+            last = returned[-1]
+            failure.last_error = TaskInfo(f"last got an error here: {last.what}", parse_line(last.site))
+        if event:
+            failure.what = event.what
+            failure.status = event.status or failure.status
+            failure.stack = event.stack
+            failure.task = event.task
+            failure.gave_up = event.gave_up
+            failure.verdict = event.verdict
+            failure.follows = event.follows
         return failure
+
+
+def _actor(rank: int, slot: SlotRecord, owner: SlotOwner, strings: StringTableReader) -> Actor:
+    """The owner of a slot, without its wait and its tasks."""
+    actor = Actor(rank, slot.index_, slot.turn, thread=owner.thread)
+    if owner.stream < 0:  # a host thread
+        return actor
+    actor.stream = owner.stream
+    actor.device = owner.device
+    actor.name = strings.text(owner.name)
+    actor.pending = slot.enqueued - slot.done
+    actor.finished = slot.done
+    if owner.block >= 0:
+        actor.block = BlockRef(owner.parent, owner.block)
+    if slot.error_text:
+        what = f"has a task that failed: {strings.text(slot.error_text)}"
+        actor.error = TaskInfo(what, strings.line(slot.error_site))
+    return actor
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Sequence
 
-from emu.evidence.snapshot import Actor, Frame, Phase, RankState, TaskInfo, ThreadInfo
+from emu.evidence.snapshot import Actor, Failure, Frame, Phase, RankState, TaskInfo, ThreadInfo
 from emu.evidence.strings import Line
 from emu.hang.graph import WaitGraph
-from emu.report.findings import Site
+from emu.report.findings import Site, count_of
 
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 _INSTALLED = re.compile("(site|dist)-packages")
@@ -17,29 +17,37 @@ _TASKS_SHOWN = 3
 
 
 def site_of(rank: RankState, line: Line | None, what: str, actor: Actor | None = None) -> Site:
+    """A site of the rank, or of its ``actor``."""
     device = actor.device if actor and actor.device is not None else next(iter(rank.usage), None)
     file, number = line or (None, None)
     stream = actor.stream if actor else None
     if actor and actor.block:
-        stream, what = actor.block[0], f"block {actor.block[1]} {what}"
-    return Site(rank.rank, rank.pid, device, stream, None, file, number, what)
+        stream = actor.block.stream
+        what = f"block {actor.block.number} {what}"
+    return Site(rank.rank, rank.pid, device, stream, comm=None, file=file, line=number, what=what)
 
 
 def users_line(stack: Sequence[Frame]) -> Line | None:
-    """The innermost line that is not a library's."""
+    """The innermost line that is not a library's, or failing that the innermost of all."""
+    if not stack:
+        return None
     own = [frame for frame in stack if not frame.file.startswith(_LIBRARIES) and not _INSTALLED.search(frame.file)]
-    return Line(*(own or stack)[-1][:2]) if stack else None
+    innermost = (own or stack)[-1]
+    return Line(innermost.file, innermost.line)
 
 
 def at(line: Line | None) -> str:
+    """Such as " at train.py:31", to end a sentence; nothing if the line is not known."""
     return f" at {line}" if line else ""
 
 
 def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
+    """An actor's wait, with what would release it and what is queued behind it."""
     wait = actor.wait
     assert wait
     site = site_of(graph.snapshot.ranks[actor.rank], wait.line, wait.what, actor)
-    site.role, site.comm = role, wait.comm
+    site.role = role
+    site.comm = wait.comm
     site.details = [*wait.facts]
     if actor.name and not actor.block:
         site.details.insert(0, f"the stream is named {actor.name!r}")
@@ -48,10 +56,10 @@ def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
         site.details.append(f"what would release it is queued {where}{at(task.line)}")
     queued = [task for task in actor.tasks if task.state == "queued"][:_TASKS_SHOWN]
     if queued:
-        more = actor.pending - 1 - len(queued)
-        site.details.append(
-            "queued behind it: " + ", ".join(map(_brief, queued)) + (f", and {more} more" if more else "")
-        )
+        listed = ", ".join(map(_brief, queued))
+        if more := actor.pending - 1 - len(queued):
+            listed += f", and {more} more"
+        site.details.append(f"queued behind it: {listed}")
     return site
 
 
@@ -61,21 +69,34 @@ def _brief(task: TaskInfo) -> str:
 
 def ended_sites(rank: RankState, last_line: Line | None = None) -> list[Site]:
     """How a rank ended. ``last_line`` is where it last did what others are waiting for."""
-    if failure := rank.failure:
-        site = site_of(rank, users_line(failure.stack), failure.what)
-        site.stack = failure.stack
-        if not failure.task:
-            last = failure.last_error
-            return [site, site_of(rank, last.line, last.what)] if last else [site]
-        task = site_of(rank, failure.task[2], "has the task that failed" if site.line else failure.what)
-        task.device, task.stream = failure.task[:2]
-        return [site, task] if site.line else [task]
-    tasks = sum(actor.finished for actor in rank.actors)
-    how = "exited" if rank.phase == Phase.EXITED else "was killed, crashed or called _exit()"
-    site = site_of(rank, last_line, how + ("; it last signalled here:" if last_line else ""))
-    site.details = [f"it ended {rank.ended_ago:.2f} s ago" if rank.ended_ago else "it has ended"]
-    site.details[0] += f", after {tasks} task{'s' * (tasks != 1)}" if rank.actors else ""
+    if rank.failure:
+        return _failure_sites(rank, rank.failure)
+    what = "exited" if rank.phase == Phase.EXITED else "was killed, crashed or called _exit()"
+    if last_line:
+        what += "; it last signalled here:"
+    detail = f"it ended {rank.ended_ago:.2f} s ago" if rank.ended_ago else "it has ended"
+    if rank.actors:
+        detail += f", after {count_of(sum(actor.finished for actor in rank.actors), 'task')}"
+    site = site_of(rank, last_line, what)
+    site.details = [detail]
     return [site]
+
+
+def _failure_sites(rank: RankState, failure: Failure) -> list[Site]:
+    """Where the error was raised; then the task that failed, or else the last call that returned an error."""
+    raised = site_of(rank, users_line(failure.stack), failure.what)
+    raised.stack = failure.stack
+    if failure.task:
+        task = site_of(rank, failure.task.line, "has the task that failed")
+        task.device = failure.task.device
+        task.stream = failure.task.stream
+        if raised.line:
+            return [raised, task]
+        task.what = failure.what  # the error was raised at exit, from no line of the program
+        return [task]
+    if failure.last_error:
+        return [raised, site_of(rank, failure.last_error.line, failure.last_error.what)]
+    return [raised]
 
 
 def running_sites(rank: RankState) -> list[Site]:
@@ -91,7 +112,9 @@ def running_sites(rank: RankState) -> list[Site]:
         for actor in rank.host_waits
         if actor.wait and actor.wait.may_expire
     ]
-    return sites or [site_of(rank, None, "is running" if rank.answers else "does not answer: C code holds its GIL")]
+    if sites:
+        return sites
+    return [site_of(rank, None, "is running" if rank.answers else "does not answer: C code holds its GIL")]
 
 
 def _thread_site(rank: RankState, thread: ThreadInfo) -> Site:
@@ -101,15 +124,18 @@ def _thread_site(rank: RankState, thread: ThreadInfo) -> Site:
         what = f"is blocked outside the emulator ({thread.blocked_in})"
     else:
         what = "is running"
-    what += "; its last call was:" * thread.is_native
-    site = site_of(rank, users_line(thread.stack), what if thread.is_main else f"thread {thread.name!r} {what}")
+    if thread.is_native:
+        what += "; its last call was:"
+    if not thread.is_main:
+        what = f"thread {thread.name!r} {what}"
+    site = site_of(rank, users_line(thread.stack), what)
     site.stack = thread.stack
     return site
 
 
 def task_site(rank: RankState, actor: Actor) -> Site:
     """A stream that is busy."""
-    task = actor.current
-    site = site_of(rank, task.line if task else None, f"is running {task.what if task else 'its tasks'}", actor)
+    task = actor.current or TaskInfo("its tasks")
+    site = site_of(rank, task.line, f"is running {task.what}", actor)
     site.stack = next((thread.stack for thread in rank.threads if thread.ident == actor.thread), [])
     return site

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import faulthandler
 import gc
 import json
 import os
 import re
-import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import NamedTuple
 
 from emu.core.rank_context import RankContext
 from emu.evidence import symbols
 from emu.evidence.snapshot import Frame, Phase, RankState, Snapshot, ThreadInfo
 from emu.evidence.strings import PACKAGE_DIR, absolute
 from emu.evidence.wait_table import WaitTableCopy
+from emu.hang import dump
 from emu.hang.native import NativeProgram
 from emu.ipc import files
 from emu.ipc.names import Uid
@@ -28,56 +27,88 @@ from emu.ipc.parking import post_semaphore
 from emu.job.job import Job, Row, Shared, pid_namespace
 from emu.stream.worker import EmulatorThread
 
-_DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a rank that has lost the handler
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _DUMPED_ADDRESS = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library writes it
 _FRAMES_KEPT = 64
-_STARTERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
+_LAUNCHERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
 # Frames that only lead up to the program's own.
 _SCAFFOLDING = re.compile(r"/(threading|runpy)\.py$|^<frozen runpy>$|/(_pytest|pluggy|unittest)/")
-_ANSWER_WITHIN, _DUMP_WITHIN = 0.3, 0.2
+_ANSWER_WITHIN_S = 0.3
+_DUMP_WITHIN_S = 0.2
+_UNSTARTED = 0  # stands for the ident of a thread that has none yet
+# What it means that a thread sleeps in a kernel function with this word in its name.
+_KERNEL_WAITS = {"pipe": "on a pipe", "sleep": "sleeping", "tty": "on the terminal", "futex": "on a lock or the GIL"}
 
-Nap = Callable[[float], object]
+Nap = Callable[[float], object]  # sleeps for some seconds, doing meanwhile what the calling thread must not neglect
+
+# Held while the collector is off, so that one thread cannot turn it on under another, nor a fork inherit it off.
+_collector_paused = threading.RLock()
+os.register_at_fork(
+    before=_collector_paused.acquire,
+    after_in_parent=_collector_paused.release,
+    after_in_child=_collector_paused.release,
+)
+
+
+class _ThreadRecord(NamedTuple):
+    """One thread, as a rank's agent lists it in the rank's stacks file."""
+
+    tid: int | None  # the kernel's id
+    ident: int  # Python's id; 0 for a thread outside Python
+    name: str
+    is_main: bool
+    is_free: bool
+    stack: list[Frame]
+    # For a thread of compiled code, the address of its last call. Only a signal could get its stack, and that would
+    # cut its sleeps short.
+    last_call: str = ""
 
 
 # Inside the rank.
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Before Python 3.12, a collection inside ``sys._current_frames`` can deadlock on the lock that it holds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        if was_enabled:
+    """The innermost frame of each thread, by ident.
+
+    Before Python 3.12, a collection inside ``sys._current_frames`` can deadlock on the lock that the function holds.
+    """
+    with _collector_paused:
+        if sys.version_info >= (3, 12) or not gc.isenabled():
+            return sys._current_frames()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
             gc.enable()
 
 
 def free_threads(wait_table: WaitTableCopy, frames: dict[int, FrameType], bystanders: Iterable[int]) -> set[int]:
-    """The program's threads that are neither in a wait of ours, nor merely joining another thread."""
-    threads = {thread.ident: thread for thread in threading.enumerate()}
+    """The idents of the program's threads that are neither in a wait of ours, nor merely joining another thread."""
+    threads = {thread.ident or _UNSTARTED: thread for thread in threading.enumerate()}
     ours = {ident for ident, thread in threads.items() if isinstance(thread, EmulatorThread)}
     waiting = {slot.owner.thread for slot in wait_table.slots if slot.owner and slot.wait}
     free = set()
     for ident in (frames.keys() | threads.keys()) - ours - set(bystanders):
-        frame = frames.get(ident or 0)
-        if frame is None:  # about to start; or a foreign thread that threading still remembers
-            if ident is None:
-                free.add(0)
-        elif ident in waiting:
-            if not frame.f_code.co_filename.startswith(PACKAGE_DIR):  # a signal handler runs inside the wait
-                free.add(ident)
-        elif not _only_joins(frame, frames):
-            free.add(ident or 0)
+        frame = frames.get(ident)
+        if frame is None:  # the thread is about to start, or is a foreign one that threading still remembers
+            is_free = ident == _UNSTARTED
+        elif ident in waiting:  # only a signal handler runs the program's code inside a wait
+            is_free = not frame.f_code.co_filename.startswith(PACKAGE_DIR)
+        else:
+            is_free = not _only_joins(frame, frames)
+        if is_free:
+            free.add(ident)
     return free
 
 
 def _only_joins(frame: FrameType | None, frames: dict[int, FrameType]) -> bool:
+    """Whether a thread waits, without a timeout, for the end of a thread that has not ended."""
     while frame and frame.f_code.co_filename == threading.__file__:
         if frame.f_code.co_name == "join":
+            # The thread may have returned since ``frames`` was taken, and its frame may have lost its variables.
             variables = frame.f_locals
-            return variables["timeout"] is None and variables["self"].ident in frames
+            joined = variables.get("self")
+            return joined is not None and joined.ident in frames and variables.get("timeout", 0) is None
         if frame.f_code.co_name == "_shutdown":
             others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
             return any(not thread.daemon and thread.ident in frames for thread in others)
@@ -86,15 +117,19 @@ def _only_joins(frame: FrameType | None, frames: dict[int, FrameType]) -> bool:
 
 
 def users_frames(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:
-    """Of frames from the outermost in, those of the program."""
-    return _trimmed(Frame(absolute(frame.f_code.co_filename), line, frame.f_code.co_name) for frame, line in frames)
+    """Of frames and their lines, from the outermost in, those of the program."""
+    # A running thread can be between two lines, and then has None.
+    return _trimmed(
+        Frame(absolute(frame.f_code.co_filename), line or frame.f_code.co_firstlineno, frame.f_code.co_name)
+        for frame, line in frames
+    )
 
 
 def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
     kept: list[Frame] = []
     for frame in frames:
-        if frame.file.startswith(_STARTERS):
-            kept.clear()  # what came before is the launcher's
+        if frame.file.startswith(_LAUNCHERS):
+            kept.clear()  # the outer frames are the launcher's, from before it forked this rank
         elif not frame.file.startswith(PACKAGE_DIR) and (kept or not _SCAFFOLDING.search(frame.file)):
             kept.append(frame)
     return kept[-_FRAMES_KEPT:]
@@ -103,38 +138,41 @@ def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
 def publish_stacks(
     rank_context: RankContext, frames: dict[int, FrameType], free: set[int], natives: dict[int, str]
 ) -> None:
+    """Write the rank's stacks file. ``free`` and ``natives`` come from ``free_threads``, here and in ``native``."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    listed = [_native_thread(tid, 0, address, is_free=True) for tid, address in natives.items()]
+    records = [_native_thread(tid, 0, address, is_free=True) for tid, address in natives.items()]
     for ident, frame in frames.items():
         thread = threads.get(ident)
-        if (caller := NativeProgram.callers.get(ident)) and caller.address and not isinstance(thread, EmulatorThread):
-            listed.append(_native_thread(caller.tid, ident, caller.address, is_free=ident in free))
-            continue
-        stack = users_frames(reversed(list(traceback.walk_stack(frame))))
-        name, tid = (thread.name, thread.native_id) if thread else (str(ident), None)
-        is_main = thread is threading.main_thread()  # whose native_id a fork leaves stale
-        listed.append((os.getpid() if is_main else tid, ident, name, is_main, ident in free, stack))
-    files.write(rank_context.job.file(f"stacks-{rank_context.rank}"), json.dumps(listed).encode() + b"\n", 0)
+        caller = NativeProgram.callers.get(ident)
+        if caller and caller.address and not isinstance(thread, EmulatorThread):
+            records.append(_native_thread(caller.tid, ident, caller.address, is_free=ident in free))
+        else:
+            records.append(_python_thread(thread, ident, frame, is_free=ident in free))
+    # The newline marks the end, since the rest of an older and longer list may follow.
+    files.write(rank_context.job.file(f"stacks-{rank_context.rank}"), json.dumps(records).encode() + b"\n", 0)
 
 
-def _native_thread(tid: int, ident: int, address: str, *, is_free: bool) -> tuple[object, ...]:
-    """Only a signal could get its stack, and that would cut its sleeps short. Its last call stands in."""
-    return tid, ident, str(tid), tid == os.getpid(), is_free, [Frame(address, 0, "")] * bool(address)
+def _python_thread(thread: threading.Thread | None, ident: int, frame: FrameType, *, is_free: bool) -> _ThreadRecord:
+    stack = users_frames(reversed(list(traceback.walk_stack(frame))))
+    if thread is None:
+        return _ThreadRecord(None, ident, str(ident), is_main=False, is_free=is_free, stack=stack)
+    is_main = thread is threading.main_thread()
+    tid = os.getpid() if is_main else thread.native_id  # a fork leaves the main thread's native_id stale
+    return _ThreadRecord(tid, ident, thread.name, is_main, is_free, stack)
+
+
+def _native_thread(tid: int, ident: int, address: str, *, is_free: bool) -> _ThreadRecord:
+    return _ThreadRecord(tid, ident, str(tid), is_main=tid == os.getpid(), is_free=is_free, stack=[], last_call=address)
 
 
 def open_dump(rank_context: RankContext) -> int:
-    return files.open_fd(rank_context.job.file(f"dump-{rank_context.rank}"), os.O_CREAT)
+    """A descriptor of the rank's dump file, for the C library's crash handler."""
+    return files.open_fd(dump.file_name(rank_context.job, rank_context.rank), os.O_CREAT)
 
 
 def arm_dumps(rank_context: RankContext) -> None:
     """Have the stack written, without the GIL's help, on a crash and on request."""
-    fd = open_dump(rank_context)
-    # Only the signalled thread's stack: to walk another's while it runs could crash the rank.
-    if signal.getsignal(_DUMP_SIGNAL) == signal.SIG_DFL:
-        faulthandler.register(_DUMP_SIGNAL, fd, all_threads=False)
-    if not faulthandler.is_enabled():
-        faulthandler.enable(fd, all_threads=False)
-        os.register_at_fork(after_in_child=faulthandler.disable)
+    dump.arm(rank_context.job, rank_context.rank)
 
 
 # From outside.
@@ -146,7 +184,8 @@ def wake_agent(job: Job, rank: int) -> None:
 
 
 def dumped_stack(job: Job, rank: int, *, fatal: bool = False, offset: int = 0) -> list[Frame]:
-    text = files.read(job.file(f"dump-{rank}"), offset).decode(errors="replace")
+    """The stack in a rank's dump file: the one after ``offset``, or with ``fatal`` that of its crash."""
+    text = files.read(dump.file_name(job, rank), offset).decode(errors="replace")
     if fatal:
         text = text.partition("Fatal ")[2]
     if addresses := _DUMPED_ADDRESS.findall(text):
@@ -157,12 +196,11 @@ def dumped_stack(job: Job, rank: int, *, fatal: bool = False, offset: int = 0) -
 
 
 def ask_for_stacks(job: Job, nap: Nap) -> int:
-    """Have every rank's monitor count and list its threads. Returns the request, for ``add_stacks``."""
-    request = job.words[Shared.STACK_REQUEST] = time.monotonic_ns()
+    """Have every rank's agent count and list its threads. Returns the request's number, for ``add_stacks``."""
+    request = time.monotonic_ns()
     silent = [rank for rank in range(job.size) if job.is_alive(rank)]
-    for rank in silent:
-        wake_agent(job, rank)
-    deadline = time.monotonic() + _ANSWER_WITHIN + job.size / 500
+    deadline = time.monotonic() + _ANSWER_WITHIN_S + job.size / 500
+    _post_request(job, request, silent)
     while silent and time.monotonic() < deadline:
         nap(0.01)
         silent = [
@@ -170,60 +208,78 @@ def ask_for_stacks(job: Job, nap: Nap) -> int:
             for rank in silent
             if job.row(rank)[Row.STACK_ANSWER] < request and job.is_alive(rank) and not _is_stopped(job, rank)
         ]
+        # Several threads and processes may ask at once. An answer to a later request serves this one too, but if an
+        # earlier request has overwritten it, the ranks would seem not to answer.
+        if job.words[Shared.STACK_REQUEST] < request:
+            _post_request(job, request, silent)
     return request
 
 
+def _post_request(job: Job, request: int, ranks: list[int]) -> None:
+    job.words[Shared.STACK_REQUEST] = request
+    for rank in ranks:
+        wake_agent(job, rank)
+
+
 def add_stacks(job: Job, snapshot: Snapshot, request: int, nap: Nap, *, may_signal: bool = True) -> None:
-    mute = []
+    """Give each rank of the snapshot its threads. With ``may_signal``, one that has not answered is made to dump."""
+    silent = []
     for rank in snapshot.ranks:
         rank.stopped = not rank.is_gone and _is_stopped(job, rank.rank)
         if rank.phase == Phase.ALIVE and not rank.stopped:
             rank.answers = job.row(rank.rank)[Row.STACK_ANSWER] >= request
             if rank.answers:
-                _read_stacks(job, rank)
+                rank.threads = _read_threads(job, rank.rank)
             elif may_signal and job.row(rank.rank)[Row.AGENT]:
-                mute.append(rank)
-    _dump_stacks(job, mute, nap)
+                silent.append(rank)
+    _add_dumped_stacks(job, silent, nap)
 
 
-def _read_stacks(job: Job, rank: RankState) -> None:
-    pid = _pid(job, rank.rank)
-    with contextlib.suppress(ValueError):  # being rewritten for a newer request
-        for tid, ident, name, is_main, is_free, stack in json.loads(
-            files.read(job.file(f"stacks-{rank.rank}")).partition(b"\n")[0]
-        ):
-            blocked_in = _blocked_in(pid, tid) if is_free and pid and tid else ""
-            thread = ThreadInfo(ident, name, is_main, is_free, [Frame(*frame) for frame in stack], blocked_in)
-            if thread.stack and not thread.stack[0].line:
-                thread.stack, thread.is_native = [Frame(*symbols.look_up(thread.stack[0].file))], True
-            rank.threads.append(thread)
+def _read_threads(job: Job, rank: int) -> list[ThreadInfo]:
+    text = files.read(job.file(f"stacks-{rank}")).partition(b"\n")[0]
+    try:
+        records = [_ThreadRecord(*fields) for fields in json.loads(text)]
+    except (ValueError, TypeError):  # the file is being rewritten for a newer request
+        return []
+    pid = _pid(job, rank)
+    threads = []
+    for record in records:
+        stack = [Frame(*frame) for frame in record.stack]
+        thread = ThreadInfo(record.ident, record.name, record.is_main, record.is_free, stack)
+        if record.is_free and pid and record.tid:
+            thread.blocked_in = _blocked_in(pid, record.tid)
+        if record.last_call:
+            thread.is_native = True
+            thread.stack = [Frame(*symbols.look_up(record.last_call))]
+        threads.append(thread)
+    return threads
 
 
-def _dump_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:
-    offsets = {}
+def _add_dumped_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:
+    offsets = {}  # where each awaited dump will start
     for rank in ranks:
         if (pid := _pid(job, rank.rank)) and job.is_alive(rank.rank):
-            offsets[rank] = len(files.read(job.file(f"dump-{rank.rank}")))
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, _DUMP_SIGNAL)
-    deadline = time.monotonic() + _DUMP_WITHIN
+            offset = len(files.read(dump.file_name(job, rank.rank)))
+            if dump.request(job, rank.rank, pid):
+                offsets[rank] = offset
+    deadline = time.monotonic() + _DUMP_WITHIN_S
     while offsets and time.monotonic() < deadline:
         nap(0.02)
         for rank, offset in list(offsets.items()):
             if stack := dumped_stack(job, rank.rank, offset=offset):
-                rank.threads = [ThreadInfo(0, "MainThread", True, True, stack)]
+                rank.threads = [ThreadInfo(0, "MainThread", is_main=True, is_free=True, stack=stack)]
                 del offsets[rank]
 
 
 def _pid(job: Job, rank: int) -> int:
-    """The rank's pid, or 0 if it would mean another process here."""
+    """The rank's pid, or 0 if that number would mean another process in the caller's pid namespace."""
     row = job.row(rank)
     if not row[Row.PID]:
         return row[Row.CHILD_PID] if job.launcher_pid == os.getpid() else 0
     return row[Row.PID] if row[Row.PID_NAMESPACE] == pid_namespace() else 0
 
 
-def _proc(path: str) -> str:
+def _read_proc(path: str) -> str:
     try:
         with open(f"/proc/{path}", errors="replace") as file:
             return file.read()
@@ -231,24 +287,21 @@ def _proc(path: str) -> str:
         return ""
 
 
-def _state(path: str) -> str:
-    return _proc(f"{path}/stat").rpartition(") ")[2][:1]
+def _kernel_state(path: str) -> str:
+    """The letter that ``ps`` shows for a process or a thread."""
+    return _read_proc(f"{path}/stat").rpartition(") ")[2][:1]
 
 
 def _is_stopped(job: Job, rank: int) -> bool:
-    return _state(str(_pid(job, rank))) in ("T", "t")
+    return _kernel_state(str(_pid(job, rank))) in ("T", "t")
 
 
 def _blocked_in(pid: int, tid: int) -> str:
-    if _state(f"{pid}/task/{tid}") not in ("S", "D"):
+    """Where a thread sleeps, in words; nothing if it runs."""
+    if _kernel_state(f"{pid}/task/{tid}") not in ("S", "D"):
         return ""
-    where = _proc(f"{pid}/task/{tid}/wchan").strip("0")
-    for mark, meaning in (
-        ("pipe", "on a pipe"),
-        ("sleep", "sleeping"),
-        ("tty", "on the terminal"),
-        ("futex", "on a lock or the GIL"),
-    ):
-        if mark in where:
+    function = _read_proc(f"{pid}/task/{tid}/wchan").strip("0")
+    for word, meaning in _KERNEL_WAITS.items():
+        if word in function:
             return meaning
-    return f"in the kernel's {where}" if where else "in a system call"
+    return f"in the kernel's {function}" if function else "in a system call"

@@ -7,14 +7,14 @@ import math
 import time
 from typing import NamedTuple
 
-from emu.evidence.job_events import JobEvent
+from emu.evidence.job_events import LostSignalEvent, NotifyRecord
 from emu.evidence.snapshot import Actor, Phase, Snapshot
 from emu.evidence.strings import StringTableReader
 from emu.evidence.wait_table import WaitKind
 from emu.hang.blame import STALLED_AFTER, explain_failures, explain_running, explain_stuck
 from emu.hang.conclusion import Collision, Timeout, conclude, unfired_faults
 from emu.hang.describe import resource_of
-from emu.hang.proof import prove
+from emu.hang.proof import Proof, prove
 from emu.hang.reader import JobReader, RankSample
 from emu.hang.stacks import Nap, add_stacks, ask_for_stacks, wake_agent
 from emu.job.faults import Fault
@@ -23,53 +23,72 @@ from emu.notify.pool import HOST
 from emu.report.findings import Finding, Site
 
 _SETTLED_NS = 20_000_000  # younger waits are most likely about to end, and not worth a snapshot
-_GRACE = 0.3  # for running ranks to block, so that the report is whole
-_STATUS_GRACE = 0.6  # for a rank that has left to exit, since its status may show that it failed
+_GRACE_S = 0.3  # for running ranks to block, so that the report is whole
+_STATUS_GRACE_S = 0.6  # for a rank that has left to exit, since its status may show that it failed
 
 
 class Verdict(NamedTuple):
+    """The result of one diagnosis."""
+
     findings: list[Finding]
-    stuck: list[Actor]  # the waits that it ends
+    stuck: list[Actor]  # the waiters that the findings cover
     snapshot: Snapshot
 
 
+class _RankOutline(NamedTuple):
+    """What a proof depends on in one rank. While no rank's outline changes, another attempt is pointless."""
+
+    phase: Phase
+    settled_turns: list[int]
+    free_threads: int | None
+    looks_blocked: bool
+
+
 class Watchdog:
-    """``nap`` sleeps, doing meanwhile whatever the calling thread must not neglect."""
+    """Looks at a job, and says why it cannot go on. It takes no lock, so a dead or stopped rank cannot hold it up.
+
+    It owns a ``JobReader``, and remembers the last state in which nothing could be proved. One thread uses it: the
+    launcher's, a rank's agent, that of ``emu status``, or a thread whose wait has timed out and that makes its own.
+    """
 
     def __init__(self, job: Job, nap: Nap) -> None:
         self.job = job
         self.reader = JobReader(job)
-        self.interval = 0.1  # until the next ``check``
+        self.interval = 0.1  # seconds until the next ``check``
         self._nap = nap
-        self._seen: object = None
+        self._unproved: list[_RankOutline] | None = None
 
     def check(self) -> Verdict | None:
         """Look once. If the job cannot go on, let it settle and say why."""
         started = time.thread_time()
         samples = self.reader.sample()
-        self.interval = min(max(0.1, 100 * (time.thread_time() - started)), 0.3 + self.job.size / 1000)
-        if not any(sample.phase == Phase.FAILED for sample in samples):
-            settled = time.monotonic_ns() - _SETTLED_NS
-            waits = [
-                [slot.turn for slot in wait_table.slots if slot.wait and slot.wait.since < settled]
-                for _, wait_table in samples
-            ]
-            if not any(waits):
-                return None
-            samples = self._take_census(samples, settled)
-            seen = (
-                waits,
-                [(phase, wait_table.free_threads, wait_table.looks_blocked(math.inf)) for phase, wait_table in samples],
-            )
-            if seen == self._seen:
-                return None
-            snapshot = self.reader.snapshot()
-            steady = all(rank.steady for rank in snapshot.ranks)
-            # A flag's waiter can be woken for nothing, and go back to sleep with no change on the board.
-            self._seen = seen if steady and not any(wait.signalled for _, wait in snapshot.waiting()) else None
-            if not prove(snapshot)[0]:
-                return None
-        return self._settle()
+        cost = time.thread_time() - started
+        self.interval = min(max(0.1, 100 * cost), 0.3 + self.job.size / 1000)  # aim for 1% of a core
+        if any(sample.phase == Phase.FAILED for sample in samples) or self._is_stuck(samples):
+            return self._settle()
+        return None
+
+    def _is_stuck(self, samples: list[RankSample]) -> bool:
+        """Whether some wait is proved never to end. A snapshot is costly, so two cheaper tests come first."""
+        settled = time.monotonic_ns() - _SETTLED_NS
+        settled_turns = [
+            [slot.turn for slot in sample.wait_table.slots if slot.wait and slot.wait.since < settled]
+            for sample in samples
+        ]
+        if not any(settled_turns):
+            return False
+        outlines = [
+            _RankOutline(sample.phase, turns, sample.wait_table.free_threads, sample.wait_table.looks_blocked(math.inf))
+            for sample, turns in zip(self._take_census(samples, settled), settled_turns, strict=True)
+        ]
+        if outlines == self._unproved:
+            return False
+        snapshot = self.reader.snapshot()
+        steady = all(rank.steady for rank in snapshot.ranks)
+        # A flag's waiter can be woken for nothing, and go back to sleep with no change in the wait table.
+        signalled = any(wait.signalled for _, wait in snapshot.waiting())
+        self._unproved = outlines if steady and not signalled else None
+        return bool(prove(snapshot).stuck)
 
     def _take_census(self, samples: list[RankSample], settled: float) -> list[RankSample]:
         """Ask the ranks that look blocked whether they have other threads, and wait a little for the answers."""
@@ -88,27 +107,30 @@ class Watchdog:
         return samples
 
     def _settle(self) -> Verdict | None:
+        """Give the ranks that still run a moment to block or to exit, and then diagnose."""
         started = time.monotonic()
         while True:
             self._take_census(self.reader.sample(), time.monotonic_ns())
             snapshot = self.reader.snapshot()
-            stuck, live = prove(snapshot)
+            proof = prove(snapshot)
             waited = time.monotonic() - started
-            pending = any(rank.status_pending for rank in snapshot.ranks)
-            if not (live and waited < _GRACE) and not (pending and waited < _STATUS_GRACE):
-                return self.diagnose(snapshot, stuck, live)
+            awaits_blocking = proof.live and waited < _GRACE_S
+            awaits_status = any(rank.status_pending for rank in snapshot.ranks) and waited < _STATUS_GRACE_S
+            if not (awaits_blocking or awaits_status):
+                return self.diagnose(snapshot, proof)
             self._nap(0.02)
 
-    def diagnose(self, snapshot: Snapshot, stuck: list[Actor], live: set[int]) -> Verdict | None:
-        self._seen = None
+    def diagnose(self, snapshot: Snapshot, proof: Proof) -> Verdict | None:
+        """The verdict on the reader's latest snapshot. None if no rank has failed and no wait is stuck."""
+        self._unproved = None
         if any(rank.failure for rank in snapshot.ranks):
             self.reader.add_tasks(snapshot)
             doomed = [actor for actor, wait in snapshot.waiting() if not (wait.may_expire or wait.signalled)]
             return Verdict(explain_failures(snapshot), doomed, snapshot)
-        if not stuck:
+        if not proof.stuck:
             return None
         self.reader.add_tasks(snapshot)
-        return Verdict(explain_stuck(snapshot, stuck, live), stuck, snapshot)
+        return Verdict(explain_stuck(snapshot, proof), proof.stuck, snapshot)
 
     def inspect(self, *, may_signal: bool = True) -> Snapshot:
         """A snapshot with everything: tasks, and the stacks of all threads."""
@@ -123,84 +145,75 @@ class Watchdog:
         if any(wait.seconds <= STALLED_AFTER for _, wait in self.reader.snapshot().waiting()):
             self._nap(STALLED_AFTER)  # to see whether those waits last
         snapshot = self.inspect()
-        verdict = self.diagnose(snapshot, *prove(snapshot))
+        verdict = self.diagnose(snapshot, prove(snapshot))
         if verdict is None:
             return Verdict(explain_running(snapshot, reason), [], snapshot)
-        for finding in verdict.findings[:1]:
-            finding.message = f"{reason}; {finding.message}"
+        if verdict.findings:
+            verdict.findings[0].message = f"{reason}; {verdict.findings[0].message}"
         return verdict
 
+    def conclude(self, verdict: Verdict) -> list[Finding]:
+        """The job's report: the verdict that ended it, with what the ranks published along the way."""
+        findings = conclude(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
+        fired = dict.fromkeys(repr(fault.spec) for fault in self.reader.job_events.fired_faults())
+        if findings and fired:
+            findings[0].fix = f"Injected: {', '.join(fired)}. {findings[0].fix}".rstrip()
+        return findings + self.unfired_faults()
+
     def timeouts(self) -> list[Timeout]:
-        job_events = self.reader.job_events
+        """The findings that ranks have published so far."""
+        events = self.reader.job_events
         # An error that became a return code leaves no trace in a later failure, so it is not known to be dealt with.
-        raised = {job_event["verdict"] for job_event in job_events.read("raised")} - {
-            job_event["verdict"] for job_event in job_events.read("returned")
-        }
+        raised = events.raised_verdicts() - {error.verdict for error in events.returned_errors()}
         return [
-            Timeout(
-                job_event["verdict"],
-                job_event["at"],
-                Finding.from_json(finding),
-                job_event["verdict"] in raised,
-                job_event["proved"],
-            )
-            for job_event in job_events.read("verdict")
-            for finding in job_event["findings"]
+            Timeout(verdict.id, verdict.at, Finding.from_json(finding), verdict.id in raised, verdict.proved)
+            for verdict in events.verdicts()
+            for finding in verdict.findings
         ]
 
     def collisions(self) -> list[Collision]:
-        strings: dict[int, StringTableReader] = {}
-        return [self._collision(job_event, strings) for job_event in self.reader.job_events.read("lost-signal")]
+        """The records so far that found their notify still set."""
+        events = self.reader.job_events.lost_signals()
+        strings = [StringTableReader(self.job.file(f"strings-{rank}")) for rank in range(self.job.size)]
+        return [self._collision(event, strings) for event in events]
 
-    def _collision(self, job_event: JobEvent, strings: dict[int, StringTableReader]) -> Collision:
+    def _collision(self, event: LostSignalEvent, strings: list[StringTableReader]) -> Collision:
+        def site_of(record: NotifyRecord, what: str) -> Site:
+            line = strings[record.rank].line(record.site)
+            return Site(
+                rank=record.rank,
+                pid=self.job.row(record.rank)[Row.PID],
+                device=event.device if record.rank == event.later.rank else None,
+                stream=None if record.stream == HOST else record.stream,
+                comm=None,
+                file=line.file if line else None,
+                line=line.number if line else None,
+                what=what,
+            )
+
         sites = []
-        verbs = (f"recorded {job_event['notify']}", "recorded it again, before a wait had cleared it")
-        for (job, rank, stream, site), what in zip(job_event["records"], verbs, strict=True):
-            if job == self.job.id:
-                reader = strings.setdefault(rank, StringTableReader(self.job.file(f"strings-{rank}")))
-                file, line = reader.line(site) or (None, None)
-                device = job_event["device"] if rank == job_event["records"][1][1] else None
-                sites.append(
-                    Site(
-                        rank,
-                        self.job.row(rank)[Row.PID],
-                        device,
-                        None if stream == HOST else stream,
-                        None,
-                        file,
-                        line,
-                        what,
-                    )
-                )
-        owner = job_event["owner"][1] if job_event["owner"][0] == self.job.id else None
+        if event.earlier.job == self.job.id:
+            sites.append(site_of(event.earlier, f"recorded {event.notify}"))
+        if event.later.job == self.job.id:
+            sites.append(site_of(event.later, "recorded it again, before a wait had cleared it"))
         return Collision(
-            job_event["at"],
-            job_event["notify"],
-            resource_of(job_event["ident"], WaitKind.NOTIFY),
-            owner,
-            job_event["merged"],
-            sites,
+            at=event.at,
+            notify=event.notify,
+            resource=resource_of(event.ident, WaitKind.NOTIFY),
+            owner=event.owner_rank if event.owner_job == self.job.id else None,
+            merged=event.merged,
+            records=sites,
         )
-
-    def conclude(self, verdict: Verdict) -> list[Finding]:
-        """The job's report."""
-        findings = conclude(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
-        fired = dict.fromkeys(repr(job_event["spec"]) for job_event in self.reader.job_events.read("fault-fired"))
-        for finding in findings[:1] if fired else ():
-            finding.fix = f"Injected: {', '.join(fired)}. {finding.fix}".rstrip()
-        return findings + self.unfired_faults()
 
     def unfired_faults(self, rank: int | None = None) -> list[Finding]:
-        """Of the whole job, or of those that only ``rank`` could have fired."""
-        job_events, job = self.reader.job_events, self.job
-        fired = collections.Counter(
-            (job_event["spec"], job_event["rank"]) for job_event in job_events.read("fault-fired")
-        )
-        armed = collections.Counter(
-            (job_event["spec"], job_event["rank"]) for job_event in job_events.read("fault-armed")
-        )
-        specs = [spec for spec, where in armed - fired if rank in (None, where)]
-        for spec in job.settings.faults:
-            ours = rank is None or job.size == 1 or Fault(spec).values.get("rank") == rank
-            specs += [spec] if ours and not any(spec == other for other, _ in fired) else []
+        """Warnings for the injected faults that never fired: all, or those that only ``rank`` could have fired."""
+        events = self.reader.job_events
+        fired = collections.Counter(events.fired_faults())
+        armed = collections.Counter(events.armed_faults())
+        specs = [fault.spec for fault in armed - fired if rank in (None, fault.rank)]
+        fired_specs = {fault.spec for fault in fired}
+        for spec in self.job.settings.faults:
+            is_ours = rank is None or self.job.size == 1 or Fault(spec).values.get("rank") == rank
+            if is_ours and spec not in fired_specs:
+                specs.append(spec)
         return unfired_faults(dict.fromkeys(specs))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from emu.evidence.snapshot import Frame
 
@@ -28,8 +27,17 @@ KINDS = (
 NOTIFY_TIMEOUT_CODE = "EI0002"
 
 
+class WaitsFor(NamedTuple):
+    """An edge between ranks in a finding's wait-for graph."""
+
+    waiter: int
+    awaited: int
+
+
 @dataclass
 class Site:
+    """What one rank, or one of its streams, does at one line of the program."""
+
     rank: int
     pid: int | None
     device: int | None
@@ -45,15 +53,20 @@ class Site:
 
 @dataclass
 class Finding:
-    kind: str
-    severity: str
-    code: str | None
+    """One thing that went wrong. A job's report is a list of findings, root cause first.
+
+    A finding is plain data, and belongs to the thread that made it. Other processes get it as JSON.
+    """
+
+    kind: str  # one of KINDS
+    severity: str  # "error" or "warning"
+    code: str | None  # the vendor's error code for this kind of failure
     message: str
-    culprits: list[int]
-    victims: list[int]
+    culprits: list[int]  # the ranks at fault
+    victims: list[int]  # the ranks that the culprits hold up
     sites: list[Site]
     fix: str = ""
-    waits_for: list[tuple[int, int]] = field(default_factory=list)  # pairs of ranks
+    waits_for: list[WaitsFor] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         sites = [{**vars(site), "stack": [frame._asdict() for frame in site.stack]} for site in self.sites]
@@ -62,7 +75,7 @@ class Finding:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Finding:
         sites = [Site(**{**site, "stack": [Frame(**frame) for frame in site["stack"]]}) for site in data["sites"]]
-        return cls(**{**data, "sites": sites, "waits_for": [(a, b) for a, b in data["waits_for"]]})
+        return cls(**{**data, "sites": sites, "waits_for": [WaitsFor(*pair) for pair in data["waits_for"]]})
 
     def as_warning(self) -> Finding:
         return dataclasses.replace(self, severity="warning")
@@ -74,18 +87,37 @@ def report_json(findings: Sequence[Finding]) -> dict[str, Any]:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 1" or "ranks 0, 2-63"."""
-    ordered = sorted(set(ranks))
+    return name_numbered("rank", ranks)
+
+
+def name_numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "device 1" or "devices 0, 2-7". Of a long list, only the ends are named."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     spans = []
-    for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in group]
-        spans += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else list(map(str, run))
+    for run in runs:
+        if len(run) > 2:
+            spans.append(f"{run[0]}-{run[-1]}")
+        else:
+            spans.extend(map(str, run))
     if len(spans) > 8:
-        spans[6:-1] = ["..."]
-        spans[-1] += f" ({len(ordered)} in all)"
-    return f"rank{'s' * (len(ordered) != 1)} {', '.join(spans)}"
+        spans = [*spans[:6], "...", f"{spans[-1]} ({len(ordered)} in all)"]
+    if len(ordered) != 1:
+        noun += "s"
+    return f"{noun} {', '.join(spans)}"
 
 
 def agree(ranks: Iterable[int], one: str, many: str) -> str:
-    """The ranks' names, and the verb that goes with their number."""
+    """The ranks' names, and the verb that goes with their number: "rank 1 is", "ranks 0, 1 are"."""
     distinct = set(ranks)
     return f"{name_ranks(distinct)} {one if len(distinct) == 1 else many}"
+
+
+def count_of(number: int, noun: str) -> str:
+    """Such as "1 wait" or "0 records"."""
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

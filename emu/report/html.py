@@ -8,10 +8,12 @@ from html import escape
 
 from emu.evidence.snapshot import Snapshot
 from emu.report.findings import Finding, name_ranks
-from emu.report.text import SiteGroup, describe, fold, location_of, source_of
+from emu.report.text import SiteGroup, describe, fold, location_of, name_roles, source_of
 
 _NODES_PER_ROLE = 8
-_RADIUS = 30
+_RADIUS = 30  # of a node, in pixels
+
+_Node = tuple[int, ...]  # the ranks that share a circle in the graph
 
 _STYLE = """
 :root { color-scheme: light dark; --bad: #c62828; --warn: #a56200; --dim: #667; --line: #8884; --code: #8881 }
@@ -41,19 +43,16 @@ def render_html(findings: Sequence[Finding], snapshot: Snapshot, command: str) -
         parts += _finding(finding)
     if not findings:
         parts.append("<h2>Nothing was found</h2>")
-    parts += _streams(
-        snapshot, {rank for finding in findings[:1] for rank in finding.culprits[:4] + finding.victims[:1]}
-    )
+    unfolded = {*findings[0].culprits[:4], *findings[0].victims[:1]} if findings else set()
+    parts += _streams(snapshot, unfolded)
     return "\n".join(parts) + "</html>\n"
 
 
 def _finding(finding: Finding) -> Iterator[str]:
-    tags = [finding.kind, finding.severity, *filter(None, [finding.code])]
-    tags += [
-        f"{role}: {name_ranks(ranks)}"
-        for role, ranks in (("at fault", finding.culprits), ("held up", finding.victims))
-        if ranks
-    ]
+    tags = [finding.kind, finding.severity]
+    if finding.code:
+        tags.append(finding.code)
+    tags += name_roles(finding)
     yield f'<h2 class="{finding.severity}">{escape(finding.message)}</h2><p class="dim">{" · ".join(tags)}</p>'
     yield f'<p>{escape(finding.fix)}</p><div class="finding"><table>'
     causes, behind = fold(finding)
@@ -62,26 +61,33 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield f"</table>{_graph(finding) if finding.waits_for else ''}</div>"
 
 
-def _row(group: SiteGroup, culprit: bool) -> str:
+def _row(group: SiteGroup, is_culprit: bool) -> str:
     site = group.site
-    lines = [escape(("behind them: " if site.role == "behind" else "") + describe(site))]
-    lines += [_located(*frame[:2]) for frame in site.stack] or [_located(site.file, site.line)] * bool(site.file)
-    if site.details and len(set(group.ranks)) > 1:
-        lines.append(f'<span class="dim">on rank {site.rank}, for one:</span>')
+    what = describe(site)
+    if site.role == "behind":
+        what = f"behind them: {what}"
+    lines = [escape(what)]
+    if site.stack:
+        lines += [_located(frame.file, frame.line) for frame in site.stack]
+    elif site.file:
+        lines.append(_located(site.file, site.line))
+    if group.details_heading:
+        lines.append(f'<span class="dim">{group.details_heading}</span>')
     lines += [f'<span class="dim">{escape(detail)}</span>' for detail in site.details]
-    return f'<tr><th class="{"culprit" * culprit}">{name_ranks(group.ranks)}</th><td>{"<br>".join(lines)}</td></tr>'
+    style = "culprit" if is_culprit else ""
+    return f'<tr><th class="{style}">{name_ranks(group.ranks)}</th><td>{"<br>".join(lines)}</td></tr>'
 
 
-def _located(file: str | None, line: int | None) -> str:
-    source = source_of(file, line)
-    return f'<span title="{escape(file or "")}">{escape(location_of(file, line))}</span> ' + (
-        f"<code>{escape(source)}</code>" if source else ""
-    )
+def _located(file: str, line: int | None) -> str:
+    html = f'<span title="{escape(file)}">{escape(location_of(file, line))}</span> '
+    if source := source_of(file, line):
+        html += f"<code>{escape(source)}</code>"
+    return html
 
 
 def _graph(finding: Finding) -> str:
     """Ranks on a circle. Past a few of each role, the middle ones share a node."""
-    node_of: dict[int, tuple[int, ...]] = {}
+    node_of: dict[int, _Node] = {}
     for ranks in (finding.culprits, finding.victims):
         node_of.update({rank: (rank,) for rank in ranks})
         if len(ranks) > _NODES_PER_ROLE:
@@ -90,7 +96,7 @@ def _graph(finding: Finding) -> str:
     ring = 0 if len(nodes) == 1 else max(70, 17 * len(nodes))
     centre = ring + 2 * _RADIUS + 6
     turn = 2 * math.pi / len(nodes)
-    where = {
+    where = {  # a point is a complex number: x + yj
         node: complex(centre, centre) - ring * 1j * complex(math.cos(i * turn), math.sin(i * turn))
         for i, node in enumerate(nodes)
     }
@@ -99,15 +105,19 @@ def _graph(finding: Finding) -> str:
         '<marker id="tip" viewBox="0 0 10 10" refX="9" refY="5" markerWidth="9" markerHeight="9" orient="auto">'
         '<path d="M0 0L10 5L0 10z"/></marker>'
     ]
-    for source, target in sorted(
-        {(node_of[a], node_of[b]) for a, b in finding.waits_for if a in node_of and b in node_of}
-    ):
+    edges = {
+        (node_of[edge.waiter], node_of[edge.awaited])
+        for edge in finding.waits_for
+        if edge.waiter in node_of and edge.awaited in node_of
+    }
+    for source, target in sorted(edges):
         if source != target or len(source) == 1:
             parts.append(f'<path d="{_arrow(where[source], where[target])}" marker-end="url(#tip)"/>')
     for node, point in where.items():
         label = f"rank {node[0]}" if len(node) == 1 else f"{len(node)} more"
+        style = "culprit" if node[0] in finding.culprits else ""
         parts.append(
-            f'<g class="{"culprit" * (node[0] in finding.culprits)}" transform="translate({_xy(point)})">'
+            f'<g class="{style}" transform="translate({_xy(point)})">'
             f'<title>{name_ranks(node)}</title><circle r="{_RADIUS}"/>'
             f'<text text-anchor="middle" y="4">{label}</text></g>'
         )
@@ -127,16 +137,18 @@ def _xy(point: complex) -> str:
     return f"{point.real:.0f} {point.imag:.0f}"
 
 
-def _streams(snapshot: Snapshot, opened: set[int]) -> Iterator[str]:
+def _streams(snapshot: Snapshot, unfolded: set[int]) -> Iterator[str]:
+    """A folding table for each stream. Those of the ``unfolded`` ranks start open."""
     streams = [actor for rank in snapshot.ranks for actor in rank.actors if actor.tasks]
     if streams:
         yield "<h2>Each stream's last tasks</h2>"
     for actor in streams:
+        details = "<details open>" if actor.rank in unfolded else "<details>"
         yield (
-            f"<details{' open' * (actor.rank in opened)}><summary>rank {actor.rank}, {escape(actor.label)} "
+            f"{details}<summary>rank {actor.rank}, {escape(actor.label)} "
             f'<span class="dim">{actor.finished} done, {actor.pending} to go</span></summary><table>'
         )
         for task in actor.tasks:
-            place = _located(*task.line) if task.line else ""
-            yield f'<tr class="{task.state}"><td>{task.state}</td><td>{escape(task.what)}</td><td>{place}</td></tr>'
+            where = _located(*task.line) if task.line else ""
+            yield f'<tr class="{task.state}"><td>{task.state}</td><td>{escape(task.what)}</td><td>{where}</td></tr>'
         yield "</table></details>"

@@ -7,16 +7,17 @@ import linecache
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from emu.evidence.strings import Line
 from emu.report.findings import Finding, Site, name_ranks
 
-_STYLES = {"error": "1;31", "warning": "1;33", "culprit": "1;31", "rank": "1", "place": "36", "dim": "2", "fix": "32"}
-_GROUPS_SHOWN, _BEHIND_SHOWN, _FRAMES_SHOWN = 8, 4, 8
-
-Paint = Callable[[str, str], str]
+_STYLES = {"error": "1;31", "warning": "1;33", "culprit": "1;31", "rank": "1", "line": "36", "dim": "2", "fix": "32"}
+_CAUSES_SHOWN = 8
+_BEHIND_SHOWN = 4
+_FRAMES_SHOWN = 8
+_WIDEST_RANK_COLUMN = 14
 
 
 class SiteGroup(NamedTuple):
@@ -25,6 +26,18 @@ class SiteGroup(NamedTuple):
     ranks: list[int]
     site: Site
 
+    @property
+    def details_heading(self) -> str:
+        """What to put above the site's details, which hold for one rank only. Empty if nothing is needed."""
+        if self.site.details and len(set(self.ranks)) > 1:
+            return f"for example, on rank {self.site.rank}:"
+        return ""
+
+
+class FoldedSites(NamedTuple):
+    causes: list[SiteGroup]
+    behind: list[SiteGroup]  # ranks that only wait, directly or not, for one of the causes
+
 
 def plain(text: str) -> str:
     """Users' text, with nothing left that a terminal would obey."""
@@ -32,7 +45,9 @@ def plain(text: str) -> str:
 
 
 def source_of(file: str | None, line: int | None) -> str:
-    return linecache.getline(file, line).strip()[:160] if file and line and os.path.isfile(file) else ""
+    if file and line and os.path.isfile(file):
+        return linecache.getline(file, line).strip()[:160]
+    return ""
 
 
 def location_of(file: str | None, line: int | None) -> str:
@@ -44,8 +59,8 @@ def describe(site: Site) -> str:
     return what if site.stream is None else f"stream {site.stream} {what}"
 
 
-def fold(finding: Finding) -> tuple[list[SiteGroup], list[SiteGroup]]:
-    """The causes, and the ranks that only wait behind them."""
+def fold(finding: Finding) -> FoldedSites:
+    """Group the sites of ranks that do the same thing, so that a large job fits on a screen."""
     groups: dict[object, SiteGroup] = {}
     repeats: collections.Counter[object] = collections.Counter()
     shown = {site.rank for site in finding.sites if site.role == "cause"}
@@ -60,58 +75,97 @@ def fold(finding: Finding) -> tuple[list[SiteGroup], list[SiteGroup]]:
         repeats[site.rank, key] += 1  # two streams of one rank stay apart
         groups.setdefault((key, repeats[site.rank, key]), SiteGroup([], site)).ranks.append(site.rank)
     causes = [group for group in groups.values() if group.site.role == "cause"]
-    return causes, [group for group in groups.values() if group.site.role == "behind"]
+    behind = [group for group in groups.values() if group.site.role == "behind"]
+    return FoldedSites(causes, behind)
+
+
+def name_roles(finding: Finding) -> list[str]:
+    """Such as "at fault: rank 1" and "held up: ranks 0, 2"."""
+    roles = []
+    if finding.culprits:
+        roles.append(f"at fault: {name_ranks(finding.culprits)}")
+    if finding.victims:
+        roles.append(f"held up: {name_ranks(finding.victims)}")
+    return roles
 
 
 def render(findings: Sequence[Finding], *, prefix: str = "", colour: bool = False) -> str:
-    def paint(style: str, text: str) -> str:
-        return f"\x1b[{_STYLES[style]}m{plain(text)}\x1b[0m" if colour and style and text else plain(text)
-
-    return "\n\n".join("\n".join(_lines(finding, prefix, paint)).rstrip() for finding in findings)
+    """``prefix`` goes before the first line of each finding."""
+    return "\n\n".join("\n".join(_FindingText(finding, colour).lines(prefix)).rstrip() for finding in findings)
 
 
-def _lines(finding: Finding, prefix: str, paint: Paint) -> Iterator[str]:
-    label = "warning: " if finding.severity == "warning" else ""
-    yield paint(finding.severity, f"{prefix}{label}{finding.message}" + (f" ({finding.code})" if finding.code else ""))
-    yield ""
-    causes, behind = fold(finding)
-    width = max((len(name_ranks(group.ranks)) for group in causes[:_GROUPS_SHOWN] + behind[:_BEHIND_SHOWN]), default=0)
-    width = min(width, 14)
-    indent = " " * (width + 4)
+class _FindingText:
+    """The layout of one finding: a headline, a table of ranks and what they do, the roles, and the fix."""
 
-    def heading(group: SiteGroup, text: str) -> str:
-        style = "culprit" if group.site.rank in finding.culprits else "rank"
-        return f"  {paint(style, name_ranks(group.ranks).ljust(width))}  {paint('', text)}"
+    def __init__(self, finding: Finding, colour: bool) -> None:
+        self._finding = finding
+        self._colour = colour
+        causes, behind = fold(finding)
+        self._causes = causes[:_CAUSES_SHOWN]
+        self._behind = behind[:_BEHIND_SHOWN]
+        self._hidden = causes[_CAUSES_SHOWN:] + behind[_BEHIND_SHOWN:]
+        widest = max((len(name_ranks(group.ranks)) for group in self._causes + self._behind), default=0)
+        self._rank_width = min(widest, _WIDEST_RANK_COLUMN)
+        self._indent = " " * (self._rank_width + 4)
 
-    def located(file: str | None, line: int | None, function: str = "") -> str:
-        where = location_of(file, line) + (f" in {function}" if function else "")
-        return f"{indent}{paint('place', where)}   {paint('', source_of(file, line))}".rstrip()
+    def lines(self, prefix: str) -> Iterator[str]:
+        finding = self._finding
+        yield self._headline(prefix)
+        yield ""
+        for group in self._causes:
+            yield from self._cause(group)
+        for group in self._behind:
+            location = self._paint("line", location_of(group.site.file, group.site.line))
+            yield self._row(group, f"behind them: {describe(group.site)}  ") + location
+        if hidden := [rank for group in self._hidden for rank in group.ranks]:
+            yield self._paint("dim", f"  and more on {name_ranks(hidden)}; --report has every line")
+        if finding.sites:
+            yield ""
+        if roles := name_roles(finding):
+            yield "  " + "; ".join(roles)
+        for line in textwrap.wrap(finding.fix, 100, initial_indent="  ", subsequent_indent="  "):
+            yield self._paint("fix", line)
 
-    for group in causes[:_GROUPS_SHOWN]:
+    def _headline(self, prefix: str) -> str:
+        finding = self._finding
+        text = finding.message
+        if finding.severity == "warning":
+            text = f"warning: {text}"
+        if finding.code:
+            text += f" ({finding.code})"
+        return self._paint(finding.severity, prefix + text)
+
+    def _cause(self, group: SiteGroup) -> Iterator[str]:
         site = group.site
-        yield heading(group, describe(site))
+        yield self._row(group, describe(site))
         if len(site.stack) > 1:
             if len(site.stack) > _FRAMES_SHOWN:
-                yield indent + paint("dim", f"... {len(site.stack) - _FRAMES_SHOWN} outer frames")
-            yield from (located(*frame) for frame in site.stack[-_FRAMES_SHOWN:])
+                yield self._detail(f"... {len(site.stack) - _FRAMES_SHOWN} outer frames")
+            for frame in site.stack[-_FRAMES_SHOWN:]:
+                yield self._source_line(frame.file, frame.line, frame.function)
         elif site.file:
-            yield located(site.file, site.line)
-        if site.details and len(set(group.ranks)) > 1:
-            yield indent + paint("dim", f"on rank {site.rank}, for one:")
-        yield from (indent + paint("dim", detail) for detail in site.details)
-    for group in behind[:_BEHIND_SHOWN]:
-        site = group.site
-        yield heading(group, f"behind them: {describe(site)}  ") + paint("place", location_of(site.file, site.line))
-    if hidden := [rank for group in causes[_GROUPS_SHOWN:] + behind[_BEHIND_SHOWN:] for rank in group.ranks]:
-        yield paint("dim", f"  and more on {name_ranks(hidden)}; --report has every line")
-    if finding.sites:
-        yield ""
-    roles = (("at fault", finding.culprits), ("held up", finding.victims))
-    if summary := "; ".join(f"{role}: {name_ranks(ranks)}" for role, ranks in roles if ranks):
-        yield f"  {summary}"
-    yield from (
-        paint("fix", line) for line in textwrap.wrap(finding.fix, 100, initial_indent="  ", subsequent_indent="  ")
-    )
+            yield self._source_line(site.file, site.line)
+        if group.details_heading:
+            yield self._detail(group.details_heading)
+        yield from map(self._detail, site.details)
+
+    def _row(self, group: SiteGroup, text: str) -> str:
+        style = "culprit" if group.site.rank in self._finding.culprits else "rank"
+        return f"  {self._paint(style, name_ranks(group.ranks).ljust(self._rank_width))}  {plain(text)}"
+
+    def _source_line(self, file: str, line: int | None, function: str = "") -> str:
+        where = location_of(file, line)
+        if function:
+            where += f" in {function}"
+        return f"{self._indent}{self._paint('line', where)}   {plain(source_of(file, line))}".rstrip()
+
+    def _detail(self, text: str) -> str:
+        return self._indent + self._paint("dim", text)
+
+    def _paint(self, style: str, text: str) -> str:
+        if self._colour and text:
+            return f"\x1b[{_STYLES[style]}m{plain(text)}\x1b[0m"
+        return plain(text)
 
 
 def wants_colour(fd: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from emu.evidence.strings import StringTableReader
 from emu.evidence.task_log import TaskRecord
@@ -28,11 +28,25 @@ class Track:
     name: str
     entries: list[TaskRecord]
     strings: StringTableReader
-    ended_at: int  # when its process did
+    ended_at: int  # when the stream's process ended
+
+    @property
+    def label(self) -> str:
+        if self.name:
+            return f"stream {self.stream} {self.name!r} (device {self.device})"
+        return f"stream {self.stream} (device {self.device})"
 
     @property
     def missing(self) -> int:
+        """How many of the stream's tasks were lost from the log."""
         return self.entries[-1].position + 1 - len(self.entries) if self.entries else 0
+
+
+class _Signal(NamedTuple):
+    """What a record shares with the waits that it released."""
+
+    ident: int
+    ordinal: int
 
 
 def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[ChromeEvent]:
@@ -40,12 +54,11 @@ def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Ch
     for rank in range(size):
         yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
         yield {"ph": "M", "name": "process_sort_index", "pid": rank, "args": {"sort_index": rank}}
-    signals: dict[tuple[int, int], list[ChromeEvent]] = {}
-    waits: list[tuple[tuple[int, int], ChromeEvent]] = []
+    records: dict[_Signal, list[ChromeEvent]] = {}
+    waits: list[tuple[_Signal, ChromeEvent]] = []
     for tid, track in enumerate(tracks, size + 1):
         thread = {"pid": track.rank, "tid": tid}
-        label = f"stream {track.stream}" + (f" {track.name!r}" if track.name else "") + f" (device {track.device})"
-        yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": label}}
+        yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": track.label}}
         free_at = origin
         for entry in track.entries:
             start = max(entry.started_at or entry.enqueued_at, free_at)
@@ -59,16 +72,15 @@ def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Ch
             }
             if not entry.finished_at:
                 break  # the tasks behind it never started
+            signal = _Signal(entry.ident, entry.ordinal)
             if entry.ordinal and entry.type in _SIGNALS:
-                signals.setdefault((entry.ident, entry.ordinal), []).append(
-                    {**thread, "ts": (start + 1 - origin) / 1e3}
-                )
+                records.setdefault(signal, []).append({**thread, "ts": (start + 1 - origin) / 1e3})
             elif entry.ordinal and entry.type in _WAITS:
-                waits.append(((entry.ident, entry.ordinal), {**thread, "ts": (free_at - 3 - origin) / 1e3}))
-    pairs = ((signal, wait) for key, wait in waits for signal in signals.get(key, ()))
-    for number, (signal, wait) in enumerate(pairs, 1):
+                waits.append((signal, {**thread, "ts": (free_at - 3 - origin) / 1e3}))
+    pairs = ((record, wait) for signal, wait in waits for record in records.get(signal, ()))
+    for number, (record, wait) in enumerate(pairs, 1):
         arrow = {"name": "releases", "cat": "signal", "id": number}
-        yield {"ph": "s", **arrow, **signal}
+        yield {"ph": "s", **arrow, **record}
         # Perfetto points an arrow at whichever slice starts later, so it must end in one at the end of the wait.
         marker = {**wait, "name": "released", "cat": "signal"}
         yield {"ph": "B", **marker}
@@ -77,10 +89,12 @@ def trace_events(tracks: Sequence[Track], size: int, origin: int) -> Iterator[Ch
 
 
 def _about(track: Track, entry: TaskRecord) -> ChromeEvent:
-    category, name, line = _CATEGORIES[entry.type], track.strings.text(entry.name), track.strings.line(entry.site)
+    """The category, name and arguments of a task's slice."""
+    category = _CATEGORIES[entry.type]
+    name = track.strings.text(entry.name)
     arguments: ChromeEvent = {"task": entry.task_id, "stream": track.stream, "device": track.device}
-    if line:
-        arguments["file"], arguments["line"] = line
+    if line := track.strings.line(entry.site):
+        arguments |= {"file": line.file, "line": line.number}
     for trace_args in filter(None, map(track.strings.text, (entry.trace_args, entry.qos))):
         arguments |= json.loads(trace_args)
     if entry.nbytes:

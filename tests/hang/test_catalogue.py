@@ -110,7 +110,7 @@ CASES = {
         if rank: s.wait(mine)  # HERE
         if rank < size - 1 and not (BUG and rank == 3): s.record(right)
         s.synchronize(); emu.barrier()
-    """, "waits 1, records 0; rank 4 owns it; only rank 3 imported it"),
+    """, "rank 4's notify: 1 wait, 0 records; only rank 3 imported it"),
     "ring_with_a_record_omitted": Case(64, "deadlock", [40], """
         if rank: s.wait(mine)  # HERE
         if not (BUG and rank == 40): s.record(right)
@@ -176,7 +176,7 @@ CASES = {
             s.wait(mine); s.synchronize()
         emu.barrier()
     """, "is running sleep", options=SHORT),
-    "one_loop_short_2": Case(2, "rank-exited", [1], TOKEN, "waits 3, records 2.*after 4 tasks"),
+    "one_loop_short_2": Case(2, "rank-exited", [1], TOKEN, "3 waits, 2 records.*after 4 tasks"),
     "one_loop_short_64": Case(64, "rank-exited", [1], TOKEN, "ranks 0, 3-63 +behind them"),
     "exit_before_a_barrier_while_others_are_busy": Case(4, "rank-exited", [2], """
         if BUG and rank == 2: sys.exit()
@@ -269,7 +269,7 @@ CASES = {
             if not (BUG and rank == 9 and step == 19): comm.all_reduce(x, x)  # HERE
             dev.synchronize()
         emu.barrier()  # HERE
-    """, "rank 9 is blocked and did not make that call"),
+    """, "but rank 9 has not made that call: it is blocked at prog.py:19"),
     "other_collective_after_a_warm_up": Case(4, "collective-mismatch", [1], """
         comm, x, y = emu.world(), dev.zeros(8), dev.zeros(8)
         for _ in range(9): comm.all_reduce(x, y); dev.synchronize()

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 from hypothesis import given, settings, strategies as st
 
-from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, TaskInfo, WaitInfo
+from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
 from emu.evidence.strings import Line
 from emu.hang.blame import explain_running, explain_stuck, explain_timeout
 from emu.hang.proof import prove
@@ -31,7 +31,11 @@ def snapshots(draw):
             signalled=draw(seldom),
             outsiders=draw(seldom),
         )
-        host = WaitInfo("syncs", stream=(rank, 0)) if draw(st.booleans()) else WaitInfo("meets", all_of=draw(some))
+        host = (
+            WaitInfo("syncs", stream=StreamRef(rank, 0))
+            if draw(st.booleans())
+            else WaitInfo("meets", all_of=draw(some))
+        )
         host.may_expire = draw(seldom)
         state.actors = [Actor(rank, 0, stream=0, wait=wait, pending=1), Actor(rank, 1, wait=host)]
         ranks.append(state)
@@ -44,22 +48,21 @@ def snapshots(draw):
 def stuck_by_search(snapshot):
     """The oracle: the largest set of waits that only its own members, or ranks that have gone, could end."""
     waits = list(snapshot.waiting())
+
+    def is_stuck(wait, chosen, inert):
+        if wait.signalled or wait.may_expire or wait.outsiders:
+            return False
+        if wait.stream:
+            return snapshot.stream(wait.stream) in chosen
+        if wait.all_of:
+            return bool(wait.all_of & inert)
+        return wait.any_of <= inert
+
     best = set()
     for bits in range(2 ** len(waits)):
         chosen = {actor for index, (actor, _) in enumerate(waits) if bits >> index & 1}
         inert = {r.rank for r in snapshot.ranks if r.is_gone or (not r.has_free_thread and chosen.issuperset(r.actors))}
-        if len(chosen) > len(best) and all(
-            not (wait.signalled or wait.may_expire or wait.outsiders)
-            and (
-                snapshot.stream(*wait.stream) in chosen
-                if wait.stream
-                else wait.all_of & inert
-                if wait.all_of
-                else wait.any_of <= inert
-            )
-            for actor, wait in waits
-            if actor in chosen
-        ):
+        if len(chosen) > len(best) and all(is_stuck(wait, chosen, inert) for actor, wait in waits if actor in chosen):
             best = chosen
     return best
 
@@ -67,14 +70,15 @@ def stuck_by_search(snapshot):
 @settings(max_examples=300)
 @given(snapshots())
 def test_the_proof_agrees_with_a_search_and_everything_can_be_explained(snapshot):
-    stuck, live = prove(snapshot)
+    proof = prove(snapshot)
+    stuck, live = proof
     assert set(stuck) == stuck_by_search(snapshot)
-    findings = explain_stuck(snapshot, stuck, live)
+    findings = explain_stuck(snapshot, proof)
     assert bool(findings) == bool(stuck)
     assert all(finding.culprits and live.isdisjoint(finding.culprits) for finding in findings)
     assert {actor.rank for actor in stuck} <= {rank for f in findings for rank in f.culprits + f.victims}
     findings += explain_running(snapshot, "stop") + [
-        explain_timeout(snapshot, actor)[0] for actor, _ in snapshot.waiting()
+        explain_timeout(snapshot, actor).finding for actor, _ in snapshot.waiting()
     ]
     assert all(Finding.from_json(finding.to_json()) == finding for finding in findings)
     assert all(finding.message in render([finding]) for finding in findings)
@@ -87,9 +91,9 @@ def ring(size, name="ready"):
         wait = WaitInfo(f"waits on {name}", Line(f"/{name}.py", 3), any_of=frozenset(range(size)), resource=rank + 1)
         stream = Actor(rank, 0, stream=0, name=name, wait=wait, pending=2, tasks=[TaskInfo(name, wait.line)])
         stream.releases[(rank + 1) % size + 1] = TaskInfo("record", Line("/ring.py", 4))
-        state.actors = [stream, Actor(rank, 1, wait=WaitInfo("syncs", stream=(rank, 0)))]
+        state.actors = [stream, Actor(rank, 1, wait=WaitInfo("syncs", stream=StreamRef(rank, 0)))]
     snapshot = Snapshot(ranks)
-    return snapshot, explain_stuck(snapshot, *prove(snapshot))
+    return snapshot, explain_stuck(snapshot, prove(snapshot))
 
 
 def test_a_rank_that_moved_during_the_snapshot_proves_nothing():
