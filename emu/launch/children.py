@@ -14,32 +14,69 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_ulong
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from emu.errors import EmuError
 from emu.ipc import libc
+from emu.ipc.names import explain
 from emu.launch.output import STDERR, STDOUT, Output
 
 if TYPE_CHECKING:
     import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIOCNOTTY = 0x5422
 _SPARE_FDS = 32
-_LINGER, _TERM_GRACE = 0.3, 1.0
+_LINGER = 0.3  # seconds for which the processes that the ranks left behind may finish by themselves
+_TERM_GRACE = 1.0  # seconds from SIGTERM to SIGKILL
+
+
+class _Source(NamedTuple):
+    """The writer of one of our pipes."""
+
+    rank: int
+    fd: int  # STDOUT or STDERR
+
+
+class _Descriptors:
+    """A set of descriptors, kept as ranges so that each forked rank can close them all in a few calls."""
+
+    def __init__(self) -> None:
+        self._ranges: list[range] = []
+
+    def add(self, fd: int) -> None:
+        touching = [each for each in self._ranges if each.start - 1 <= fd <= each.stop]
+        start = min([fd, *(each.start for each in touching)])
+        stop = max([fd + 1, *(each.stop for each in touching)])
+        self._ranges = [each for each in self._ranges if each not in touching]
+        self._ranges.append(range(start, stop))
+
+    def close(self, fd: int) -> None:
+        around = next(each for each in self._ranges if fd in each)
+        self._ranges.remove(around)
+        self._ranges += [part for part in (range(around.start, fd), range(fd + 1, around.stop)) if part]
+        os.close(fd)
+
+    def close_all(self) -> None:
+        for each in self._ranges:
+            os.closerange(each.start, each.stop)
 
 
 class Children:
-    """A context manager: on leaving, no process that it started is alive, nor any that those started."""
+    """The ranks' processes and pipes, and the launcher's signal handlers. For the launcher's only thread.
+
+    It is a context manager. On leaving, no process that it started is alive, nor any that those started.
+    """
 
     def __init__(self, size: int, output: Output, on_exit: Callable[[int, int], None], debug_rank: int | None) -> None:
         self._debug_rank = debug_rank
         # A rank is exempt from job control, so in the background it would take what is typed for the shell.
-        is_behind = libc.quick.tcgetpgrp(0) not in (-1, os.getpgrp())
-        self._reader = 0 if debug_rank is None and not is_behind else debug_rank
+        in_background = libc.quick.tcgetpgrp(0) not in (-1, os.getpgrp())
+        self._stdin_rank = 0 if debug_rank is None and not in_background else debug_rank
         self.running: dict[int, int] = {}  # rank by pid
-        self.stop_signal = 0  # the first one that the launcher got
+        self.stop_signal = 0  # the first signal that told the launcher to end the job
         self.output_error: OSError | None = None
         self._output = output
         self._on_exit = on_exit
@@ -48,10 +85,10 @@ class Children:
         if size > room:
             raise EmuError(f"{size} ranks need about {size + _SPARE_FDS} descriptors; raise ulimit -n")
         self.merges_stderr = 2 * size > room
-        self._pipes: dict[int, tuple[int, int]] = {}  # rank and its descriptor, by ours
-        self._own_fds: list[tuple[int, int]] = []
+        self._pipes: dict[int, _Source] = {}  # by our descriptor
+        self._own_fds = _Descriptors()
         self._poll = select.poll()
-        self._handlers: dict[int, Any] = {}
+        self._handlers: dict[int, Any] = {}  # those that ours have replaced, by signal
 
     def __enter__(self) -> Children:
         # A shell can leave us children that are not ours to end: emurun ... > >(tee log).
@@ -60,7 +97,8 @@ class Children:
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._limits[1], self._limits[1]))
         self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poll.register(self._wakeup, select.POLLIN)
-        self._own(self._wakeup, self._wakeup_writer)
+        self._own_fds.add(self._wakeup)
+        self._own_fds.add(self._wakeup_writer)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         for number in (*_STOP_SIGNALS, signal.SIGCHLD, signal.SIGTSTP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -75,20 +113,16 @@ class Children:
             self._restore_process()
 
     def start(self, rank: int, enter: Callable[[], NoReturn], environment: Mapping[str, str]) -> int:
+        """Fork a process that calls ``enter``. Returns its pid."""
         launcher = os.getpid()
-        out = os.pipe()
-        err = out if self.merges_stderr else os.pipe()
-        for fd, (reader, _) in {STDERR: err, STDOUT: out}.items():
-            self._pipes[reader] = (rank, fd)
-            self._own(reader)
-            self._poll.register(reader, select.POLLIN)
-            os.set_blocking(reader, False)
+        out = self._open_pipe(_Source(rank, STDOUT))
+        err = out if self.merges_stderr else self._open_pipe(_Source(rank, STDERR))
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
         try:
             pid = os.fork()
             if pid == 0:
                 try:
-                    self._become_rank(launcher, rank, out[1], err[1])
+                    self._become_rank(launcher, rank, out, err)
                     os.environ.update(environment)
                     _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                     enter()
@@ -100,17 +134,22 @@ class Children:
             raise EmuError(f"cannot start rank {rank}: {error.strerror}; check ulimit -u and free memory") from None
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            for writer in {out[1], err[1]}:
+            for writer in {out, err}:
                 os.close(writer)
         self.running[pid] = rank
         return pid
 
-    def _own(self, *fds: int) -> None:
-        """Keep our descriptors as ranges, so that each rank can close them all in a few calls."""
-        for fd in fds:
-            touching = [each for each in self._own_fds if each[0] - 1 <= fd <= each[1] + 1]
-            ends = [fd, *(end for each in touching for end in each)]
-            self._own_fds = [*(each for each in self._own_fds if each not in touching), (min(ends), max(ends))]
+    def _open_pipe(self, source: _Source) -> int:
+        """Returns the end that the rank will write to."""
+        try:
+            reader, writer = os.pipe()
+        except OSError as error:
+            raise explain(error, f"a pipe for rank {source.rank}") from None
+        self._pipes[reader] = source
+        self._own_fds.add(reader)
+        self._poll.register(reader, select.POLLIN)
+        os.set_blocking(reader, False)
+        return writer
 
     def _become_rank(self, launcher: int, rank: int, out: int, err: int) -> None:
         libc.quick.prctl(_PR_SET_PDEATHSIG, c_ulong(signal.SIGKILL))
@@ -123,21 +162,21 @@ class Children:
         for fd in {out, err}:
             os.close(fd)
         self._restore_process()
-        if rank != self._reader:
+        if rank != self._stdin_rank:
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), 0)
 
     def _restore_process(self) -> None:
+        """Undo ``__enter__``: in a new rank, and in the launcher at the end."""
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
-            _signal.signal(number, handler)  # the wrapper's enums would have each fork copy dozens of pages
-        for first, last in self._own_fds:
-            os.closerange(first, last + 1)
+            _signal.signal(number, handler)  # the enums of signal.signal would have each fork copy dozens of pages
+        self._own_fds.close_all()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGINT and self._debug_rank in self.running.values():
-            return  # that rank got it too, and its debugger may want it
+            return  # the debugged rank got the signal too, and its debugger may want it
         if number in _STOP_SIGNALS:
             self.stop_signal = self.stop_signal or number
         elif number == signal.SIGTSTP:  # Ctrl-Z
@@ -159,18 +198,18 @@ class Children:
                 self._output.idle()
 
     def _read(self, fd: int) -> bool:
-        """Whether there may be more."""
+        """Pass on what a pipe holds. Returns whether it may hold more."""
         try:
             data = os.read(fd, 65536)
         except BlockingIOError:
             return False
+        source = self._pipes[fd]
         with self._guarding_output():
-            self._output.write(*self._pipes[fd], data)
+            self._output.write(source.rank, source.fd, data)
         if not data:
             self._poll.unregister(fd)
             del self._pipes[fd]
-            self._own_fds = [part for first, last in self._own_fds for part in _without(first, last, fd)]
-            os.close(fd)
+            self._own_fds.close(fd)
         return bool(data)
 
     @contextlib.contextmanager
@@ -181,7 +220,7 @@ class Children:
             self.output_error = self.output_error or error
 
     def _reap(self) -> bool:
-        """Whether we still have children."""
+        """Collect the children that have ended. Returns whether any child is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -193,6 +232,7 @@ class Children:
                 self._on_exit(self.running.pop(pid), status)
 
     def end_all(self) -> None:
+        """End every descendant, first with SIGTERM and then with SIGKILL, and pass on the last output."""
         if not self.running:
             self._await_end(_LINGER)  # what the ranks left behind may be about to finish
         if self._signal_all(signal.SIGTERM, signal.SIGCONT) and not self._await_end(_TERM_GRACE):
@@ -203,6 +243,7 @@ class Children:
                 pass
 
     def _await_end(self, seconds: float) -> bool:
+        """Whether every descendant has ended within that time."""
         deadline = time.monotonic() + seconds
         while self._reap() and (self.running or _descendants(self._strangers)):
             if time.monotonic() > deadline:
@@ -211,7 +252,7 @@ class Children:
         return True
 
     def _signal_all(self, *numbers: int) -> bool:
-        """Whether any process got them."""
+        """Send signals to all our descendants. Returns whether any process got them."""
         reached = False
         for process in _descendants(self._strangers):
             reached |= _send(process, numbers)
@@ -219,7 +260,7 @@ class Children:
 
 
 def _leave_terminal() -> None:
-    """So as not to get the terminal's Ctrl-C, yet be allowed to read from it.
+    """Give up the controlling terminal, so that this rank gets no Ctrl-C but may still read from the terminal.
 
     A new session would do that too. But Linux schedules each session as a group, which slows every switch between
     ranks, and makes ``nice`` do nothing.
@@ -230,28 +271,24 @@ def _leave_terminal() -> None:
         os.close(terminal)
 
 
-def _without(first: int, last: int, fd: int) -> list[tuple[int, int]]:
-    parts = [(first, min(last, fd - 1)), (max(first, fd + 1), last)]
-    return [(start, end) for start, end in parts if start <= end]
-
-
 def _send(process: psutil.Process, numbers: Sequence[int]) -> bool:
     import psutil
 
     try:
         for number in numbers:
-            process.send_signal(number)  # it checks that the pid was not reused
+            process.send_signal(number)  # psutil checks that the pid was not reused
     except psutil.Error:
         return False
     return True
 
 
 def _descendants(strangers: set[psutil.Process]) -> list[psutil.Process]:
+    """All processes below this one, except for ``strangers`` and those below them."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return []
-    import psutil  # a job that ends well has no use for it
+    import psutil  # only now, since a job that ends well leaves no child
 
     spared = set(strangers)
     for stranger in strangers:

@@ -10,33 +10,39 @@ from typing import Protocol
 
 from emu.errors import EmuError
 
-STDOUT, STDERR = 1, 2
+STDOUT = 1
+STDERR = 2
 STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 MAX_LINE_BYTES = 16 << 20  # a longer line is passed on in pieces
 
 
 class Output(Protocol):
+    """Where the launcher sends what its ranks write."""
+
     gives_up: Callable[[], bool]  # set by the launcher: whether a write that blocks must be dropped now
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
-        """Take what a rank wrote to ``STDOUT`` or ``STDERR``; no data means that it has closed it."""
+        """Take what a rank wrote to ``STDOUT`` or ``STDERR``. Empty ``data`` says that the rank has closed it."""
 
     def idle(self) -> None:
         """No rank has written for a moment."""
 
 
 class Terminal:
-    """The launcher's own stdout and stderr, and optionally a folder with a copy per rank."""
+    """The launcher's own stdout and stderr, and optionally a folder with a copy per rank.
+
+    It owns the ranks' unfinished lines. Only the launcher's one thread uses it.
+    """
 
     def __init__(self, size: int, *, tag: bool = False, folder: str | None = None) -> None:
         self.gives_up: Callable[[], bool] = lambda: False
-        self._patience = 0.5  # with a slow reader, once the launcher wants to end
+        self._patience = 0.5  # seconds to wait for a slow reader, once the launcher wants to end
         self._tag = tag
         self._folder = folder
-        self._unfinished: dict[tuple[int, int], bytearray] = {}
-        self._open_line: dict[int, tuple[int, int]] = {}  # by destination: whose line it is in the middle of
-        shared = os.path.sameopenfile(STDOUT, STDERR)
-        self._destination = {STDOUT: STDOUT, STDERR: STDOUT if shared else STDERR}
+        self._unfinished: dict[tuple[int, int], bytearray] = {}  # by rank and descriptor
+        self._open_line: dict[int, tuple[int, int]] = {}  # by destination: the writer of its half-written line
+        is_one_file = os.path.sameopenfile(STDOUT, STDERR)
+        self._destination = {STDOUT: STDOUT, STDERR: STDOUT if is_one_file else STDERR}
         if folder is not None:
             try:
                 for rank in range(size):
@@ -64,26 +70,32 @@ class Terminal:
                 self._pass_on(rank, fd, len(held))
 
     def end_line(self) -> None:
-        """Make way for the launcher's own words."""
+        """End a half-written line, to make way for the launcher's own message."""
         if self._open_line.pop(self._destination[STDERR], None):
             self._write_all(STDERR, b"\n")
 
     def _pass_on(self, rank: int, fd: int, length: int) -> None:
+        """Write the first ``length`` bytes that are held for a rank's descriptor."""
         if not length:
             return
         held = self._unfinished[rank, fd]
         text = bytes(held[:length])
         del held[:length]
-        previous = self._open_line.pop(self._destination[fd], None)
+        interrupted = self._open_line.pop(self._destination[fd], None)
+        continues_line = interrupted == (rank, fd)
         if not text.endswith(b"\n"):
             self._open_line[self._destination[fd]] = (rank, fd)
         if self._tag:
             tag = f"[1,{rank}]<{STREAM_NAMES[fd]}>: ".encode()
-            text = tag * (previous != (rank, fd)) + text[:-1].replace(b"\n", b"\n" + tag) + text[-1:]
-        self._write_all(fd, b"\n" * (previous not in (None, (rank, fd))) + text)
+            text = text[:-1].replace(b"\n", b"\n" + tag) + text[-1:]
+            if not continues_line:
+                text = tag + text
+        if interrupted and not continues_line:
+            text = b"\n" + text
+        self._write_all(fd, text)
 
     def _write_all(self, fd: int, data: bytes) -> None:
-        """In pieces that cannot block, so that a reader that has stalled does not disable Ctrl-C or the timeout."""
+        """Write in pieces that cannot block, so that a stalled reader does not disable Ctrl-C or the timeout."""
         rest = memoryview(data)
         while rest:
             if select.select([], [fd], [], 0 if self.gives_up() else 0.1)[1]:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from emu.errors import EmuError
 from emu.launch import forked
 
-# Read once, as the interpreter or NumPy loads: a fork cannot honour a new value.
+# Variables that are read once, as the interpreter or NumPy loads: a fork cannot honour a new value.
 _READ_AT_START = re.compile(r"(PYTHON|LD_|LC_|MALLOC_|NPY_|OMP_|OPENBLAS_|MKL_).*|LANG|TZ")
 
 
@@ -37,26 +37,31 @@ def program_for(count: int, command: Sequence[str], environment: Mapping[str, st
 
 
 def executable_for(command: Sequence[str]) -> Callable[[], NoReturn]:
-    """The same, but a Python program too gets an interpreter of its own."""
+    """As ``program_for``, but never in a fork: a Python program too gets an interpreter of its own."""
     return functools.partial(_execute, *_resolve(command, {}))
 
 
 def _resolve(command: Sequence[str], environment: Mapping[str, str]) -> tuple[str, list[str]]:
+    """The path of the executable, and its ``argv``."""
     name, *arguments = command
     if name == "-m" or name.endswith(".py"):
-        path = shutil.which(name) if name != "-m" and not os.path.exists(name) else None
-        name, arguments = sys.executable, [path or name, *arguments]
+        if name != "-m" and not os.path.exists(name):
+            name = shutil.which(name) or name
+        arguments.insert(0, name)
+        name = sys.executable
     search = environment.get("PATH", os.environ.get("PATH", os.defpath))
     executable = shutil.which(name, path=f"{search}{os.pathsep}.")
     if executable is None:
-        raise EmuError(f"cannot run {name!r}: {'it is not executable' if os.path.exists(name) else 'no such program'}")
+        reason = "it is not executable" if os.path.exists(name) else "no such program"
+        raise EmuError(f"cannot run {name!r}: {reason}")
     return executable, [name, *arguments]
 
 
 def _is_this_python(executable: str) -> bool:
-    """The same binary is not enough: the folder that it is called from chooses the virtual environment."""
-    folder, ours = (os.path.dirname(os.path.abspath(path)) for path in (executable, sys.executable))
-    return os.path.samefile(executable, sys.executable) and os.path.samefile(folder, ours)
+    """Whether it is the same binary, called from the same folder. The folder chooses the virtual environment."""
+    folder = os.path.dirname(os.path.abspath(executable))
+    our_folder = os.path.dirname(os.path.abspath(sys.executable))
+    return os.path.samefile(executable, sys.executable) and os.path.samefile(folder, our_folder)
 
 
 def _can_fork(python: forked.PythonCommand, environment: Mapping[str, str]) -> bool:

@@ -24,10 +24,10 @@ def check_writable(option: str, path: str) -> None:
     folder = os.path.dirname(path) or "."
     if path.endswith(".py"):
         raise EmuError(f"{option} {path}: that would overwrite a program; {option} needs a file name of its own")
-    if not path or os.path.isdir(path) or not os.path.isdir(folder):
-        raise EmuError(
-            f"{option} {path}: " + ("that is a folder" if os.path.isdir(folder) else f"there is no folder {folder}")
-        )
+    if not os.path.isdir(folder):
+        raise EmuError(f"{option} {path}: there is no folder {folder}")
+    if not path or os.path.isdir(path):
+        raise EmuError(f"{option} {path}: that is a folder")
     if not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise EmuError(f"{option} {path}: permission denied")
 
@@ -59,23 +59,23 @@ def gather_tracks(job: Job, spill: IO[bytes]) -> list[Track]:
     for label, entries in pieces:
         logs.setdefault(label, {}).update((entry.position, entry) for entry in entries)
     strings = [StringTableReader(job.file(f"strings-{rank}")).loaded() for rank in range(job.size)]
-    return [
-        Track(
-            rank, device, stream, strings[rank].text(name), sorted(entries.values()), strings[rank],
-            job.row(rank)[Row.ENDED_AT] or time.monotonic_ns(),
-        )
-        for (rank, stream, device, name), entries in sorted(logs.items())
-    ]  # fmt: skip
+    tracks = []
+    for (rank, stream, device, name), by_position in sorted(logs.items()):
+        ended_at = job.row(rank)[Row.ENDED_AT] or time.monotonic_ns()
+        records = sorted(by_position.values())
+        tracks.append(Track(rank, device, stream, strings[rank].text(name), records, strings[rank], ended_at))
+    return tracks
 
 
 def write_trace(path: str, tracks: Sequence[Track], size: int, origin: int) -> int:
-    """Returns how many tasks are missing from it."""
+    """Returns how many tasks are missing from the trace."""
     missing = sum(track.missing for track in tracks)
     with _create(path) as file:
         file.write(
             f'{{"displayTimeUnit": "ns", "otherData": {{"version": 1, "missing_tasks": {missing}}}, "traceEvents": ['
         )
         for index, event in enumerate(trace_events(tracks, size, origin)):
-            file.write(f"{',' if index else ''}\n{json.dumps(event)}")
+            file.write(",\n" if index else "\n")
+            file.write(json.dumps(event))
         file.write("\n]}\n")
     return missing

@@ -17,6 +17,7 @@ from emu.hang.stacks import ask_for_stacks
 from emu.hang.watchdog import Verdict, Watchdog
 from emu.ipc import namespace
 from emu.ipc.files import path_for_others
+from emu.job.clock import RunningClock
 from emu.job.identity import rank_environment
 from emu.job.job import Job, Row, Shared
 from emu.job.settings import Settings
@@ -28,18 +29,24 @@ from emu.report.findings import Finding
 from emu.report.trace import Track
 from emu.sanitizer.threads import wrap_thread_methods
 
-FOUND_ERROR, TIMED_OUT = 3, 124
+# Exit statuses.
+OUTPUT_FAILED = 2
+FOUND_ERROR = 3
+TIMED_OUT = 124
+
 _ANNOUNCE_AFTER_NS = 1_500_000_000
 _SLOW_TO_END = 100  # ranks
 
 
 @dataclass(frozen=True)
 class JobPlan:
+    """What to run, and how."""
+
     programs: Sequence[Program]
     settings: Settings
-    command: str
-    timeout: float = math.inf
-    timeout_name: str = "--timeout"
+    command: str  # as reports and 'emu status' show it
+    timeout: float = math.inf  # seconds, not counting any for which the launcher is stopped
+    timeout_name: str = "--timeout"  # how a message introduces the timeout
     debug_rank: int | None = None
     trace: bool = False
     check: bool = False
@@ -47,7 +54,9 @@ class JobPlan:
 
 @dataclass
 class Outcome:
-    status: int
+    """How a job ended."""
+
+    status: int  # the launcher's exit status
     findings: list[Finding]
     snapshot: Snapshot  # from just before the ranks were ended
     started_at: int
@@ -56,7 +65,9 @@ class Outcome:
 
 
 def run_job(plan: JobPlan, output: Output, announce: Callable[[Finding], None] = lambda _: None) -> Outcome:
-    """The calling process must have one thread. It forks the ranks, and adopts their orphans.
+    """Run a job, and block until it has ended.
+
+    The calling process must have one thread. It forks the ranks, and adopts their orphans.
 
     ``announce`` is told of a timeout that the job has survived, since that job may never end, and of a large job's
     first finding, since its ranks take a while to end.
@@ -84,14 +95,17 @@ def run_job(plan: JobPlan, output: Output, announce: Callable[[Finding], None] =
 
 
 def _nameless_file() -> IO[bytes]:
-    """It cannot be left behind."""
-    import tempfile  # which loads random, and that reseeds itself in every fork
+    """A temporary file that cannot be left behind."""
+    import tempfile  # only now: it loads random, which then costs every fork a reseeding
 
     return tempfile.TemporaryFile()
 
 
 def _add_check(outcome: Outcome, found: list[Finding]) -> None:
-    """A memory error comes first, since a failure or a hang may be its effect. Under --check, warnings count too."""
+    """Merge the findings of --check into the outcome. Under --check, warnings too make the job fail.
+
+    A memory error comes first, since a failure or a hang may be its effect.
+    """
     errors = [finding for finding in found if finding.severity == "error"]
     superseded = {"lost-signal"} & {finding.kind for finding in found}
     others = [finding for finding in outcome.findings if finding.kind not in superseded]
@@ -102,6 +116,11 @@ def _add_check(outcome: Outcome, found: list[Finding]) -> None:
 
 
 class _Supervisor:
+    """Starts one job's ranks, and watches them until the job is over.
+
+    It owns the child processes, the watchdog and the job's timeout, and runs on the launcher's only thread.
+    """
+
     def __init__(self, plan: JobPlan, job: Job, output: Output, announce: Callable[[Finding], None]) -> None:
         self._plan = plan
         self._job = job
@@ -109,32 +128,47 @@ class _Supervisor:
         self._announced: set[object] = set()
         self._children = Children(job.size, output, self._on_exit, plan.debug_rank)
         self._watchdog = Watchdog(job, self._nap)
-        self._next_check = 0.0
-        self._deadline = time.monotonic() + (plan.timeout if plan.debug_rank is None else math.inf)
-        output.gives_up = lambda: bool(self._children.stop_signal) or time.monotonic() > self._deadline
+        self._next_check = 0.0  # on time.monotonic
+        self._clock = RunningClock()
+        self._deadline = math.inf  # on that clock
+        if plan.debug_rank is None:
+            self._deadline = self._clock.now() + plan.timeout
+        output.gives_up = lambda: bool(self._children.stop_signal) or self._time_left() < 0
 
     def run(self) -> Outcome:
-        plan, job = self._plan, self._job
-        programs = [program for program in plan.programs for _ in range(program.count)]
-        # Before the first fork, since each page that we write between two forks is copied.
-        environments = [self._environment(rank, program) for rank, program in enumerate(programs)]
         with self._children as children:
-            for rank, program in enumerate(programs):
-                if children.stop_signal:
-                    break
-                job.row(rank)[Row.CHILD_PID] = children.start(rank, program.enter, environments[rank])
-            outcome = self._follow(self._deadline)
-            if plan.check and children.running:
-                ask_for_stacks(job, self._nap)  # which has them write their journals out
+            self._start_ranks()
+            outcome = self._follow()
+            if self._plan.check and children.running:
+                ask_for_stacks(self._job, self._nap)  # which also has the ranks write their sync traces out
             elif len(children.running) > _SLOW_TO_END and outcome.findings:
                 children.pump(0)
                 self._announce(outcome.findings[0])
-        if outcome.status == 0 and (error := children.output_error):  # of the last lines, perhaps
-            outcome.status, outcome.remark = _output_failure(error)
+        if outcome.status == 0 and children.output_error:  # the last lines could not be written
+            outcome.status, outcome.remark = _output_failure(children.output_error)
         return outcome
 
+    def _start_ranks(self) -> None:
+        programs = [program for program in self._plan.programs for _ in range(program.count)]
+        # Before the first fork, since each page that we write between two forks is copied.
+        environments = [self._environment(rank, program) for rank, program in enumerate(programs)]
+        for rank, program in enumerate(programs):
+            if self._children.stop_signal:
+                break
+            self._tick()
+            self._job.row(rank)[Row.CHILD_PID] = self._children.start(rank, program.enter, environments[rank])
+
+    def _tick(self) -> float:
+        """Read the clock. Every loop that blocks must do so, or its time is taken for a stop."""
+        return self._clock.tick(self._watchdog.interval)
+
+    def _time_left(self) -> float:
+        """Seconds until the job's timeout."""
+        return self._deadline - self._tick()
+
     def _environment(self, rank: int, program: Program) -> dict[str, str]:
-        plan, job = self._plan, self._job
+        plan = self._plan
+        job = self._job
         environment = {**program.environment, **rank_environment(job.id, rank, job.topology.placements)}
         if plan.settings.rank_table:
             environment["RANK_TABLE_FILE"] = os.path.abspath(plan.settings.rank_table)
@@ -150,61 +184,83 @@ class _Supervisor:
             self._next_check = 0
 
     def _nap(self, seconds: float) -> None:
+        """Sleep, but go on passing output on and reaping ranks."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
+            self._tick()
             self._children.pump(left)
 
-    def _follow(self, deadline: float) -> Outcome:
-        children, watchdog = self._children, self._watchdog
+    def _follow(self) -> Outcome:
+        """Block until there is a reason to end the job."""
+        children = self._children
+        watchdog = self._watchdog
         self._next_check = time.monotonic() + watchdog.interval
         while True:
             if number := children.stop_signal:
                 reason = "interrupted" if number == signal.SIGINT else f"ended by {signal.Signals(number).name}"
                 return self._outcome(watchdog.interrupt(reason), 128 + number, reason)
             if children.output_error:
-                return self._outcome(self._nothing(), *_output_failure(children.output_error))
+                return self._outcome(self._empty_verdict(), *_output_failure(children.output_error))
             if not children.running:
-                return self._outcome(watchdog.check() or self._nothing())
-            if (now := time.monotonic()) > deadline:
+                return self._outcome(watchdog.check() or self._empty_verdict())
+            time_left = self._time_left()
+            if time_left < 0:
                 reason = f"the job did not end within {self._plan.timeout_name} {self._plan.timeout:g} s"
                 return self._outcome(watchdog.interrupt(reason), TIMED_OUT, reason)
-            if now >= self._next_check:
-                self._next_check = now + watchdog.interval
-                if verdict := watchdog.check():
-                    return self._outcome(verdict)
-                if self._job.words[Shared.VERDICTS]:  # a rank proved it first, as its wait expired
-                    return self._outcome(self._nothing())
-                self._announce_timeouts()
-            else:
-                children.pump(min(self._next_check, deadline) - now)
+            until_check = self._next_check - time.monotonic()
+            if until_check > 0:
+                children.pump(min(until_check, time_left))
+            elif verdict := self._check():
+                return self._outcome(verdict)
+
+    def _check(self) -> Verdict | None:
+        """Look for a hang or a failure that ends the job."""
+        self._next_check = time.monotonic() + self._watchdog.interval
+        if verdict := self._watchdog.check():
+            return verdict
+        if self._job.words[Shared.VERDICTS]:  # a rank proved a hang first, as its wait expired
+            return self._empty_verdict()
+        self._announce_timeouts()
+        return None
 
     def _announce_timeouts(self) -> None:
         for job_event in self._watchdog.reader.job_events.read("verdict"):
-            for finding in job_event["findings"] if time.monotonic_ns() - job_event["at"] > _ANNOUNCE_AFTER_NS else ():
-                if (key := (finding["kind"], *finding["culprits"])) not in self._announced:
+            if time.monotonic_ns() - job_event["at"] <= _ANNOUNCE_AFTER_NS:
+                continue  # the job may still end of this timeout
+            for finding in job_event["findings"]:
+                key = (finding["kind"], *finding["culprits"])
+                if key not in self._announced:
                     self._announced.add(key)
                     self._announce(Finding.from_json(finding).as_warning())
 
-    def _nothing(self) -> Verdict:
+    def _empty_verdict(self) -> Verdict:
+        """A snapshot, with no finding of the watchdog's own."""
         snapshot = self._watchdog.reader.snapshot()
         self._watchdog.reader.add_tasks(snapshot)
         return Verdict([], [], snapshot)
 
     def _outcome(self, verdict: Verdict, status: int | None = None, remark: str = "") -> Outcome:
         findings = self._watchdog.conclude(verdict)
-        errors = [finding for finding in findings if finding.severity == "error"]
         if status is None:
-            failures = [rank.failure for rank in verdict.snapshot.ranks if rank.failure]
-            if errors and errors[0].kind == "rank-failed":
-                failure = verdict.snapshot.ranks[errors[0].culprits[0]].failure
-                status = failure.status if failure else 1
-            else:
-                status = FOUND_ERROR if errors or failures else 0
-        said = any(finding.message.startswith(remark) for finding in findings)
-        return Outcome(status, findings, verdict.snapshot, self._job.started_at, "" if said else remark)
+            status = _status_for(findings, verdict.snapshot)
+        if any(finding.message.startswith(remark) for finding in findings):
+            remark = ""
+        return Outcome(status, findings, verdict.snapshot, self._job.started_at, remark)
+
+
+def _status_for(findings: Sequence[Finding], snapshot: Snapshot) -> int:
+    """If the first error is a rank's failure, the job has that rank's exit status."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if errors and errors[0].kind == "rank-failed":
+        failure = snapshot.ranks[errors[0].culprits[0]].failure
+        return failure.status if failure else 1
+    if errors or any(rank.failure for rank in snapshot.ranks):
+        return FOUND_ERROR
+    return 0
 
 
 def _output_failure(error: OSError) -> tuple[int, str]:
+    """The exit status and the remark. Like other commands, we end silently when our reader has gone."""
     if isinstance(error, BrokenPipeError):
         return 128 + signal.SIGPIPE, ""
-    return 2, f"cannot write the ranks' output: {error.strerror}"
+    return OUTPUT_FAILED, f"cannot write the ranks' output: {error.strerror}"

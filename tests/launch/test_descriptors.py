@@ -47,6 +47,7 @@ def test_a_c_rank_stays_alive(compiled, tmp_path, launcher):
     with started(*launcher, compiled(C_PROGRAM), own_file, env={"EMU_JOB": str(tmp_path)}) as process:
         assert process.stdout.readline() == "ready\n"
         status = run(EMU, "status", "--json", process.pid if launcher else tmp_path.as_posix()[:80])
+        assert status.returncode == 0, status.stderr
         (job,) = json.loads(status.stdout)["jobs"]
         assert job["ranks"][0]["state"] == "alive"
         assert process.communicate("\n") == ("", "")
