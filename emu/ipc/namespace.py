@@ -20,7 +20,7 @@ from typing import ClassVar
 
 from emu.errors import EmuError
 from emu.ipc import files, locks
-from emu.ipc.lifetime import new_token
+from emu.ipc.lifetime import token_for
 from emu.ipc.names import EVIDENCE, JOB, SHM_DIR, MissingName, OutOfDescriptors, explain, path_of
 
 _GUARD = 0
@@ -33,6 +33,28 @@ _SIGN_OF_A_JOB = re.compile(f"(?:{JOB}|{EVIDENCE})([0-9a-f]{{8}})(?:-.*)?")
 
 def job_file(job: int) -> str:
     return f"{JOB}{job:08x}"
+
+
+class _Closer:
+    """Releases a handle's locks, once. Unlike a ``weakref.finalize``, it still works inside ``atexit`` functions."""
+
+    def __init__(self, held: dict[str, locks.HeldLock]) -> None:
+        self._pending = [held]
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._pending)
+
+    def __call__(self) -> bool:
+        """Returns whether this call did the work. Of several threads' calls, only one does."""
+        try:
+            held = self._pending.pop()
+        except IndexError:
+            return False
+        while held:
+            _, lock = held.popitem()
+            lock.release()
+        return True
 
 
 class Namespace:
@@ -52,9 +74,8 @@ class Namespace:
         if self._inode is None:
             raise MissingName(self._name)
         self._held: dict[str, locks.HeldLock] = {}  # by the name of the locked file
-        self._token = new_token()
-        self.close = weakref.finalize(self._token, _release_all, self._held)
-        self.close.atexit = False
+        self.close = _Closer(self._held)
+        self._token = token_for(self.close)
         self.instances.add(self)
 
     @classmethod
@@ -184,14 +205,6 @@ def _all_names() -> list[str]:
         return os.listdir(SHM_DIR)
     except OSError as error:
         raise explain(error, SHM_DIR, verb="list") from None
-
-
-def _release_all(held: dict[str, locks.HeldLock]) -> bool:
-    """Returns True, so that of several threads that call ``close`` the one that did the work can tell."""
-    while held:
-        _, lock = held.popitem()
-        lock.release()
-    return True
 
 
 def _remove_if_dead(job: int, flags: int, *, wait: bool) -> int:
