@@ -15,6 +15,7 @@ from emu.job.identity import identify
 from emu.job.settings import parse_bytes, parse_count
 
 OPERATIONS = ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "scatter", "all_to_all")
+# The fields of bench_rank.Plan. That module loads NumPy, which emurun must be the first to do.
 _PASSED_ON = (
     "operation",
     "minbytes",
@@ -30,7 +31,8 @@ _PASSED_ON = (
 )
 
 
-def _operation(text: str) -> str:
+def _parse_operation(text: str) -> str:
+    """Also takes the names of hccl_test's programs, such as ``all_reduce_test`` and ``alltoall_test``."""
     for name in OPERATIONS:
         if text.lower().removesuffix("_test").replace("_", "") == name.replace("_", ""):
             return name
@@ -47,8 +49,9 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
-    add, size = parser.add_argument, checked(parse_bytes)
-    add("operation", nargs="?", default="all_reduce", type=checked(_operation), help=", ".join(OPERATIONS))
+    add = parser.add_argument
+    size = checked(parse_bytes)
+    add("operation", nargs="?", default="all_reduce", type=checked(_parse_operation), help=", ".join(OPERATIONS))
     add("-p", "--npus", type=checked(parse_count), metavar="N", help="ranks to start (8), unless this is one of a job")
     add("-b", "--minbytes", type=size, metavar="SIZE", help="the first size of the larger buffer (8K)")
     add("-e", "--maxbytes", type=size, metavar="SIZE", help="the last (16M)")
@@ -70,7 +73,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.minbytes > options.maxbytes or not 1 < options.stepfactor < math.inf:
         raise EmuError("-b must not exceed -e, and -f must be above 1")
     plan = json.dumps({name: getattr(options, name) for name in _PASSED_ON})
-    if identify(os.environ).size > 1:
+    if identify(os.environ).size > 1:  # a launcher has started this process as one of the ranks
         from emu.cli.bench_rank import main
 
         return main(plan)

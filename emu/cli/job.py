@@ -14,7 +14,7 @@ from emu.job.settings import Settings
 from emu.launch.output import STDERR, Terminal
 from emu.launch.programs import program_for
 from emu.launch.reports import check_writable, write_report, write_trace
-from emu.launch.supervisor import JobPlan, Outcome, run_job
+from emu.launch.supervisor import OUTPUT_FAILED, JobPlan, Outcome, run_job
 from emu.report.findings import Finding
 from emu.report.text import render, wants_colour
 
@@ -22,10 +22,26 @@ _FINDINGS_SHOWN = 5
 
 
 def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int:
+    """Returns emurun's exit status."""
     for path in options.report:
         check_writable("--report", path)
     if options.trace is not None:
         check_writable("--trace", options.trace)
+    plan = _plan(options, sections)
+    size = sum(section.count for section in sections)
+    console = _Console(Terminal(size, tag=options.tag_output, folder=options.output_filename))
+    outcome = run_job(plan, console.terminal, console.show)
+    for finding in outcome.findings[:_FINDINGS_SHOWN]:
+        console.show(finding)
+    if (hidden := len(outcome.findings) - _FINDINGS_SHOWN) > 0:
+        console.say(f"\nemurun: and {hidden} more; --report has them all")
+    problems = _write_files(options, plan, outcome)
+    for remark in filter(None, [outcome.remark, *problems]):
+        console.say(f"emurun: {remark}")
+    return outcome.status or (OUTPUT_FAILED if problems else 0)
+
+
+def _plan(options: argparse.Namespace, sections: Sequence[Section]) -> JobPlan:
     settings = Settings.from_environment(
         {**os.environ, **sections[0].environment},
         notify_timeout=options.notify_timeout,
@@ -35,43 +51,38 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
         faults=";".join(options.fault) or None,
         **topology_settings(options),
     )
-    plan = JobPlan(
-        [program_for(section.count, section.command, section.environment) for section in sections],
-        settings,
-        " : ".join(shlex.join(section.command) for section in sections),
-        options.timeout,
+    return JobPlan(
+        programs=[program_for(section.count, section.command, section.environment) for section in sections],
+        settings=settings,
+        command=" : ".join(shlex.join(section.command) for section in sections),
+        timeout=options.timeout,
         debug_rank=options.debug_rank,
         check=options.check,
         trace=options.trace is not None,
     )
-    terminal = Terminal(
-        sum(section.count for section in sections), tag=options.tag_output, folder=options.output_filename
-    )
-    printed: list[Finding] = []
 
-    def say(text: str) -> None:
+
+class _Console:
+    """emurun's own messages, between the ranks' output. Each finding is shown once."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self.terminal = terminal
+        self._shown: list[Finding] = []
+
+    def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            terminal.end_line()
+            self.terminal.end_line()
             print(text, file=sys.stderr, flush=True)
 
-    def show(finding: Finding) -> None:
-        if finding not in printed:
-            say("\n" * bool(printed) + render([finding], prefix="emurun: ", colour=wants_colour(STDERR)))
-            printed.append(finding)
-
-    outcome = run_job(plan, terminal, show)
-    for finding in outcome.findings[:_FINDINGS_SHOWN]:
-        show(finding)
-    if (hidden := len(outcome.findings) - _FINDINGS_SHOWN) > 0:
-        say(f"\nemurun: and {hidden} more; --report has them all")
-    problems = _write_files(options, plan, outcome)
-    for remark in filter(None, [outcome.remark, *problems]):
-        say(f"emurun: {remark}")
-    return outcome.status or (2 if problems else 0)
+    def show(self, finding: Finding) -> None:
+        if finding not in self._shown:
+            text = render([finding], prefix="emurun: ", colour=wants_colour(STDERR))
+            self.say(f"\n{text}" if self._shown else text)
+            self._shown.append(finding)
 
 
 def _write_files(options: argparse.Namespace, plan: JobPlan, outcome: Outcome) -> list[str]:
-    """Returns what went wrong."""
+    """Write the reports and the trace. Returns what went wrong."""
     problems = []
     for path in options.report:
         try:

@@ -49,13 +49,15 @@ def _status(options: argparse.Namespace) -> None:
 def _sdk(options: argparse.Namespace) -> None:
     from emu.sdk.build import build
 
-    print(f"built; to use it: source {shlex.quote(str(build(options.folder) / 'set_env.sh'))}")
+    script = build(options.folder) / "set_env.sh"
+    print(f"built; to use it: source {shlex.quote(str(script))}")
 
 
 def _clean(options: argparse.Namespace) -> None:
     removed = namespace.sweep()
     for job, count in removed.items():
-        print(f"removed {count} name{'s' * (count != 1)} of dead job {job:08x}")
+        names = "name" if count == 1 else "names"
+        print(f"removed {count} {names} of dead job {job:08x}")
     if not removed:
         print("nothing to remove")
 

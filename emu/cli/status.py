@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 import sys
@@ -15,6 +14,7 @@ from emu.evidence.snapshot import Actor, RankState
 from emu.hang.sites import ended_sites, running_sites
 from emu.hang.watchdog import Watchdog
 from emu.ipc import namespace
+from emu.ipc.names import OutOfDescriptors
 from emu.job.job import Job
 from emu.memory.heap import format_bytes
 from emu.notify.pool import NOTIFY_MAX
@@ -34,7 +34,7 @@ def show_status(wanted: str | None, *, as_json: bool, watch: bool) -> None:
         else:
             clear = "\x1b[H\x1b[2J" if watch and sys.stdout.isatty() else ""
             text = "\n\n".join("\n".join(map(plain, _lines(job))) for job in jobs) or "no live job"
-            print(clear + text + "\n" * watch, flush=True)
+            print(clear + text, end="\n\n" if watch else "\n", flush=True)
         if not watch or (wanted and not jobs):
             return
         time.sleep(1)
@@ -43,11 +43,15 @@ def show_status(wanted: str | None, *, as_json: bool, watch: bool) -> None:
 
 def _jobs(wanted: str | None) -> list[Json]:
     found = []
-    for number in namespace.jobs():
-        with contextlib.suppress(EmuError):  # dead, or ending as we look
-            job = Job.observe(number)
+    for job_id in namespace.jobs():
+        try:
+            job = Job.observe(job_id)
             if wanted in (None, f"{job.id:08x}", job.name, str(job.launcher_pid or "")):
                 found.append(_job(job))
+        except OutOfDescriptors:
+            raise
+        except EmuError:
+            continue  # the job is dead, or is ending as we look
     return found
 
 
@@ -64,54 +68,86 @@ def _job(job: Job) -> Json:
 
 
 def _rank(rank: RankState) -> Json:
-    waits = [_activity(actor) for actor in rank.host_waits]
-    runs = rank.stopped or not waits or any(thread.is_free for thread in rank.threads)
-    sites = ended_sites(rank)[:1] if rank.is_gone else running_sites(rank) if runs else []
+    streams = [] if rank.is_gone else [actor for actor in rank.actors if actor.stream is not None]
     return {
         "rank": rank.rank,
         "pid": rank.pid,
         "state": "stopped" if rank.stopped else rank.phase.value,
         "devices": [{"device": device, "bytes": use[0], "notifies": use[1]} for device, use in rank.usage.items()],
-        "host": [{"what": site.what, "file": site.file, "line": site.line, "waited": None} for site in sites] + waits,
-        "streams": [
-            {"stream": actor.stream, "name": actor.name or None, "device": actor.device, "done": actor.finished,
-             "pending": actor.pending, **_activity(actor)}
-            for actor in rank.actors
-            if actor.stream is not None and not rank.is_gone
-        ],
-    }  # fmt: skip
+        "host": _host_activities(rank),
+        "streams": [_stream(actor) for actor in streams],
+    }
+
+
+def _host_activities(rank: RankState) -> list[Json]:
+    """Where the rank's own threads are: first those that run, and then those that wait in the emulator."""
+    waits = [_activity(actor) for actor in rank.host_waits]
+    if rank.is_gone:
+        sites = ended_sites(rank)[:1]
+    elif rank.stopped or not waits or any(thread.is_free for thread in rank.threads):
+        sites = running_sites(rank)
+    else:
+        sites = []
+    return [{"what": site.what, "file": site.file, "line": site.line, "waited": None} for site in sites] + waits
+
+
+def _stream(actor: Actor) -> Json:
+    return {
+        "stream": actor.stream,
+        "name": actor.name or None,
+        "device": actor.device,
+        "done": actor.finished,
+        "pending": actor.pending,
+        **_activity(actor),
+    }
 
 
 def _activity(actor: Actor) -> Json:
-    wait, task = actor.wait, actor.current
-    what = wait.what if wait else f"is running {task.what}" if task else "is idle"
-    file, line = (wait.line if wait else task.line if task else None) or (None, None)
-    return {"what": what, "file": file, "line": line, "waited": round(wait.seconds, 3) if wait else None}
+    activity: Json = {"what": "is idle", "file": None, "line": None, "waited": None}
+    source = None
+    if actor.wait:
+        activity.update(what=actor.wait.what, waited=round(actor.wait.seconds, 3))
+        source = actor.wait.line
+    elif actor.current:
+        activity.update(what=f"is running {actor.current.what}")
+        source = actor.current.line
+    if source:
+        activity["file"], activity["line"] = source
+    return activity
 
 
 def _lines(job: Json) -> Iterator[str]:
-    name, size = f" {job['name']!r}" if job["name"] else "", len(job["ranks"])
-    yield f"job {job['id']}{name}: {job['command']}   ({size} rank{'s' * (size != 1)}, for {job['seconds']:.0f} s)"
+    """A job as text. Of ranks that are doing the same, only the first is shown."""
+    name = f" {job['name']!r}" if job["name"] else ""
+    size = "1 rank" if len(job["ranks"]) == 1 else f"{len(job['ranks'])} ranks"
+    yield f"job {job['id']}{name}: {job['command']}   ({size}, for {job['seconds']:.0f} s)"
     alike: dict[object, list[Json]] = {}
     for rank in job["ranks"]:
-        doing = [
-            (re.sub(r"\d+", "", each["what"]), each["file"], each["line"]) for each in rank["host"] + rank["streams"]
-        ]
-        alike.setdefault(tuple(doing), []).append(rank)
-    for first, *others in alike.values():
-        shown = f"; showing rank {first['rank']}" if others else ""
+        activities = rank["host"] + rank["streams"]
+        doing = tuple((re.sub(r"\d+", "", each["what"]), each["file"], each["line"]) for each in activities)
+        alike.setdefault(doing, []).append(rank)
+    for ranks in alike.values():
+        first = ranks[0]
+        heading = name_ranks(rank["rank"] for rank in ranks)
+        if len(ranks) > 1:
+            heading += f"; showing rank {first['rank']}"
+        if first["pid"]:
+            heading += f", pid {first['pid']}"
         yield ""
-        yield f"{name_ranks(rank['rank'] for rank in (first, *others))}{shown}" + (
-            f", pid {first['pid']}" if first["pid"] else ""
-        )
-        for device in first["devices"]:
-            memory = format_bytes(device["bytes"])
-            yield f"  device {device['device']:<3} {memory} of memory, {device['notifies']} of {NOTIFY_MAX} notifies"
-        for each in first["host"]:
-            yield f"  host       {_doing(each)}"
-        for each in first["streams"]:
-            name = f"{each['name']!r} " if each["name"] else ""
-            yield f"  stream {each['stream']:<3} {name}{_doing(each)}   [{each['done']} done, {each['pending']} to go]"
+        yield heading
+        yield from _rank_lines(first)
+
+
+def _rank_lines(rank: Json) -> Iterator[str]:
+    for device in rank["devices"]:
+        memory = format_bytes(device["bytes"])
+        yield f"  device {device['device']:<3} {memory} of memory, {device['notifies']} of {NOTIFY_MAX} notifies"
+    for activity in rank["host"]:
+        yield f"  host       {_doing(activity)}"
+    for stream in rank["streams"]:
+        name = f"{stream['name']!r} " if stream["name"] else ""
+        progress = f"[{stream['done']} done, {stream['pending']} to go]"
+        yield f"  stream {stream['stream']:<3} {name}{_doing(stream)}   {progress}"
 
 
 def _doing(activity: Json) -> str:

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import signal
+from collections.abc import Iterable
 
 from emu.cli.options import add_topology_options, checked, topology_settings
 from emu.errors import EmuError
@@ -34,8 +35,8 @@ def _run(options: argparse.Namespace) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     options.rank_table = options.table or options.rank_table
     settings = Settings.from_environment(os.environ, **topology_settings(options))
-    default = None if settings.rank_table else 8 * (settings.servers or settings.pods or 1)
-    topology = topology_for(settings, options.count or default)
+    default_size = None if settings.rank_table else 8 * (settings.servers or settings.pods or 1)
+    topology = topology_for(settings, options.count or default_size)
     if not 0 <= options.rank < len(topology.placements):
         raise EmuError(f"--rank {options.rank}: there are ranks 0 to {len(topology.placements) - 1}")
     if options.write:
@@ -64,22 +65,33 @@ def _write(path: str, topology: Topology, version: str) -> None:
 
 
 def _show(topology: Topology, rank: int) -> None:
-    placements = topology.placements
-    print(f"{len(placements)} rank{'s' * (len(placements) != 1)} on the {topology.soc}")
-    for server, members in itertools.groupby(range(len(placements)), lambda each: placements[each].server):
-        ranks = list(members)
-        pod = f"pod {placements[ranks[0]].pod}, " * topology.has_pods
-        devices = name_ranks(placements[each].device for each in ranks).replace("rank", "device")
-        print(f"  {pod}server {server}: {name_ranks(ranks)} on {devices}")
-    if 1 < len(placements) <= _MATRIX_UP_TO:
-        print("\nlinks")
-        print(" " * 6 + "".join(f"{each:<8}" for each in range(len(placements))).rstrip())
-        for a in range(len(placements)):
-            print(
-                f"  {a:<4}"
-                + "".join(f"{topology.link(a, b) if a != b else '-':<8}" for b in range(len(placements))).rstrip()
-            )
+    size = len(topology.placements)
+    print(f"{size} {'rank' if size == 1 else 'ranks'} on the {topology.soc}")
+    _show_servers(topology)
+    if 1 < size <= _MATRIX_UP_TO:
+        _show_links(topology)
     print(f"\nHcclTopoAttr of rank {rank}")
     for name, value in topology.attributes(rank).items():
         if name not in ("rankInfoList", "pairLinkInfo"):
             print(f"  {name:<32}{json.dumps(value)}")
+
+
+def _show_servers(topology: Topology) -> None:
+    placements = topology.placements
+    for server, group in itertools.groupby(range(len(placements)), lambda rank: placements[rank].server):
+        ranks = list(group)
+        pod = f"pod {placements[ranks[0]].pod}, " if topology.has_pods else ""
+        devices = name_ranks(placements[rank].device for rank in ranks).replace("rank", "device")
+        print(f"  {pod}server {server}: {name_ranks(ranks)} on {devices}")
+
+
+def _show_links(topology: Topology) -> None:
+    ranks = range(len(topology.placements))
+
+    def print_row(heading: object, cells: Iterable[object]) -> None:
+        print(f"  {heading:<4}" + "".join(f"{cell:<8}" for cell in cells).rstrip())
+
+    print("\nlinks")
+    print_row("", ranks)
+    for rank in ranks:
+        print_row(rank, ("-" if peer == rank else topology.link(rank, peer) for peer in ranks))

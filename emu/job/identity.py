@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from emu.errors import AclCode, EmuError
-from emu.topology.model import MAX_RANKS, Placement
+from emu.topology.model import DEVICES_PER_SERVER, MAX_RANKS, Placement
 
 
 class Identity(NamedTuple):
+    """The job that a process belongs to, and its rank there."""
+
     job: int | None  # None: a job of its own
     name: str = ""
     rank: int = 0
@@ -19,29 +22,45 @@ class Identity(NamedTuple):
     launched: bool = False  # by emurun, which has created the job
 
 
-class _Starter(NamedTuple):
-    """The variables that one kind of launcher sets."""
+class _Launcher(NamedTuple):
+    """The names of the variables that one kind of launcher sets."""
 
     name: str
     rank: str
     size: str
-    needs: tuple[str, ...]  # without any of these, it names no job
-    also: tuple[str, ...] = ()  # these further tell its jobs apart
-    local_size: str = ""
+    job_names: tuple[str, ...] = ()  # unless one of these is set, the variables name no job
+    job_details: tuple[str, ...] = ()  # these further tell the launcher's jobs apart
+    local_size: str = ""  # the number of ranks on this machine
+    machines: str = ""  # the number of machines
 
 
-_STARTERS = (
-    _Starter(
-        "torchrun", "RANK", "WORLD_SIZE", ("MASTER_PORT",),
-        ("MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"), "LOCAL_WORLD_SIZE",
+_LAUNCHERS = (
+    _Launcher(
+        "torchrun",
+        rank="RANK",
+        size="WORLD_SIZE",
+        job_names=("MASTER_PORT",),
+        job_details=("MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+        local_size="LOCAL_WORLD_SIZE",
     ),
-    _Starter(
-        "mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-        ("PMIX_SERVER_URI2",), "OMPI_COMM_WORLD_LOCAL_SIZE",
+    _Launcher(
+        "mpirun",
+        rank="OMPI_COMM_WORLD_RANK",
+        size="OMPI_COMM_WORLD_SIZE",
+        job_names=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+        job_details=("PMIX_SERVER_URI2",),
+        local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
-    _Starter("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_STEP_ID",), ("SLURM_JOB_ID",)),
-    _Starter("by hand", "RANK_ID", "RANK_SIZE", ()),
-)  # fmt: skip
+    _Launcher(
+        "slurm",
+        rank="SLURM_PROCID",
+        size="SLURM_STEP_NUM_TASKS",
+        job_names=("SLURM_STEP_ID",),
+        job_details=("SLURM_JOB_ID",),
+        machines="SLURM_STEP_NUM_NODES",
+    ),
+    _Launcher("by hand", rank="RANK_ID", size="RANK_SIZE"),
+)
 
 
 def job_id(name: str) -> int:
@@ -50,9 +69,11 @@ def job_id(name: str) -> int:
 
 
 def rank_environment(job: int, rank: int, placements: Sequence[Placement]) -> dict[str, str]:
-    """What emurun tells a rank."""
-    size, placement = len(placements), placements[rank]
-    local_rank = sum(other.server == placement.server for other in placements[max(0, rank - 64) : rank])
+    """The variables that emurun sets for a rank."""
+    size = len(placements)
+    placement = placements[rank]
+    neighbours = placements[max(0, rank - DEVICES_PER_SERVER) : rank]  # a server's ranks are consecutive
+    local_rank = sum(other.server == placement.server for other in neighbours)
     return {
         "EMU_JOB": f"{job:08x}",
         "EMU_LAUNCHED_JOB": f"{job:08x}",
@@ -66,36 +87,41 @@ def rank_environment(job: int, rank: int, placements: Sequence[Placement]) -> di
 
 
 def identify(environ: Mapping[str, str]) -> Identity:
+    """The first launcher whose variables are set decides the rank. ``EMU_JOB``, if set, decides the job."""
     name = environ.get("EMU_JOB", "")
-    for starter in _STARTERS:
-        if not (environ.get(starter.rank) and environ.get(starter.size)):
+    for launcher in _LAUNCHERS:
+        if not (environ.get(launcher.rank) and environ.get(launcher.size)):
             continue
+        job_names = [environ[variable] for variable in launcher.job_names if environ.get(variable)]
+        if not name and not job_names:
+            continue
+        rank, size = _rank_and_size(launcher, environ)
         if name and name == environ.get("EMU_LAUNCHED_JOB"):
-            return Identity(int(name, 16), name, *_place(starter, environ), launched=True)
+            return Identity(int(name, 16), name, rank, size, launched=True)
         if name:
-            return Identity(job_id(name), name, *_place(starter, environ))
-        if marks := [environ[variable] for variable in starter.needs if environ.get(variable)]:
-            rank, size = _place(starter, environ)
-            if environ.get(starter.local_size, str(size)) != str(size) or (
-                starter.name == "slurm" and environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
-            ):
-                raise EmuError(
-                    f"{starter.name} spread this job over several machines, but its ranks must share one /dev/shm",
-                    AclCode.FEATURE_NOT_SUPPORT,
-                )
-            extras = [environ.get(variable, "") for variable in starter.also]
-            return Identity(job_id(" ".join([starter.name, *marks, *extras])), f"{starter.name}:{marks[0]}", rank, size)
+            return Identity(job_id(name), name, rank, size)
+        _check_one_machine(launcher, environ, size)
+        details = [environ.get(variable, "") for variable in launcher.job_details]
+        job = job_id(" ".join([launcher.name, *job_names, *details]))
+        return Identity(job, f"{launcher.name}:{job_names[0]}", rank, size)
     return Identity(job_id(name) if name else None, name)
 
 
-def _place(starter: _Starter, environ: Mapping[str, str]) -> tuple[int, int]:
-    try:
-        rank, size = int(environ[starter.rank]), int(environ[starter.size])
-    except ValueError:
-        rank = size = 0
-    if not 0 <= rank < size <= MAX_RANKS:
+def _check_one_machine(launcher: _Launcher, environ: Mapping[str, str], size: int) -> None:
+    if environ.get(launcher.local_size, str(size)) != str(size) or environ.get(launcher.machines, "1") != "1":
         raise EmuError(
-            f"{starter.rank}={environ[starter.rank]!r} and {starter.size}={environ[starter.size]!r} name no rank: "
-            f"expected whole numbers with 0 <= {starter.rank} < {starter.size} <= {MAX_RANKS}"
+            f"{launcher.name} spread this job over several machines, but its ranks must share one /dev/shm",
+            AclCode.FEATURE_NOT_SUPPORT,
         )
-    return rank, size
+
+
+def _rank_and_size(launcher: _Launcher, environ: Mapping[str, str]) -> tuple[int, int]:
+    with contextlib.suppress(ValueError):
+        rank = int(environ[launcher.rank])
+        size = int(environ[launcher.size])
+        if 0 <= rank < size <= MAX_RANKS:
+            return rank, size
+    raise EmuError(
+        f"{launcher.rank}={environ[launcher.rank]!r} and {launcher.size}={environ[launcher.size]!r} name no rank: "
+        f"expected whole numbers with 0 <= {launcher.rank} < {launcher.size} <= {MAX_RANKS}"
+    )

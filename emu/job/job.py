@@ -22,18 +22,21 @@ from emu.job.identity import Identity
 from emu.job.settings import Settings, topology_for
 from emu.topology.model import Topology
 
-_LAYOUT = 2  # of everything in shared memory; the processes of one job must agree on it
+_LAYOUT = 3  # the version of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins
-_ROWS = 8192 // 8
-_LAUNCHER_LEASE, DIAGNOSIS_LEASE, _FIRST_RANK_LEASE = range(3)
+_FIRST_ROW_WORD = _DESCRIPTION.stop // 8
+
+_LAUNCHER_LEASE = 0
+DIAGNOSIS_LEASE = 1  # held by the one rank that is diagnosing a hang
+_FIRST_RANK_LEASE = 2
 
 
 class Shared(IntEnum):
     """The job's own words."""
 
-    ROUNDS = 0  # completed exchanges; this and the next change only under the job's lot
+    ROUNDS = 0  # completed exchanges; this word and the next change only under the job's parking lot
     EXCHANGE_BYTES = 1
-    VERDICTS = 2  # changes whenever a verdict is noted
+    VERDICTS = 2  # changes whenever a verdict is added to the job events
     LAST_WATCH = 3  # without a launcher: when a rank last looked for hangs
     STACK_REQUEST = 4  # changes when the ranks' stacks are wanted
 
@@ -44,10 +47,10 @@ class Row(IntEnum):
     STATE = 0
     PID = 1
     PID_NAMESPACE = 2
-    AGENT = 3  # serial of the semaphore that wakes the rank's monitor thread
+    AGENT = 3  # serial of the semaphore that wakes the rank's agent thread
     LEFT_AT = 4
-    ARRIVED = 5  # the last exchange that it entered, counted from 1
-    STACK_ANSWER = 6  # the last STACK_REQUEST that it answered
+    ARRIVED = 5  # the last exchange that the rank entered, counted from 1
+    STACK_ANSWER = 6  # the last STACK_REQUEST that the rank answered
     # Written by the launcher:
     CHILD_PID = 7
     ENDED_AT = 8
@@ -58,6 +61,8 @@ _ROW_WORDS = 16
 
 
 class State(IntEnum):
+    """The values of ``Row.STATE``."""
+
     ABSENT = 0
     JOINED = 1
     LEFT = 2
@@ -65,7 +70,11 @@ class State(IntEnum):
 
 
 class Job:
-    """One process's handle on a job, as its launcher, one of its ranks, or an observer."""
+    """One process's handle on a job, as its launcher, one of its ranks, or an observer.
+
+    It owns a mapping of the job's table, and the ``Namespace`` that keeps the job alive. Any thread may use it: its
+    attributes never change, and ``Shared`` and ``Row`` say who may write each word.
+    """
 
     def __init__(self, space: Namespace) -> None:
         self.space = space
@@ -87,11 +96,12 @@ class Job:
     def start(cls, size: int, settings: Settings, *, command: str, launcher: bool) -> Job:
         """Create a job with a fresh id."""
         while True:
-            fresh = _Blueprint(int.from_bytes(os.urandom(4), "little"), "", size, settings, command, launcher)
-            space = Namespace.enter(fresh.job, fresh.populate)
-            if fresh.built:
+            job = int.from_bytes(os.urandom(4), "little")
+            new_job = _NewJob(job, name="", size=size, settings=settings, command=command, launcher=launcher)
+            space = Namespace.enter(job, new_job.populate)
+            if new_job.was_created:
                 break
-            space.leave()
+            space.leave()  # the id is a live job's
         if launcher:
             space.take_lease(_LAUNCHER_LEASE)
         return cls(space)
@@ -105,7 +115,7 @@ class Job:
         populate = None
         if not who.launched:
             settings = Settings.from_environment(os.environ)
-            populate = _Blueprint(who.job, who.name, who.size, settings, command, launcher=False).populate
+            populate = _NewJob(who.job, who.name, who.size, settings, command, launcher=False).populate
         try:
             job = cls(Namespace.enter(who.job, populate))
         except MissingName:
@@ -128,10 +138,13 @@ class Job:
         return frozenset(range(self.size))
 
     def row(self, rank: int) -> memoryview:
-        return self.words[_ROWS + rank * _ROW_WORDS : _ROWS + (rank + 1) * _ROW_WORDS]
+        """A rank's words, to be indexed by ``Row``."""
+        start = _FIRST_ROW_WORD + rank * _ROW_WORDS
+        return self.words[start : start + _ROW_WORDS]
 
     def column(self, field: Row) -> list[int]:
-        return self.words[_ROWS + field :: _ROW_WORDS].tolist()
+        """One word of every rank."""
+        return self.words[_FIRST_ROW_WORD + field :: _ROW_WORDS].tolist()
 
     def claim(self, rank: int) -> None:
         """Become ``rank``. Each rank is claimed once in a job's life."""
@@ -139,29 +152,31 @@ class Job:
         if not self.space.take_lease(lease_of(rank)) or row[Row.STATE] != State.ABSENT:
             self.space.leave()
             holder = f"pid {row[Row.PID]}" if row[Row.PID] else "another process"
+            name = self.name or f"{self.id:08x}"
             raise EmuError(
-                f"rank {rank} of job {self.name or f'{self.id:08x}'!r} was already claimed by {holder}. Give each "
+                f"rank {rank} of job {name!r} was already claimed by {holder}. Give each "
                 "process its own RANK (and WORLD_SIZE), or unset EMU_JOB to give this one a job of its own"
             )
         row[Row.PID] = os.getpid()
         row[Row.PID_NAMESPACE] = pid_namespace()
 
     def is_alive(self, rank: int) -> bool:
+        """Whether a process has claimed ``rank``, and has neither left nor died."""
         return self.space.is_leased(lease_of(rank))
 
     def launcher_is_alive(self) -> bool:
         return self.space.is_leased(_LAUNCHER_LEASE)
 
     def lot(self) -> ParkingLot:
-        """The lot that guards exchanges."""
+        """The parking lot that guards exchanges."""
         return ParkingLot.open(_lot_id(self.id), lasting=True)
 
     def file(self, what: str, job: int | None = None) -> str:
         """The name of one of this job's evidence files, or another job's."""
-        return _evidence(self.id if job is None else job, what)
+        return _evidence_file(self.id if job is None else job, what)
 
 
-# These two are cached, so that forked ranks share the launcher's, with what that has worked out.
+# The two parsers are cached, so that forked ranks inherit the launcher's results and do not work them out again.
 
 
 @functools.lru_cache(maxsize=4)
@@ -175,11 +190,11 @@ def _parse_description(data: bytes) -> dict[str, Any]:
 @functools.lru_cache(maxsize=4)
 def _parse_topology(data: bytes) -> Topology:
     topology = Topology.loads(data)
-    assert topology.devices_per_server
+    assert topology.devices_per_server  # a cached property: work it out before the fork
     return topology
 
 
-def _evidence(job: int, what: str) -> str:
+def _evidence_file(job: int, what: str) -> str:
     return f"{EVIDENCE}{job:08x}-{what}"
 
 
@@ -188,7 +203,7 @@ def lease_of(rank: int) -> int:
 
 
 def pid_namespace() -> int:
-    """Pids mean the same only to processes that agree on this."""
+    """The id of this process's pid namespace. A pid means the same only to processes in the same namespace."""
     return os.stat("/proc/self/ns/pid").st_ino
 
 
@@ -197,20 +212,24 @@ def _lot_id(job: int) -> Uid:
 
 
 @dataclasses.dataclass
-class _Blueprint:
+class _NewJob:
+    """What a job's files are filled with, if this process turns out to be the one that creates them."""
+
     job: int
     name: str
     size: int
     settings: Settings
     command: str
     launcher: bool
-    built: bool = False
+    was_created: bool = False
 
     def populate(self, fd: int) -> None:
         description = {
             "layout": _LAYOUT,
             "size": self.size,
-            "name": self.name[:80],  # cut so that they fit even when every character is escaped
+            "name": self.name[
+                :80
+            ],  # the name and the command are cut so that they fit even when every character is escaped
             "command": self.command[:200],
             "started_at": time.monotonic_ns(),
             "launcher_pid": os.getpid() if self.launcher else 0,
@@ -220,10 +239,10 @@ class _Blueprint:
         self.settings.check_size(self.size)
         topology = topology_for(self.settings, self.size)
         try:
-            os.posix_fallocate(fd, 0, 8 * (_ROWS + self.size * _ROW_WORDS))
+            os.posix_fallocate(fd, 0, 8 * (_FIRST_ROW_WORD + self.size * _ROW_WORDS))
         except OSError as error:
             raise explain(error, "a job") from None
         files.write(job_file(self.job), text, _DESCRIPTION.start)
-        files.write(_evidence(self.job, "topology"), topology.dumps())
+        files.write(_evidence_file(self.job, "topology"), topology.dumps())
         ParkingLot.create(_lot_id(self.job), lasting=True)
-        self.built = True
+        self.was_created = True

@@ -16,9 +16,13 @@ _PREFIXES = {"memory": DEVICE_MEMORY, "notify": NOTIFY, "event": EVENT}
 KEY_PATTERN = r"[0-9a-f]{8}-[0-9a-f]{8}-[0-9a-f]{8}-(memory|notify|event)"
 
 RECORD_BYTES = 512
-IMPORTERS = slice(RECORD_BYTES, RECORD_BYTES + MAX_RANKS)  # a byte for each rank, so that they need no lock
-# 32-bit cells; 0 ends the pids.
-RESTRICTED, IN_JOB, OUTSIDERS, CLOSED, PIDS = range(IMPORTERS.stop // 4, IMPORTERS.stop // 4 + 5)
+IMPORTERS = slice(RECORD_BYTES, RECORD_BYTES + MAX_RANKS)  # a byte for each rank, so that importers need no lock
+# The terms of the grant, as indices of 32-bit cells.
+RESTRICTED = IMPORTERS.stop // 4  # only the listed pids may open the key
+IN_JOB = RESTRICTED + 1  # the key was seen to reach a rank of the exporter's job
+OUTSIDERS = RESTRICTED + 2  # a process of another job has opened it
+CLOSED = RESTRICTED + 3  # nobody else can open it
+PIDS = RESTRICTED + 4  # the list of pids starts here, and ends with 0
 
 
 def segment_name(kind: str, uid: Uid) -> str:
@@ -29,12 +33,12 @@ class Reach(NamedTuple):
     """Who can use a key."""
 
     importers: frozenset[int]  # the ranks that have opened it
-    openers: frozenset[int]  # those that may
-    outsiders: bool  # whether another program has, or might
+    openers: frozenset[int]  # the ranks that may open it
+    outsiders: bool  # whether a process of another job has opened it, or might
 
 
 def reach_of(job: Job, copy: bytes) -> Reach:
-    """For an observer, which has a copy of the key's segment."""
+    """Who can use a key, from an observer's copy of the key's segment."""
     cells = memoryview(copy).cast("I")
     importers = frozenset(rank for rank, opened in enumerate(copy[IMPORTERS][: job.size]) if opened)
     if cells[CLOSED]:
@@ -42,7 +46,8 @@ def reach_of(job: Job, copy: bytes) -> Reach:
     if not cells[RESTRICTED]:
         # A key that was never seen to reach a rank of this job may be on its way to another.
         return Reach(importers, job.everyone, bool(cells[OUTSIDERS]) or not cells[IN_JOB] or job.size == 1)
-    allowed, pids = set(allowed_pids(cells)), job.column(Row.PID)
+    allowed = set(allowed_pids(cells))
+    pids = job.column(Row.PID)
     openers = frozenset(rank for rank, pid in enumerate(pids) if pid in allowed)
     return Reach(importers, openers, bool(cells[OUTSIDERS]) or not allowed <= {*pids})
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ _MARK = ".hccl-emu"
 _CMAKE = "tikcpp/ascendc_kernel_cmake"
 _CORE = "libhccl_emu.so"
 _ROOT = os.path.dirname(PACKAGE_DIR.rstrip(os.sep))
-# Run by whichever Python has loaded the libraries. One that cannot find the package gets this one's.
+# Run by whichever Python has loaded the libraries. A Python that cannot find the package gets our copy.
 _FIND_PACKAGE = f"import importlib.util, sys\nif not importlib.util.find_spec('emu'):\n    sys.path.append({_ROOT!a})\n"
 _BOOT = f"""import sys
 if embeds:
@@ -41,7 +42,8 @@ def build(folder: str | os.PathLike[str]) -> Path:
     target = Path(os.path.abspath(folder))
     if ":" in str(target) or ";" in str(target):
         raise EmuError(f"{target} cannot be on a library path, because it has a ':' or a ';'")
-    compiler, libpython = _compiler(), _libpython()
+    compiler = _compiler()
+    libpython = _libpython()
     try:
         if target.exists() and not (target / _MARK).exists() and any(target.iterdir()):
             raise EmuError(f"{target} is not empty, and 'emu sdk' did not make it; give it a new folder")
@@ -69,7 +71,8 @@ def _compiler() -> list[str]:
 def _libpython() -> str:
     version = sysconfig.get_config_var("LDVERSION")
     name = f"libpython{version}.so.1.0"
-    libdir, multiarch = (sysconfig.get_config_var(key) or "" for key in ("LIBDIR", "MULTIARCH"))
+    libdir = sysconfig.get_config_var("LIBDIR") or ""
+    multiarch = sysconfig.get_config_var("MULTIARCH") or ""
     folders = dict.fromkeys([os.path.join(sys.base_prefix, "lib"), libdir, os.path.join(libdir, multiarch).rstrip("/")])
     for folder in folders:
         if os.path.isfile(path := os.path.join(folder, name)):
@@ -81,6 +84,8 @@ def _libpython() -> str:
 
 
 def _files(target: Path) -> dict[str, str]:
+    """The text of every file that needs no compiler, by its path in the folder."""
+
     def prepend(variable: str, path: Path) -> str:
         quoted = shlex.quote(str(path))
         export = f'export {variable}={quoted}"${{{variable}:+:${variable}}}"'
@@ -127,15 +132,8 @@ def _compile(compiler: Sequence[str], libpython: str, scratch: Path) -> None:
             raise EmuError(f"{shlex.join([*compiler, *arguments])} failed:\n{done.stderr.strip()}")
 
     def link(name: str, *inputs: str) -> None:
-        run(
-            "-shared",
-            "-o",
-            f"sdk/lib64/{name}",
-            f"-Wl,-soname,{name}",
-            "-Wl,-rpath,$ORIGIN",
-            "-Wl,-z,nodelete",
-            *inputs,
-        )
+        linker_options = f"-Wl,-soname,{name},-rpath,$ORIGIN,-z,nodelete"
+        run("-shared", "-o", f"sdk/lib64/{name}", linker_options, *inputs)
 
     run("-c", "-fPIC", "-std=gnu11", "-Isdk/include", "embed.c", "acl.c", "hccl.c")
     link(_CORE, "embed.o", "-ldl", "-pthread")
@@ -149,10 +147,10 @@ def _c_string(text: str) -> str:
 
 
 def _install(built: Path, target: Path) -> None:
-    """File by file, each in one step, since a running program may have the old libraries mapped."""
+    """Replace each file in one step, since a running program may have the old libraries mapped."""
     for path in sorted(each for each in built.rglob("*") if each.is_file()):
-        place = target / path.relative_to(built)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        temporary = place.with_name(f"{place.name}.{os.getpid()}")
+        destination = target / path.relative_to(built)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        temporary = destination.with_name(f"{destination.name}.{threading.get_native_id()}")
         shutil.copy(path, temporary)
-        os.replace(temporary, place)
+        os.replace(temporary, destination)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from emu.acl import calls  # noqa: F401 (it declares them)
+from emu.acl import calls  # noqa: F401 (importing it declares the calls)
 from emu.acl.declarations import CALLS, VendorCall
 
 
@@ -21,9 +21,11 @@ def _row(call: VendorCall) -> str:
     if call.function is None:
         return f"| `{call.name}` | | Refused: {call.note} |"
     name = ".".join(filter(None, ["acl", call.module, call.function.__name__]))
-    outputs = ", ".join([*(each.name for each in call.outputs), "ret"]) + " = " if call.outputs else ""
-    python = f"{outputs}{name}({', '.join(each.name for each in call.inputs)})"
-    return f"| `{call.name}` | `{python}` | {f'Different. {call.note}' if call.note else 'Emulated'} |"
+    python = f"{name}({', '.join(each.name for each in call.inputs)})"
+    if call.outputs:
+        python = f"{', '.join(each.name for each in call.outputs)}, ret = {python}"
+    state = f"Different. {call.note}" if call.note else "Emulated"
+    return f"| `{call.name}` | `{python}` | {state} |"
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from emu.acl import calls  # noqa: F401 (it declares them)
+from emu.acl import calls  # noqa: F401 (importing it declares the calls)
 from emu.acl.declarations import CALLS, OPAQUE_BYTES, VendorCall
 from emu.errors import AclCode, HcclCode
 
@@ -12,7 +12,7 @@ INCLUDE = HERE / "include"
 
 
 def headers() -> dict[str, str]:
-    """The types as they stand in ``include``, followed by the prototypes."""
+    """The text of each header, by name: the types as they stand in ``include``, followed by the prototypes."""
     texts = {}
     for path in sorted(INCLUDE.rglob("*.h")):
         name = str(path.relative_to(INCLUDE))
@@ -26,31 +26,44 @@ def headers() -> dict[str, str]:
 
 
 def _prototype(call: VendorCall) -> str:
-    return f"{call.prototype};" + " /* refused */" * (call.function is None)
+    if call.function is None:
+        return f"{call.prototype}; /* refused */"
+    return f"{call.prototype};"
 
 
 def failure_of(call: VendorCall) -> int:
-    """What it returns if the emulator itself has failed."""
+    """What the call returns if the emulator itself has failed."""
     if call.result not in ("aclError", "HcclResult", "int32_t"):
         return 0
     return HcclCode.INTERNAL if call.is_hccl else AclCode.INTERNAL_ERROR
 
 
 def exports(listed: Iterable[VendorCall]) -> str:
-    """Each function puts its arguments in 8-byte slots, and calls Python with its name and its return address."""
+    """The source of a library that exports these calls."""
     chosen = list(listed)
     lines = ["#include <string.h>", *(f'#include "{name}"' for name in sorted({call.header for call in chosen}))]
     lines.append("uint64_t hccl_emu_call(const char *, const uint64_t *, void *, uint64_t);")
     for call in chosen:
-        lines += [call.prototype, "{", f"    uint64_t slots[{len(call.parameters) + 1}] = {{0}}, bits;"]
-        lines.append(f"    {call.result} result;")
-        for at, each in enumerate(call.parameters):
-            if each.ctype in OPAQUE_BYTES:
-                lines.append(f"    slots[{at}] = (uintptr_t)&{each.name};")
-            else:
-                lines.append(f"    memcpy(&slots[{at}], &{each.name}, sizeof {each.name});")
-        lines.append(
-            f'    bits = hccl_emu_call("{call.name}", slots, __builtin_return_address(0), {failure_of(call):d});'
-        )
-        lines += ["    memcpy(&result, &bits, sizeof result);", "    return result;", "}"]
+        lines += _definition(call)
     return "\n".join(lines) + "\n"
+
+
+def _definition(call: VendorCall) -> list[str]:
+    """The function puts its arguments in 8-byte slots, and calls Python with its name and its return address."""
+    stores = []
+    for index, parameter in enumerate(call.parameters):
+        if parameter.ctype in OPAQUE_BYTES:
+            stores.append(f"    slots[{index}] = (uintptr_t)&{parameter.name};")
+        else:
+            stores.append(f"    memcpy(&slots[{index}], &{parameter.name}, sizeof {parameter.name});")
+    return [
+        call.prototype,
+        "{",
+        f"    uint64_t slots[{len(call.parameters) + 1}] = {{0}}, bits;",
+        f"    {call.result} result;",
+        *stores,
+        f'    bits = hccl_emu_call("{call.name}", slots, __builtin_return_address(0), {failure_of(call):d});',
+        "    memcpy(&result, &bits, sizeof result);",
+        "    return result;",
+        "}",
+    ]

@@ -11,16 +11,17 @@ from emu.sdk.sources import INCLUDE
 _INCLUDED = re.compile(r'^#include "(.*)"', re.MULTILINE)
 _NOT_TYPES = re.compile(r"^#[^\n]*|^static inline .*?^}", re.MULTILINE | re.DOTALL)
 _ADDRESSES = "struct in_addr { uint32_t words[1]; }; struct in6_addr { uint32_t words[4]; };"  # <netinet/in.h>
-_parsing = threading.Lock()
+_parsing = threading.Lock()  # cffi's C parser is not thread-safe
 
 
 @functools.cache
 def _parse() -> Any:
-    import cffi  # with its C parser, which takes as long to load as the rest of the emulator
+    import cffi  # only now: its C parser takes as long to load as the rest of the emulator
 
-    ffi, seen = cffi.FFI(), set[str]()
+    seen: set[str] = set()
 
     def texts(name: str) -> Iterator[str]:
+        """The types of a header, after those of the headers that it includes."""
         if name not in seen:
             seen.add(name)
             text = (INCLUDE / name).read_text()
@@ -28,9 +29,9 @@ def _parse() -> Any:
                 yield from texts(other)
             yield _NOT_TYPES.sub("", text)
 
-    ffi.cdef(
-        _ADDRESSES + "".join(text for path in INCLUDE.rglob("*.h") for text in texts(str(path.relative_to(INCLUDE))))
-    )
+    headers = [str(path.relative_to(INCLUDE)) for path in INCLUDE.rglob("*.h")]
+    ffi = cffi.FFI()
+    ffi.cdef(_ADDRESSES + "".join(text for header in headers for text in texts(header)))
     return ffi
 
 
@@ -44,7 +45,7 @@ def size_of(name: str) -> int:
 
 
 def decode(name: str, data: bytes) -> dict[str, Any]:
-    """Only the fields that ``data`` reaches. Pointers are numbers, and arrays of bytes are ``bytes``."""
+    """The fields of a struct that ``data`` reaches. Pointers are numbers, and arrays of bytes are ``bytes``."""
     ffi = _ffi()
     whole = ffi.new(f"{name} *")
     ffi.buffer(whole)[: len(data)] = data
