@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,16 +19,19 @@ DEFAULT_SOC = "910B"
 DEV_TYPES = {"910": 0, "310P3": 1, "910B": 2, "910_93": 4, "950": 6}
 _SOC_PREFIXES = {"910B": "910B", "910_93": "910_93", "310P": "310P3", "950": "950"}
 _SOC_ALIASES = {"A1": "910", "A2": "910B", "A3": "910_93", "A5": "950", "910": "910", "910A": "910"}
+# How many consecutive device ids of a server are joined by HCCS. The 910_93 has a switch instead.
+_MESH_SIZES = {"910": 4, "910B": 8, "310P3": 1, "950": DEVICES_PER_SERVER}
 
 
 def parse_soc(text: str) -> str:
+    """The key in ``DEV_TYPES`` for any of a chip's usual names."""
     name = text.strip().upper().removeprefix("ASCEND")
-    found = _SOC_ALIASES.get(name) or next(
-        (soc for prefix, soc in _SOC_PREFIXES.items() if name.startswith(prefix)), None
-    )
-    if found is None:
-        raise ValueError(f"expected {', '.join(DEV_TYPES)} or a name such as Ascend910B3, not {text!r}")
-    return found
+    if name in _SOC_ALIASES:
+        return _SOC_ALIASES[name]
+    for prefix, soc in _SOC_PREFIXES.items():
+        if name.startswith(prefix):
+            return soc
+    raise ValueError(f"expected {', '.join(DEV_TYPES)} or a name such as Ascend910B3, not {text!r}")
 
 
 class Placement(NamedTuple):
@@ -40,15 +44,17 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
+    """A job's chip, and the placement of each rank. It never changes, so any thread may use it."""
+
     soc: str
-    placements: Sequence[Placement]
-    has_pods: bool = False
+    placements: Sequence[Placement]  # by rank
+    has_pods: bool = False  # false if the job did not ask for super pods; all ranks are then in pod 0
     label: str = field(default="", compare=False)  # tells apart two rank tables of the same shape
 
     @classmethod
     def even(cls, size: int, servers: int | None = None, pods: int | None = None, soc: str | None = None) -> Topology:
         """Consecutive ranks, spread as evenly as they go."""
-        servers = servers or max(pods or 1, -(-size // DEVICES_PER_SERVER))
+        servers = servers or max(pods or 1, math.ceil(size / DEVICES_PER_SERVER))
         if not size / DEVICES_PER_SERVER <= servers <= size:
             raise EmuError(f"{size} ranks cannot be on {servers} servers: each has 1 to {DEVICES_PER_SERVER} devices")
         if (pods or 1) > servers:
@@ -82,20 +88,22 @@ class Topology:
             return "ROCE"
         if self.soc == "910_93":
             return "SIO" if first.device // 2 == second.device // 2 else "HCCS_SW"
-        mesh = {"910": 4, "910B": 8, "310P3": 1, "950": DEVICES_PER_SERVER}[self.soc]
+        mesh = _MESH_SIZES[self.soc]
         return "HCCS" if first.device // mesh == second.device // mesh else "PXI"
 
     def attributes(self, rank: int) -> dict[str, Any]:
         """The fields of ``HcclTopoAttr`` that follow from the topology, as ``rank`` sees them."""
-        placements, me, soc = self.placements, self.placements[rank], self.soc
-        local = [each for each, placement in enumerate(placements) if placement.server == me.server]
-        pairs = [
-            (placements[a].device, placements[b].device, self.link(a, b)) for a, b in itertools.permutations(local, 2)
-        ]
-        links = collections.Counter(kind for _, _, kind in pairs)
-        peers: dict[str, dict[int, list[int]]] = {}
-        for device, peer, kind in pairs:
-            peers.setdefault(kind, {}).setdefault(device, []).append(peer)
+        soc = self.soc
+        placements = self.placements
+        me = placements[rank]
+        local = [other for other, placement in enumerate(placements) if placement.server == me.server]
+        links: collections.Counter[str] = collections.Counter()
+        peers: dict[str, dict[int, list[int]]] = {}  # by kind of link, then by device
+        for a, b in itertools.permutations(local, 2):
+            kind = self.link(a, b)
+            links[kind] += 1
+            peers.setdefault(kind, {}).setdefault(placements[a].device, []).append(placements[b].device)
+        # A 910B server has two modules of eight devices. They count apart only if the job uses both kinds.
         two_modules = soc == "910B" and len({placement.device >= 8 for placement in placements}) == 2
         modules = collections.Counter(
             (placement.server, two_modules and placement.device >= 8) for placement in placements
@@ -105,15 +113,16 @@ class Topology:
         pod_servers = collections.Counter(
             pod for pod, _ in {(placement.pod, placement.server) for placement in placements}
         )
-        mesh = servers[placements[0].server]
-        if soc == "910" or two_modules:
-            low = collections.Counter(
-                placement.server for placement in placements if placement.device < (4 if soc == "910" else 8)
-            )
-            mesh = min(low[server] or count for server, count in servers.items()) if links["HCCS"] or two_modules else 1
+        planes = {placement.device % 8 if soc == "910B" else placement.device for placement in placements}
+        if two_modules or (soc == "910" and links["HCCS"]):
+            mesh = self._smallest_first_mesh()
+        elif soc == "910":
+            mesh = 1
+        else:
+            mesh = servers[placements[0].server]
         return {
             "serverNum": len(servers),
-            "superPodNum": len(pod_ranks) * self.has_pods,
+            "superPodNum": len(pod_ranks) if self.has_pods else 0,
             "moduleNum": len(modules),
             "deviceNumPerServer": len(local),
             "deviceNumPerAggregation": len(local) // 2 if soc == "910B" and links["PXI"] else len(local),
@@ -125,10 +134,7 @@ class Topology:
             "meshAggregationRankSize": mesh,
             "isDiffDeviceModule": two_modules,
             "isSingleMeshAggregation": len(servers) == 1 and not links["PXI"],
-            "isAllRankSamePlane": len(
-                {placement.device % 8 if soc == "910B" else placement.device for placement in placements}
-            )
-            == 1,
+            "isAllRankSamePlane": len(planes) == 1,
             "userRank": rank,
             "realUserRank": rank,
             "userRankSize": len(placements),
@@ -138,12 +144,20 @@ class Topology:
             "deviceType": DEV_TYPES[soc],
             "useSuperPodMode": self.has_pods and soc == "910_93",
             "isStandardCard": soc == "310P3" or set(links) <= {"PXI"},
-            "nicList": sorted(placements[each].device for each in local),
+            "nicList": sorted(placements[other].device for other in local),
             "localNicPort": 16666,
             "pairLinkCounter": dict(links),
             "pairLinkInfo": peers,
             "isARSDoubleRing": self.has_double_ring(),
         }
+
+    def _smallest_first_mesh(self) -> int:
+        """The fewest ranks that any server has in its first mesh. A server with none there counts all of its own."""
+        servers = collections.Counter(placement.server for placement in self.placements)
+        in_first_mesh = collections.Counter(
+            placement.server for placement in self.placements if placement.device < _MESH_SIZES[self.soc]
+        )
+        return min(in_first_mesh[server] or count for server, count in servers.items())
 
     def has_double_ring(self) -> bool:
         """Whether every server's devices are whole two-die packages of an A3."""
@@ -152,4 +166,6 @@ class Topology:
 
 
 def _shares(total: int, parts: int) -> list[int]:
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    """``total`` in parts that differ by at most 1, the larger first."""
+    share, rest = divmod(total, parts)
+    return [share + 1] * rest + [share] * (parts - rest)

@@ -136,10 +136,8 @@ def test_attributes(topology, expected):
     assert {name: topology.attributes(0)[name] for name in expected} == expected
 
 
-def test_ranks_get_their_seats(program):
-    path = program(
-        "print(emu.rank(), emu.device().id, *(os.environ[name] for name in ('LOCAL_RANK', 'ASCEND_DEVICE_ID', 'RANK_TABLE_FILE')))"
-    )
+def test_ranks_get_their_placements():
+    path = ROOT / "tests/topology/programs/print_placement.py"
     assert sorted(run(EMURUN, "--rank-table", TABLE, path).stdout.splitlines()) == [
         f"{rank} {rank % 4} {rank % 4} {rank % 4} {TABLE}" for rank in range(8)
     ]
