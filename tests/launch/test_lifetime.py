@@ -4,27 +4,18 @@ import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 from support import EMU, EMURUN, ROOT, is_gone, names_of, run, started, until, with_own_shm
 
-BUSY = """
-    import subprocess
-    dev = emu.device(); s, x, n, e = dev.stream(), dev.zeros(9999), dev.notify(), dev.event()
-    helper = subprocess.Popen(["sleep", "1000"], start_new_session=True).pid if "helper" in sys.argv else os.getpid()
-    if "stubborn" in sys.argv: signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    everyone = emu.exchange((os.getpid(), helper, x.export(), n.export(), e.export()))
-    if emu.rank() == 0:
-        print(os.environ["EMU_JOB"], *(row[0] for row in everyone), *(row[1] for row in everyone))
-        exec(input())
-    emu.barrier()
-"""
+BUSY = Path(__file__).parent / "programs/busy.py"
 
 
 @contextlib.contextmanager
-def busy_job(program, *arguments, wrapper=()):
-    with started(EMURUN, "-n", 3, *wrapper, program(BUSY), *arguments) as launcher:
+def busy_job(*arguments, wrapper=()):
+    with started(EMURUN, "-n", 3, *wrapper, BUSY, *arguments) as launcher:
         job, *pids = launcher.stdout.readline().split()
         assert names_of(job)
         yield launcher, job, list(map(int, pids))
@@ -42,8 +33,8 @@ def busy_job(program, *arguments, wrapper=()):
         ("SIGTERM", 143),
     ],
 )
-def test_nothing_is_left(program, ending, status):
-    with busy_job(program, "helper") as (launcher, job, pids):
+def test_nothing_is_left(ending, status):
+    with busy_job("helper") as (launcher, job, pids):
         if ending == "kill":
             os.kill(pids[1], signal.SIGKILL)
         elif ending.startswith("SIG"):
@@ -54,8 +45,8 @@ def test_nothing_is_left(program, ending, status):
         assert all(map(is_gone, pids)) and not names_of(job)
 
 
-def test_ranks_that_are_stopped_or_ignore_sigterm_are_ended(program):
-    with busy_job(program, "stubborn") as (launcher, job, pids):
+def test_ranks_that_are_stopped_or_ignore_sigterm_are_ended():
+    with busy_job("stubborn") as (launcher, job, pids):
         os.kill(pids[2], signal.SIGSTOP)
         launcher.terminate()
         assert launcher.wait() == 143
@@ -63,8 +54,8 @@ def test_ranks_that_are_stopped_or_ignore_sigterm_are_ended(program):
 
 
 @pytest.mark.parametrize("wrapper", [(), ("sh", "-c", '"$@"; :', "sh", sys.executable)], ids=["child", "grandchild"])
-def test_ranks_end_with_the_launcher_and_the_next_launch_sweeps(program, wrapper):
-    with busy_job(program, wrapper=wrapper) as (launcher, job, pids):
+def test_ranks_end_with_the_launcher_and_the_next_launch_sweeps(wrapper):
+    with busy_job(wrapper=wrapper) as (launcher, job, pids):
         launcher.kill()
         until(lambda: all(map(is_gone, pids)))
     assert run(EMURUN, "true").returncode == 0
@@ -81,14 +72,14 @@ def test_clean_removes_dead_jobs_and_nothing_else(program):
     assert left == "hccl-dmem-00001234-5f000000-00000001"
 
 
-def test_jobs_side_by_side_never_touch_each_other(program):
-    with busy_job(program) as (survivor, job, _), contextlib.ExitStack() as stack:
+def test_jobs_side_by_side_never_touch_each_other():
+    with busy_job() as (survivor, job, _), contextlib.ExitStack() as stack:
         before = set(names_of(job))
         rings = [
             stack.enter_context(started(EMURUN, "-n", 3, ROOT / "examples/ring_allreduce.py", "--mib", 1))
             for _ in range(3)
         ]
-        with busy_job(program) as (victim, _, _):
+        with busy_job() as (victim, _, _):
             victim.kill()
         assert run(EMU, "clean").returncode == 0
         assert [ring.communicate()[0][:3] for ring in rings] == ["ok:"] * 3
@@ -117,8 +108,8 @@ def test_children_that_the_shell_gave_the_launcher_are_spared():
     os.kill(pid, signal.SIGKILL)
 
 
-def test_ctrl_z_stops_the_ranks_too(program):
-    with busy_job(program) as (launcher, _, pids):
+def test_ctrl_z_stops_the_ranks_too():
+    with busy_job() as (launcher, _, pids):
         launcher.send_signal(signal.SIGTSTP)
         until(lambda: {psutil.Process(pid).status() for pid in (*pids, launcher.pid)} == {psutil.STATUS_STOPPED})
         launcher.send_signal(signal.SIGCONT)
