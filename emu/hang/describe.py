@@ -178,6 +178,8 @@ class Describer:
             wait.expected = frozenset({owner})
             return
         wait.last_signal = last
+        if last:
+            wait.lacks_done = "recorded it for this wait"
         if last and last.rank == owner:
             wait.expected = importers | {owner}
         elif importers or facts[pool.OUTSIDERS]:

@@ -45,7 +45,7 @@ class FlagDescriber:
         if seen:
             wait.what += f" to {seen.condition}"
         wait.lacks = "write it"
-        wait.lacks_done = "written it"
+        wait.lacks_done = "written such a value"
         if arena.job != self._job.id:
             wait.outsiders = True
             wait.facts = [f"it is in the memory of job {arena.job:08x}"]

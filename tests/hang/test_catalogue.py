@@ -55,7 +55,9 @@ CASES = {
     ),
     "record_in_a_callback_behind_a_stuck_wait": Case(2, "deadlock", [0]),
     "record_dropped_after_a_failed_kernel": Case(2, "deadlock", [0], "ZeroDivisionError.*Mend that first"),
-    "second_record_omitted_beside_a_rank_that_is_done": Case(3, "deadlock", [1, 2], "rank 1 last recorded it"),
+    "second_record_omitted_beside_a_rank_that_is_done": Case(
+        3, "deadlock", [1, 2], "not recorded it for this wait.*rank 1 last recorded it"
+    ),
     "host_timeout_not_handled": Case(2, "rank-failed", [1], "timed out after 0.5 s.*only rank 0 imported it", status=1),
     "late_callback": Case(2, "slow-rank", [0], "is running sleep", options=SHORT),
     "one_loop_short_2": Case(2, "rank-exited", [1], "3 waits, 2 records.*after 4 tasks", program="one_loop_short"),
