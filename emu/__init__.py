@@ -69,7 +69,23 @@ def __dir__() -> list[str]:
     return [*_HOMES, *_PACKAGES, "__version__"]
 
 
-@_atexit.register  # at import, so that it runs after the exit functions of the program, which may use its device
-def _leave_job() -> None:
-    if api := _sys.modules.get("emu.runtime.api"):
-        api.at_exit()
+class _ExitHook:
+    """Registered at import, so that it is called after the exit functions that the program registers later.
+
+    Those that were registered earlier may use the device too. Python drops its exit functions once it has called them
+    all, so the rank leaves its job in ``__del__``.
+    """
+
+    _is_exiting = False  # multiprocessing also drops them in a new child, without calling them
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+        if api := _sys.modules.get("emu.runtime.api"):
+            api.finish_streams_at_exit()
+
+    def __del__(self) -> None:
+        if self._is_exiting and (api := _sys.modules.get("emu.runtime.api")):
+            api.at_exit()
+
+
+_atexit.register(_ExitHook())

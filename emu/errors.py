@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class AclCode(IntEnum):
@@ -60,6 +60,14 @@ class HcclCode(IntEnum):
     REMOTE = 21
 
 
+class FailedAt(NamedTuple):
+    """Where a task failed."""
+
+    device: int
+    stream: int
+    line: tuple[str, int] | None  # the file and line that enqueued it
+
+
 class EmuError(Exception):
     """A call or a stream task failed. ``code`` is the number that the vendor's runtime would return.
 
@@ -67,16 +75,21 @@ class EmuError(Exception):
     """
 
     __module__ = "emu"
-    failed_task: tuple[int, int, tuple[str, int] | None] | None = (
-        None  # the failed task's device, stream and source line
-    )
-    verdict = ""  # the diagnosis that it carries
-    follows_rank: int | None = None  # the rank whose end caused it
+    failed_task: FailedAt | None = None
+    verdict = ""  # names the diagnosis that this error carries
+    follows_rank: int | None = None  # the rank whose end caused this error
 
     def __init__(self, message: str, code: int = AclCode.PARAM_INVALID) -> None:
         super().__init__(message)
         self.code = int(code)
         self.findings: list[dict[str, Any]] = []
+
+    def with_message(self, message: str) -> EmuError:
+        """A new error with the same code, findings and cause."""
+        error = EmuError(message)
+        vars(error).update(vars(self))
+        error.__cause__ = self.__cause__
+        return error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args, self.__dict__

@@ -108,4 +108,4 @@ def hold(stream):
 
 def is_blocked(stream):
     """Whether the wait board shows the stream in a wait."""
-    return bool(stream.executor.actor.turn & 1)
+    return bool(stream.executor.actor.is_waiting)

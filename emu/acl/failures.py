@@ -86,7 +86,7 @@ def _tell(text: str, code: int, error: EmuError) -> None:
     if rank is None:  # it could not join its job, or has not tried
         _print(f"emu: {text}")
         return
-    rank_context, told = rank.rank_context, rank.part(_Told)
+    rank_context, told = rank.rank_context, rank.rank_context.part(_Told)
     site = rank_context.strings.text(rank_context.strings.caller())
     once = text if isinstance(error, NotEmulated) else "" if rank_context.job.launcher_pid else error.verdict
     if (once and once not in told.printed) or getenv("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":

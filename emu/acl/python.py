@@ -9,6 +9,7 @@ from typing import Any
 from emu.acl import calls  # noqa: F401 (it declares them)
 from emu.acl.declarations import CALLS, FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
 from emu.acl.failures import null, returned
+from emu.core.safepoints import api_call
 from emu.errors import EmuError
 
 
@@ -35,6 +36,7 @@ def _wrap(call: VendorCall) -> Callable[..., Any]:
 
     least = max((at + 1 for at, each in enumerate(inputs) if not each.is_optional), default=0)
 
+    @api_call
     def wrapper(*given: Any) -> Any:
         if least <= len(given) < len(inputs):
             given += (None,) * (len(inputs) - len(given))

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from emu.acl.failures import null
 from emu.acl.pointers import Pointers
+from emu.core.prompter import ThreadSelection
 from emu.errors import AclCode, EmuError
 from emu.runtime import api
 from emu.runtime.device import Device
@@ -17,7 +18,7 @@ FROM_A2 = ("910B", "910_93", "950")
 _handles = itertools.count(0x7EE0_0000_0010, 16)  # never reused, so a dead one cannot come back to life
 
 
-class _Current(threading.local):
+class _Current(ThreadSelection):
     context: "AclContext | None" = None
 
 
@@ -64,7 +65,7 @@ class AclRuntime:
             raise EmuError(
                 f"this call needs a context, and this thread {problem}; set a device first", AclCode.CONTEXT_NULL
             )
-        self.rank_context.thread.device = context.device.id
+        self.rank_context.thread.device = context.device.physical_id
         return context
 
     def queue(self, handle: int) -> "AclStream":
@@ -86,7 +87,7 @@ class AclRuntime:
 
 
 def runtime() -> AclRuntime:
-    return api.current().part(AclRuntime)
+    return api.current().rank_context.part(AclRuntime)
 
 
 class AclContext:

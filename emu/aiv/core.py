@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -24,10 +23,11 @@ from emu.memory.dtypes import as_dtype
 from emu.memory.flag import ADDED, SET, TAGGED, Flag, FlagWait
 from emu.memory.host import Private
 from emu.memory.reduce import ATOMIC_TYPES, Combine, combiner
+from emu.memory.region import POISON
 from emu.stream.executor import StreamExecutor
 
 if TYPE_CHECKING:
-    from emu.aiv.launch import Launch
+    from emu.aiv.launch import RunningLaunch
 
 LOCAL_BYTES = 192 << 10
 _UNCHECKED = contextlib.nullcontext()
@@ -39,20 +39,32 @@ class Hardware:
 
     def __init__(self, executor: StreamExecutor) -> None:
         self.local = Private(executor.device_context, LOCAL_BYTES, f"local buffer of block {executor.block}")
+        self.local.arena.data.fill(POISON)
         self.pipes = Pipes(sync_trace, executor) if (sync_trace := executor.rank_context.sync_trace) else None
 
 
 class Core(Handle):
     """One block of a launch. A kernel is called with one for each block, all at the same time."""
 
-    def __init__(self, launch: "Launch", executor: StreamExecutor, hardware: Hardware) -> None:
-        self.op, self.topo, self.resource = launch.op, launch.topo, launch.resource
-        self.alg, self.extra = launch.alg, launch.extra
-        self.block, self.blocks, self.tag = executor.block, launch.resource.num_blocks, launch.resource.aiv_tag
-        self.rank, self.size = launch.topo.rank, launch.topo.rank_size
-        self._launch, self.executor, self._rank_context = launch, executor, executor.rank_context
-        self._local, self._local_used = hardware.local, 0
+    def __init__(self, running: "RunningLaunch", executor: StreamExecutor, hardware: Hardware) -> None:
+        launch = running.launch
+        self.op = launch.op
+        self.topo = running.topo
+        self.resource = running.resource
+        self.alg = launch.alg
+        self.extra = launch.extra
+        self.block = executor.block
+        self.blocks = running.resource.num_blocks
+        self.tag = running.resource.aiv_tag
+        self.rank = running.topo.rank
+        self.size = running.topo.rank_size
         self.pipes = None if launch.is_built_in else hardware.pipes
+        self._running = running
+        self._launch = launch
+        self._executor = executor
+        self._rank_context = executor.rank_context
+        self._local = hardware.local
+        self._local_used = 0
 
     # Memory.
 
@@ -180,11 +192,9 @@ class Core(Handle):
         return self._launch.site if self._launch.is_built_in else self._rank_context.strings.caller(self._launch.site)
 
     def _check_time(self) -> None:
-        launch, interruption = self._launch, self.executor.actor.interruption
-        if interruption:
+        if interruption := self._executor.actor.interruption:
             raise interruption
-        if time.monotonic() > launch.deadline:
-            raise EmuError(f"it ran past the launch's timeout of {launch.timeout:g} s", AclCode.VECTOR_CORE_TIMEOUT)
+        self._running.check_time()
 
     def _checked_rank(self, rank: int) -> int:
         if not 0 <= rank < self.size:
@@ -248,13 +258,19 @@ class Core(Handle):
             word.update(rewrite, site, self.block, how)
 
     def wait_for_flag(self, flag: Buffer, until: Until, value: int, writer: int | None, label: str = "") -> None:
-        word, launch, wanted = self._reading(flag), self._launch, _int32(value)
-        word.label += f", {label}," * bool(label)
+        word = self._reading(flag)
+        wanted = _int32(value)
+        if label:
+            word.label += f", {label},"
         wait = FlagWait(
-            word, until, wanted, self.begin_instruction(), round(max(0.001, launch.deadline - time.monotonic()), 3),
-            writer=None if writer is None else launch.job_ranks[self._checked_rank(writer)],
+            word,
+            until,
+            wanted,
+            self.begin_instruction(),
+            round(max(0.001, self._running.seconds_left()), 3),
+            writer=None if writer is None else self._running.job_ranks[self._checked_rank(writer)],
             is_tag=not label and self._is_tag(wanted),
-        )  # fmt: skip
+        )
         wait.timeout_source = TimeoutSource.LAUNCH
         self._rank_context.block(wait)
 

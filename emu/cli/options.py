@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         "--notify-mode",
         type=checked(parse_notify_mode),
         metavar="MODE",
-        help="a record on a notify that is still set: 'stub' waits (default), 'hardware' merges",
+        help="a record on a notify that is still set: 'hardware' merges (default), 'stub' waits",
     )
     add("--device-memory", type=checked(parse_bytes), metavar="SIZE", help="capacity of each device (64G)")
     add(

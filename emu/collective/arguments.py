@@ -6,8 +6,9 @@ import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
+from emu.collective.transfers import Flow, Item
 from emu.errors import EmuError, HcclCode
-from emu.memory.buffer import Buffer
+from emu.memory.buffer import Buffer, overlap
 
 
 def bad(message: str) -> EmuError:
@@ -82,3 +83,34 @@ def layout(
 def own_block(operation: str, argument: str, part: Buffer, counts: Sequence[int], rank: int) -> None:
     if part.size != counts[rank]:
         raise bad(f"{operation}: {argument} has {part.size} elements, but counts[{rank}] is {counts[rank]}")
+
+
+def no_overlap(operation: str, items: Sequence[Item]) -> None:
+    """A batch's flows run in no fixed order, so a receive must not touch what another flow reads or writes."""
+    spans = sorted(enumerate(items), key=lambda pair: (pair[1].buffer.region.arena.name, pair[1].buffer.offset))
+    # Of the items that reach the current one: for each flow, the one that reaches furthest.
+    open_sends: dict[Flow, int] = {}
+    open_recvs: dict[Flow, int] = {}
+    for index, item in spans:
+        for open_items in (open_recvs,) if item.flow.sends else (open_recvs, open_sends):
+            for flow, other in list(open_items.items()):
+                if not overlap(items[other].buffer, item.buffer):
+                    del open_items[flow]
+                elif flow != item.flow:
+                    first, second = (_describe(items[each]) for each in sorted((other, index)))
+                    raise bad(
+                        f"{operation}: the buffers of {first} and {second} overlap. A batch's items run in no fixed "
+                        "order, so the result would be undefined; receive into a buffer of its own"
+                    )
+        own = open_sends if item.flow.sends else open_recvs
+        earlier = items[own.get(item.flow, index)].buffer
+        if not overlap(earlier, item.buffer) or _end(earlier) <= _end(item.buffer):
+            own[item.flow] = index
+
+
+def _end(buffer: Buffer) -> int:
+    return buffer.offset + buffer.nbytes
+
+
+def _describe(item: Item) -> str:
+    return f"the {'send to' if item.flow.sends else 'recv from'} rank {item.flow.peer}"

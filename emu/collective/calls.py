@@ -18,10 +18,22 @@ OPERATIONS = (
 )  # fmt: skip
 NO_ROOT = -1
 
-Location = tuple[int, int, int, int, int]  # the arena's job, rank and serial; an offset in it; a length in bytes
-NOWHERE: Location = (0, 0, 0, 0, 0)
-RECORD = struct.Struct("<BBBxiIQII" + "IIIQQ" * 2 + "12x")
-assert RECORD.size == CALL_BYTES
+_RECORD = struct.Struct("<BBBxiIQI" + "IIIQQ" * 2 + "12x")
+STREAM = struct.Struct("<I")  # after the record; it is known only once the call is submitted
+assert _RECORD.size + STREAM.size == CALL_BYTES
+
+
+class Location(NamedTuple):
+    """Where a buffer is, in terms that every process understands."""
+
+    job: int = 0  # these three are its arena's id
+    rank: int = 0
+    serial: int = 0
+    offset: int = 0
+    nbytes: int = 0
+
+
+NOWHERE = Location()
 
 
 class Vectors(NamedTuple):
@@ -46,19 +58,25 @@ class CollectiveCall(NamedTuple):
     recv: Location = NOWHERE
     vectors: Vectors | None = None
 
+    def pack(self) -> bytes:
+        """All but the stream and the vectors."""
+        kind = OPERATIONS.index(self.operation)
+        return _RECORD.pack(
+            kind, self.dtype, self.op, self.root, self.config, self.count_, self.site, *self.send, *self.recv
+        )
+
     @classmethod
     def unpack(cls, data: bytes, index: int, counts_of: Callable[[int], list[int]]) -> CollectiveCall:
-        kind, *fields = RECORD.unpack_from(data, index * CALL_BYTES)
+        """Member ``index``'s call, from the calls of all."""
+        kind, dtype, op, root, config, count, site, *locations = _RECORD.unpack_from(data, index * CALL_BYTES)
+        (stream,) = STREAM.unpack_from(data, index * CALL_BYTES + _RECORD.size)
         vectors = None
         if OPERATIONS[kind].endswith(("_v", "_vc")):
             words = counts_of(index)
             size = len(words) // 4
             vectors = Vectors(*(words[at : at + size] for at in range(0, len(words), size)))
-        dtype, op, root, config, count, site, stream = fields[:7]
-        send, recv = (
-            (fields[7], fields[8], fields[9], fields[10], fields[11]),
-            (fields[12], fields[13], fields[14], fields[15], fields[16]),
-        )
+        send = Location(*locations[:5])
+        recv = Location(*locations[5:])
         return cls(OPERATIONS[kind], dtype, op, root, config, count, site, stream, send, recv, vectors)
 
     def parameters(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ from emu.collective.methods import CollectiveMethods
 from emu.comm.config import Config
 from emu.comm.state import CommState
 from emu.core.device_context import checked_name
+from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.evidence import roster
 from emu.ipc.mutex import Mutex
@@ -42,11 +43,11 @@ class _Registry:
     made: collections.Counter[object] = field(default_factory=collections.Counter)
     current: dict[object, Communicator] = field(default_factory=dict)
     roots: dict[Uid, ParkingLot] = field(default_factory=dict)  # made for root info, and not yet joined
-    world_lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)  # never held in a wait for other ranks
 
 
 def _registry() -> _Registry:
-    return api.current().part(_Registry)
+    return api.current().rank_context.part(_Registry)
 
 
 class Communicator(CollectiveMethods):
@@ -61,23 +62,12 @@ class Communicator(CollectiveMethods):
     _foreign: Namespace | None = None  # the job that has the communicator's names, if not ours
 
     @property
-    def rank(self) -> int:
-        return self._rank
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    @property
     def topology(self) -> dict[str, Any]:
         """The fields of ``HcclTopoAttr``."""
-        return self.checked_state().topology.attributes(self._rank)
+        return self.checked_state().topology.attributes(self.rank)
 
     @staticmethod
+    @api_call
     def root_info() -> bytes:
         """For one rank to make, and to give to all that are to call ``from_root_info``."""
         rank_context = api.current().rank_context
@@ -87,6 +77,7 @@ class Communicator(CollectiveMethods):
         return f"hccl-emu root info 1 {uid}".encode().ljust(ROOT_INFO_BYTES, b"\0")
 
     @classmethod
+    @api_call
     def from_root_info(cls, info: bytes, rank: int, size: int, **options: Any) -> Communicator:
         """Blocks until all ``size`` ranks have called it. They need not be of one job."""
         match = _ROOT_INFO.fullmatch(bytes(info)) if isinstance(info, bytes | bytearray | memoryview) else None
@@ -111,6 +102,7 @@ class Communicator(CollectiveMethods):
         return comm
 
     @classmethod
+    @api_call
     def from_rank_table(cls, path: str | os.PathLike[str], rank: int, **options: Any) -> Communicator:
         """Blocks until every rank of the table has called it. They must be of one job."""
         return cls.join_table(os.fspath(path), rank, options, by_hand=False)
@@ -133,13 +125,14 @@ class Communicator(CollectiveMethods):
             foreign = process.hold(job.id)
             job.space.leave()
         members = [(0, placement) for placement in topology.placements]
-        with _meeting_place(job.id, job.lot(), key, rank) as lot:
+        with _shared_segment(job.id, job.lot(), key, rank) as lot:
             comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
             comm._foreign = foreign
             known[key, rank] = comm._connect("EI0006")
         return comm
 
     @classmethod
+    @api_call
     def for_devices(cls, devices: Iterable[int], **options: Any) -> list[Communicator]:
         """One communicator over devices of this process: an end for each, in order."""
         process, listed = api.current(), list(devices) if isinstance(devices, Iterable) else []
@@ -154,7 +147,7 @@ class Communicator(CollectiveMethods):
         try:
             opened = [process.device(index) for index in listed]
             members = [
-                (roster.pack_who(rank_context.job.id, rank_context.rank), here._replace(device=device.id))
+                (roster.pack_who(rank_context.job.id, rank_context.rank), here._replace(device=device.physical_id))
                 for device in opened
             ]
             return [
@@ -166,28 +159,29 @@ class Communicator(CollectiveMethods):
         finally:
             rank_context.thread.device = before
 
+    @api_call
     def split(self, ranks: Iterable[int], **options: Any) -> Communicator:
         """A communicator of these ranks, in this order. They alone call it, and it waits for none of them."""
         comm_state = self.checked_state()
         chosen = [
-            arguments.rank_of("split", "each rank", rank, self._size)
+            arguments.rank_of("split", "each rank", rank, self.size)
             for rank in (ranks if isinstance(ranks, Iterable) else [-1])
         ]
         if self._is_sub:
             raise EmuError("a sub-communicator cannot be split again; split its parent", HcclCode.NOT_SUPPORT)
-        if len(set(chosen)) < len(chosen) or self._rank not in chosen:
-            raise bad(f"split: {chosen!r:.80} must be distinct ranks that include the caller's, {self._rank}")
+        if len(set(chosen)) < len(chosen) or self.rank not in chosen:
+            raise bad(f"split: {chosen!r:.80} must be distinct ranks that include the caller's, {self.rank}")
         key, everyone = (comm_state.roster.uid, options.get("name"), *chosen), comm_state.members()
         members, options = [everyone[rank] for rank in chosen], {**self._options, "name": None, **options}
-        with _meeting_place(comm_state.roster.uid.job, comm_state.lot, key, self._rank) as lot:
-            name = f"{self._name[:40]}_sub_{'_'.join(map(str, chosen[:4]))}{'_etc' * (len(chosen) > 4)}"
-            if (number := _registry().made[key, self._rank]) > 1:
+        with _shared_segment(comm_state.roster.uid.job, comm_state.lot, key, self.rank) as lot:
+            name = f"{self.name[:40]}_sub_{'_'.join(map(str, chosen[:4]))}{'_etc' * (len(chosen) > 4)}"
+            if (number := _registry().made[key, self.rank]) > 1:
                 name += f"#{number}"
             comm = self._create(
                 comm_state.device,
                 lot,
                 len(chosen),
-                chosen.index(self._rank),
+                chosen.index(self.rank),
                 name,
                 options,
                 members,
@@ -196,24 +190,27 @@ class Communicator(CollectiveMethods):
         comm._is_sub, comm._foreign = True, api.current().hold(comm_state.roster.uid.job)
         return comm._connect(None)
 
+    @api_call
     def destroy(self) -> None:
         """Wait for the calls that this rank has enqueued, and give back all that the communicator holds."""
+        if self.rank_context.refusal:
+            return
         comm_state, collectives, transfers = self.checked_parts()
-        comm_state.rank_context.check()
-        site = comm_state.rank_context.strings.caller()
+        site = self.rank_context.strings.caller()
         for order in (collectives.order, *transfers.orders.values()):
             order.finish(site)
+        comm_state.finish_work()
+        if not comm_state.mark_destroyed():  # another thread, or a handler, was first
+            return
         try:
             comm_state.release()  # it raises the errors of HCOMM's own threads
         finally:
-            if comm_state.has_left:
-                self.parts = None
-                self._cached_calls.clear()
-                comm_state.leave()
-                collectives.staged.destroy()
-                comm_state.explain_mismatch = lambda: None  # the only cycle
-                if self._foreign:
-                    self._foreign.leave()
+            self.forget()
+            comm_state.leave()
+            collectives.staged.destroy()
+            comm_state.explain_mismatch = lambda: None  # the only cycle
+            if self._foreign:
+                self._foreign.leave()
 
     @classmethod
     def _create(
@@ -235,16 +232,16 @@ class Communicator(CollectiveMethods):
             if members
             else comm_state.rank_context.job.topology.placements[comm_state.rank_context.rank]
         )
-        comm_state.join(placement._replace(device=device.id))
+        comm_state.join(placement._replace(device=device.physical_id))
         return comm
 
     def _connect(self, code: str | None) -> Communicator:
-        """Wait for the others, unless there is no ``code`` for the timeout, and make the links."""
+        """Wait for the others, unless there is no ``code`` for the timeout, and make the transport."""
         comm_state, collectives, _ = self.checked_parts()
         try:
             if code:
                 comm_state.connect(code)
-            collectives.build_links()
+            collectives.build_transport()
         except BaseException:
             with contextlib.suppress(EmuError):
                 comm_state.withdraw()
@@ -253,15 +250,16 @@ class Communicator(CollectiveMethods):
         return self
 
     def __repr__(self) -> str:
-        return f"<rank {self._rank} of {self._size} in communicator {self._name!r}>"
+        return f"<rank {self.rank} of {self.size} in communicator {self.name!r}>"
 
 
 @contextlib.contextmanager
-def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> Iterator[ParkingLot]:
+def _shared_segment(job: int, guard: Mutex, key: object, rank: int) -> Iterator[ParkingLot]:
     """The segment of the next communicator that ``key`` describes. Whichever member is first makes it."""
     made = _registry().made
-    made[key, rank] += 1
-    ident = roster.ident_of(key, made[key, rank])
+    with _registry().lock:
+        made[key, rank] += 1
+        ident = roster.ident_of(key, made[key, rank])
     uid = Uid(job, 0x80000000 | ident >> 32, ident & 0xFFFFFFFF)
     with api.current().rank_context.holding(guard):
         try:
@@ -273,7 +271,8 @@ def _meeting_place(job: int, guard: Mutex, key: object, rank: int) -> Iterator[P
     except BaseException:
         image = roster.RosterCopy.read(uid)
         if not image or image.header[roster.JOINED] < len(image.rows):  # the others still expect us at this one
-            made[key, rank] -= 1
+            with _registry().lock:
+                made[key, rank] -= 1
         raise
 
 
@@ -290,19 +289,20 @@ class _AllRanks(Sequence[tuple[int, Placement]]):
         return roster.pack_who(self._job.id, rank), self._job.topology.placements[rank]
 
 
+@api_call
 def world(**options: Any) -> Communicator:
     """The communicator of all the job's ranks. The first call blocks until every rank has made it."""
-    process, registry = api.current(), _registry()
-    rank_context, job = process.rank_context, process.rank_context.job
-    with registry.world_lock:
-        comm = registry.current.get("world")
-        if comm is None or comm.parts is None:
-            members = _AllRanks(job)
-            with _meeting_place(job.id, job.lot(), "world", rank_context.rank) as lot:
-                comm = Communicator._create(
-                    process.device(), lot, job.size, rank_context.rank, "world", options, members
-                )
-                registry.current["world"] = comm._connect("EI0015")
-        elif options and options != comm._options:
-            raise bad("emu.world() was already made with other options; destroy it first, or use split()")
-        return comm
+    process = api.current()
+    registry = _registry()
+    job = process.rank_context.job
+    rank = process.rank_context.rank
+    with contextlib.ExitStack() as stack:
+        with registry.lock:
+            comm = registry.current.get("world")
+            if comm is None or comm.parts is None:
+                lot = stack.enter_context(_shared_segment(job.id, job.lot(), "world", rank))
+                comm = Communicator._create(process.device(), lot, job.size, rank, "world", options, _AllRanks(job))
+                registry.current["world"] = comm
+            elif options and options != comm._options:
+                raise bad("emu.world() was already made with other options; destroy it first, or use split()")
+        return comm._connect("EI0015")  # every caller waits for the other ranks, and none holds the lock meanwhile

@@ -37,7 +37,7 @@ class Move(NamedTuple):
 def workers_for(calls: Sequence[CollectiveCall]) -> int:
     """How many members share the work; 0 if the last to arrive should do it all."""
     size = len(calls)
-    nbytes = sum(call.send[-1] + call.recv[-1] for call in calls)
+    nbytes = sum(call.send.nbytes + call.recv.nbytes for call in calls)
     wanted = max(min(nbytes // _BYTES_PER_CORE, _CORES), nbytes // _BYTES_PER_WORKER)
     if calls[0].operation == "barrier" or (wanted <= 1 and size <= _FEW_WORKERS):
         return 0

@@ -3,41 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from emu.collective import arguments
 from emu.collective.arguments import bad
-from emu.collective.calls import NO_ROOT, Vectors
-from emu.collective.collectives import CachedCall, Collectives, check_both
+from emu.collective.calls import NO_ROOT, CollectiveCall, Vectors
+from emu.collective.collectives import CachedCall, Collective, Collectives
+from emu.collective.locations import location_of
 from emu.collective.rules import NO_OP, check_types
-from emu.collective.transfers import Item, Transfers
+from emu.collective.transfers import Flow, Item, Transfers
 from emu.comm.state import CommState
 from emu.core.device_context import Handle
+from emu.core.safepoints import api_call
 from emu.errors import AclCode, EmuError, HcclCode
 from emu.evidence.roster import ident_of
 from emu.memory.buffer import Buffer, overlap
 from emu.stream.stream import Stream
+from emu.stream.submit import submit
 
 _CALLS_CACHED = 256
 
 
-class CollectiveMethods(Handle):
-    def __init__(self, comm_state: CommState) -> None:
-        self._rank, self._size, self._name = comm_state.index, comm_state.size, comm_state.name
-        collectives = Collectives(comm_state)
-        self.parts: tuple[CommState, Collectives, Transfers] | None = (comm_state, collectives, Transfers(comm_state))
-        self._rank_context = comm_state.rank_context
-        self._cached_calls: dict[tuple[object, ...], CachedCall] = {}
-        comm_state.explain_mismatch = collectives.explain_mismatch
+class Parts(NamedTuple):
+    """What a communicator has until it is destroyed."""
 
+    state: CommState
+    collectives: Collectives
+    transfers: Transfers
+
+
+class CollectiveMethods(Handle):
+    """The half of ``Communicator`` that checks arguments and submits operations. Any thread may call it."""
+
+    def __init__(self, comm_state: CommState) -> None:
+        self._rank = comm_state.index
+        self._size = comm_state.size
+        self._name = comm_state.name
+        self.parts: Parts | None = Parts(comm_state, Collectives(comm_state), Transfers(comm_state))
+        self.rank_context = comm_state.rank_context
+        self._cached_calls: dict[tuple[object, ...], CachedCall] = {}
+        comm_state.explain_mismatch = self.parts.collectives.agreements.explain_mismatch
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def forget(self) -> None:
+        """The communicator was destroyed."""
+        self.parts = None
+        self._cached_calls.clear()
+
+    @api_call
     def all_reduce(self, send: Buffer, recv: Buffer, op: str = "sum", *, stream: Stream | None = None) -> None:
         """Every rank gets the reduction of all ranks' ``send``."""
         if not self._repeat("all_reduce", stream, send, recv, op):
             send, recv = arguments.pair("all_reduce", send, recv, (1, 1))
             self._collective("all_reduce", stream, send, recv, send.array.size, str(op))
 
+    @api_call
     def reduce(
         self, send: Buffer, recv: Buffer | None, op: str = "sum", root: int = 0, *, stream: Stream | None = None
     ) -> None:
@@ -46,6 +80,7 @@ class CollectiveMethods(Handle):
         send, recv = arguments.pair("reduce", send, recv if root == self._rank else send, (1, 1))
         self._collective("reduce", stream, send, recv if root == self._rank else None, send.size, str(op), root)
 
+    @api_call
     def broadcast(self, buffer: Buffer, root: int = 0, *, stream: Stream | None = None) -> None:
         """Every rank gets ``root``'s ``buffer``."""
         root = arguments.rank_of("broadcast", "root", root, self._size)
@@ -53,12 +88,14 @@ class CollectiveMethods(Handle):
         send, recv = (buffer, None) if root == self._rank else (None, buffer)
         self._collective("broadcast", stream, send, recv, buffer.size, None, root)
 
+    @api_call
     def all_gather(self, send: Buffer, recv: Buffer, *, stream: Stream | None = None) -> None:
         """``recv`` gets every rank's ``send``, in rank order."""
         if not self._repeat("all_gather", stream, send, recv, None):
             send, recv = arguments.pair("all_gather", send, recv, (1, self._size))
             self._collective("all_gather", stream, send, recv, send.size, in_place_at=self._rank * send.nbytes)
 
+    @api_call
     def reduce_scatter(self, send: Buffer, recv: Buffer, op: str = "sum", *, stream: Stream | None = None) -> None:
         """Rank i gets the reduction of every rank's block i."""
         if self._repeat("reduce_scatter", stream, send, recv, op):
@@ -68,6 +105,7 @@ class CollectiveMethods(Handle):
             "reduce_scatter", stream, send, recv, recv.size, str(op), in_place_at=-self._rank * recv.nbytes
         )
 
+    @api_call
     def scatter(self, send: Buffer | None, recv: Buffer, root: int = 0, *, stream: Stream | None = None) -> None:
         """Rank i gets block i of ``root``'s ``send``; elsewhere ``send`` is ignored."""
         root = arguments.rank_of("scatter", "root", root, self._size)
@@ -75,6 +113,7 @@ class CollectiveMethods(Handle):
         send = arguments.pair("scatter", send, recv, (self._size, 1))[0] if root == self._rank else None
         self._collective("scatter", stream, send, recv, recv.size, None, root, in_place_at=-self._rank * recv.nbytes)
 
+    @api_call
     def all_to_all(self, send: Buffer, recv: Buffer, *, stream: Stream | None = None) -> None:
         """Block j of rank i's ``send`` becomes block i of rank j's ``recv``."""
         if self._repeat("all_to_all", stream, send, recv, None):
@@ -84,6 +123,7 @@ class CollectiveMethods(Handle):
             raise bad(f"all_to_all: {send.size} elements do not divide among {self._size} ranks")
         self._collective("all_to_all", stream, send, recv, send.size // self._size, in_place_at=None)
 
+    @api_call
     def all_gather_v(
         self,
         send: Buffer,
@@ -101,6 +141,7 @@ class CollectiveMethods(Handle):
             "all_gather_v", stream, send, recv, 0, vectors=Vectors(nothing, nothing, *blocks), in_place_at=None
         )
 
+    @api_call
     def reduce_scatter_v(
         self,
         send: Buffer,
@@ -129,6 +170,7 @@ class CollectiveMethods(Handle):
             in_place_at=None,
         )
 
+    @api_call
     def all_to_all_v(
         self,
         send: Buffer,
@@ -143,6 +185,7 @@ class CollectiveMethods(Handle):
         """The counts and displacements are indexed by peer."""
         self._all_to_all("all_to_all_v", stream, send, recv, 0, (send_counts, send_displs), (recv_counts, recv_displs))
 
+    @api_call
     def all_to_all_vc(self, send: Buffer, recv: Buffer, matrix: ArrayLike, *, stream: Stream | None = None) -> None:
         """``matrix[i][j]`` elements go from rank i to rank j. Blocks are packed in rank order."""
         size, rank = self._size, self._rank
@@ -161,102 +204,135 @@ class CollectiveMethods(Handle):
         )
         self._collective(operation, stream, send, recv, checksum, vectors=vectors, in_place_at=None)
 
+    @api_call
     def barrier(self, *, stream: Stream | None = None) -> None:
         """Hold the stream until every rank's has reached its barrier."""
-        stream, site = self._enter(stream)
-        self.checked_parts()[1].enqueue(stream.executor, site, "barrier", (0, NO_OP), 0, None, None)
+        comm_state, collectives, _ = self.checked_parts()
+        stream = comm_state.stream(stream)
+        call = CollectiveCall("barrier", 0, NO_OP, NO_ROOT, comm_state.config.fingerprint, 0, stream.begin_call())
+        submit(stream.executor, collectives.plan(call, None, None))
 
+    @api_call
     def send(self, buffer: Buffer, peer: int, *, stream: Stream | None = None) -> None:
         """Holds the stream until ``peer`` has received."""
         self.send_or_receive("send", stream, [("send", buffer, peer)])
 
+    @api_call
     def recv(self, buffer: Buffer, peer: int, *, stream: Stream | None = None) -> None:
         self.send_or_receive("recv", stream, [("recv", buffer, peer)])
 
+    @api_call
     def batch_send_recv(self, items: Iterable[tuple[str, Buffer, int]], *, stream: Stream | None = None) -> None:
         """Several of ``("send", buffer, peer)`` and ``("recv", buffer, peer)`` that progress independently."""
         self.send_or_receive("batch_send_recv", stream, items)
 
     def send_or_receive(self, operation: str, stream: Stream | None, given: Iterable[tuple[str, Buffer, int]]) -> None:
         comm_state, _, transfers = self.checked_parts()
-        stream, site = self._enter(stream)
+        stream = comm_state.stream(stream)
+        site = stream.begin_call()
         items = []
         for each in given if isinstance(given, Iterable) else [given]:
             if not (isinstance(each, tuple | list) and len(each) == 3 and each[0] in ("send", "recv")):
                 raise bad(f"{operation}: an item is ('send', buffer, peer) or ('recv', buffer, peer), not {each!r:.80}")
-            buffer, peer = (
-                arguments.buffer(operation, "buffer", each[1]),
-                arguments.rank_of(operation, "peer", each[2], self._size),
-            )
+            buffer = arguments.buffer(operation, "buffer", each[1])
+            flow = Flow(each[0] == "send", arguments.rank_of(operation, "peer", each[2], self._size))
             if buffer.size:
-                items.append(
-                    Item(each[0] == "send", buffer, peer, check_types(comm_state.soc, operation, buffer.dtype, None)[0])
-                )
-        sent, wanted = (
-            [(item.dtype, item.buffer.size) for item in items if item.peer == self._rank and item.sends == side]
-            for side in (True, False)
-        )
-        if sent != wanted:
+                dtype, _ = check_types(comm_state.soc, operation, buffer.dtype, None)
+                items.append(Item(flow, buffer, dtype))
+        items = self._without_transfers_in_place(operation, items)
+        if len(items) > 1:
+            arguments.no_overlap(operation, items)
+        if items:
+            submit(stream.executor, transfers.plan(site, items))
+
+    def _without_transfers_in_place(self, operation: str, items: list[Item]) -> list[Item]:
+        """Check that what this rank sends to itself matches what it receives from itself.
+
+        A pair that names the same bytes twice changes nothing, and is left out.
+        """
+        sends = [item for item in items if item.flow == Flow(True, self._rank)]
+        recvs = [item for item in items if item.flow == Flow(False, self._rank)]
+        if [(item.dtype, item.buffer.size) for item in sends] != [(item.dtype, item.buffer.size) for item in recvs]:
             if operation != "batch_send_recv":
                 raise EmuError(f"{operation}: a rank cannot be its own peer, except in a batch", HcclCode.NOT_SUPPORT)
             raise bad(
                 f"{operation}: a rank's sends to itself and its receives from itself must match in count and type"
             )
-        if items:
-            transfers.enqueue(stream.executor, site, items)
+        pairs = zip(sends, recvs, strict=True)
+        idle = {
+            id(item) for pair in pairs if location_of(pair[0].buffer) == location_of(pair[1].buffer) for item in pair
+        }
+        return [item for item in items if id(item) not in idle]
 
     def _collective(
-        self, operation: str, stream: Stream | None, send: Buffer | None, recv: Buffer | None, count: int,
-        op: str | None = None, root: int = NO_ROOT, *, vectors: Vectors | None = None, in_place_at: int | None = 0,
-    ) -> None:  # fmt: skip
+        self,
+        operation: str,
+        stream: Stream | None,
+        send: Buffer | None,
+        recv: Buffer | None,
+        count: int,
+        op: str | None = None,
+        root: int = NO_ROOT,
+        *,
+        vectors: Vectors | None = None,
+        in_place_at: int | None = 0,
+    ) -> None:
         """``in_place_at`` is how far into ``recv`` an overlapping ``send`` should start; None forbids overlap."""
         comm_state, collectives, _ = self.checked_parts()
-        given, is_own = stream, True
-        stream, site = self._enter(stream)
+        stream = comm_state.stream(stream)
+        site = stream.begin_call()
         if not (count or vectors):
             return
         some = recv if send is None else send
         assert some is not None
-        types = check_types(comm_state.soc, operation, some.array.dtype, op)
+        dtype, op_number = check_types(comm_state.soc, operation, some.dtype, op)
+        is_cacheable = root == NO_ROOT and not vectors
         if send is not None and recv is not None and overlap(send, recv):
             if in_place_at is None:
                 raise bad(f"{operation} cannot work in place, but send and recv overlap")
             if send.offset - recv.offset != in_place_at:  # results would land on input that is still needed
-                original, send, is_own = send, comm_state.device.empty(send.size, send.dtype), False
-                stream.copy(send, original)
-        cached = collectives.enqueue(stream.executor, site, operation, types, count, send, recv, root, vectors)
-        if cached and is_own and send is not None and recv is not None and root == NO_ROOT and not vectors:
-            if len(self._cached_calls) == _CALLS_CACHED:
+                scratch = comm_state.device.empty(send.size, send.dtype)
+                stream.copy(scratch, send)
+                send = scratch
+                is_cacheable = False
+        call = CollectiveCall(
+            operation,
+            dtype,
+            op_number,
+            root,
+            comm_state.config.fingerprint,
+            count,
+            site,
+            send=location_of(send),
+            recv=location_of(recv),
+            vectors=vectors,
+        )
+        collective = collectives.plan(call, send, recv)
+        submit(stream.executor, collective)
+        if is_cacheable and collective.steps is None and send is not None and recv is not None:
+            if len(self._cached_calls) >= _CALLS_CACHED:
                 self._cached_calls.clear()
-            self._cached_calls[operation, given, send._number(), recv._number(), op, site] = cached
+            self._cached_calls[operation, send.serial, recv.serial, op, site] = collective.cached
 
     def _repeat(self, operation: str, stream: Stream | None, send: Buffer, recv: Buffer, op: str | None) -> bool:
-        """Enqueue a call that this line has made before, with the same arguments, without checking them all again."""
-        rank_context = self._rank_context
+        """Submit a call that this line has made before, with the same arguments, without checking them all again."""
+        comm_state, collectives, _ = self.checked_parts()
+        stream = comm_state.stream(stream)
+        site = stream.begin_call()
         try:
-            cached = self._cached_calls[
-                operation, stream, send._serial, recv._serial, op, rank_context.strings.caller()
-            ]
+            cached = self._cached_calls[operation, send.serial, recv.serial, op, site]
         except (KeyError, AttributeError, TypeError):
             return False
-        if (
-            self.parts is None
-            or rank_context.refusal
-            or rank_context.thread.device != cached.executor.device_context.device
-        ):
-            return False
-        check_both(send, recv)
-        self.parts[1].repeat(cached, send, recv)
+        collective = Collective(site, collectives, cached, send, recv)
+        collective.check_buffers()
+        submit(stream.executor, collective)
         return True
 
-    def _enter(self, stream: Stream | None) -> tuple[Stream, int]:
-        stream = self.checked_state().stream(stream)
-        return stream, stream._enter()
-
-    def checked_parts(self) -> tuple[CommState, Collectives, Transfers]:
-        if self.parts is None:
+    def checked_parts(self) -> Parts:
+        parts = self.parts
+        if parts is None:
             raise EmuError(f"communicator {self._name!r} was destroyed", AclCode.INVALID_HANDLE)
-        return self.parts
+        return parts
 
     def checked_state(self) -> CommState:
-        return self.checked_parts()[0]
+        return self.checked_parts().state

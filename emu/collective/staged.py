@@ -1,27 +1,36 @@
-"""Running the hardware's schedules: each instruction becomes a task on the communicator's links."""
+"""Running the hardware's schedules: each instruction becomes an operation on the communicator's transport."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
-
-import numpy as np
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from emu.collective import lowering, schedules
 from emu.collective.calls import CollectiveCall
 from emu.collective.lowering import RECV, SEND, SPARE, CopyStep, Instruction, SignalStep
-from emu.collective.rules import NO_OP, UFUNCS
+from emu.collective.rules import DTYPES, UFUNCS
 from emu.comm.state import CommState
 from emu.comm.transport import Link, Transport
 from emu.errors import EmuError
 from emu.evidence.roster import BROKEN_BY
 from emu.evidence.sync_trace import SyncTrace
+from emu.evidence.task_log import TaskLabel
 from emu.evidence.wait_table import TimeoutSource
 from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer
-from emu.notify.notify import NotifyRecord, NotifyWait
-from emu.stream import tasks
+from emu.memory.dtypes import as_dtype
+from emu.stream import operations
 from emu.stream.executor import StreamExecutor
+from emu.stream.task import Operation, Task
+
+
+class Step(NamedTuple):
+    """An operation that follows a collective's rendezvous."""
+
+    operation: Operation
+    executor: StreamExecutor | None = None  # if not the stream that the call is submitted to
 
 
 def _family(operation: str) -> str:
@@ -57,7 +66,7 @@ class StagedAlgorithm:
         levels = schedules.levels_of(comm_state.topology, self._requested[operation])
         return schedules.schedule_for(operation, levels, comm_state.soc, comm_state.size, root)
 
-    def build_links(self) -> None:
+    def build_transport(self) -> None:
         """Make what the peers will need. It takes the topology, but no peer has to be there."""
         comm_state, me = self.comm_state, self.comm_state.index
         if not self._requested or comm_state.size == 1:
@@ -68,129 +77,130 @@ class StagedAlgorithm:
                 peers |= {
                     (each.source + each.target - me, each.lane) for each in step if me in (each.source, each.target)
                 }
-        links: list[Link] = [(kind, peer, lane) for peer, lane in sorted(peers) for kind in ("ready", "done")]
+        links = [Link(kind, peer, lane) for peer, lane in sorted(peers) for kind in ("ready", "done")]
         self._transport = Transport(comm_state, links, 1 + max(lane for _, lane in peers))
-        comm_state.announce_links()
+        comm_state.announce_transport()
 
-    def prepare(
-        self,
-        call: CollectiveCall,
-        dtype: np.dtype[Any],
-        send: Buffer | None,
-        recv: Buffer | None,
-        executor: StreamExecutor,
-    ) -> list[tuple[StreamExecutor, tasks.Task]]:
-        """The call's tasks, each with its stream. Whatever can fail does so here, before any is enqueued."""
-        comm_state, links = self.comm_state, self._transport
-        assert links
-        comm_state.await_links()
-        servers = [placement.server for placement in comm_state.topology.placements]
-        capacity, operation = comm_state.config.buffer_bytes // dtype.itemsize, _family(call.operation)
-        if operation == "all_to_all":
-            instructions = list(lowering.pairwise(call, comm_state.index, servers, capacity))
-        else:
-            instructions = list(
-                lowering.lower(call, comm_state.index, servers, self._schedule(operation, call.root), capacity)
-            )
-        for half, place in enumerate((comm_state.index, SPARE)):
-            ends = [
-                each.target_at + each.count_
-                for each in instructions
-                if isinstance(each, CopyStep) and each.target == place
-            ]
-            links.back(half, max(ends, default=0) * dtype.itemsize)
+    def plan(self, call: CollectiveCall, send: Buffer | None, recv: Buffer | None) -> list[Step]:
+        """This member's steps. Whatever can fail does so here, before any is submitted."""
+        comm_state = self.comm_state
+        transport = self._transport
+        assert transport
+        comm_state.await_transports()
+        dtype = as_dtype(DTYPES[call.dtype])
+        instructions = self._lower(call, comm_state.config.buffer_bytes // dtype.itemsize)
+        for half, area in enumerate((comm_state.index, SPARE)):
+            writes = [each for each in instructions if isinstance(each, CopyStep) and each.target == area]
+            transport.back(half, max((each.target_at + each.count_ for each in writes), default=0) * dtype.itemsize)
 
         @functools.cache
-        def memory(place: int) -> Buffer:
-            own = {SEND: send, RECV: recv}.get(place)
-            return (
-                own
-                if own is not None
-                else links.buffer(comm_state.index if place == SPARE else place, dtype, half=place == SPARE)
-            )
+        def memory(area: int) -> Buffer:
+            own = {SEND: send, RECV: recv}.get(area)
+            if own is not None:
+                return own
+            if area == SPARE:
+                return transport.buffer(comm_state.index, dtype, half=1)
+            return transport.buffer(area, dtype)
 
-        executors = [executor, *(stream.executor for stream, _, _ in links.aux)]
-
-        def task_for(each: Instruction) -> tasks.Task:
+        def operation_for(each: Instruction) -> Operation:
             if isinstance(each, SignalStep):
-                return self._signal(each, executors[each.lane], call.site)
-            target, source = (memory(place)[at : at + each.count_] for place, at in (each[:2], each[2:4]))
+                return self._signal(each, call.site)
+            target = memory(each.target)[each.target_at : each.target_at + each.count_]
+            source = memory(each.source)[each.source_at : each.source_at + each.count_]
+            move: Operation
             if each.reduce:
-                assert call.op != NO_OP
-                return Guarded(
-                    comm_state,
-                    tasks.Reduce(target, source, lambda dst, src: UFUNCS[call.op](dst, src, out=dst)),
-                    each.lane,
-                )
-            copy = tasks.Copy(target, source)
-            copy.type = TaskType.RDMA_SEND if each.rdma else TaskType.MEMCPY
-            return Guarded(comm_state, copy, each.lane)
+                move = operations.Reduce(call.site, target, source, lambda dst, src: UFUNCS[call.op](dst, src, out=dst))
+            else:
+                move = operations.Copy(call.site, target, source, each.rdma)
+            return Guarded(call.site, move, comm_state, is_main=each.lane == 0)
 
+        executors = [None, *(ring.stream.executor for ring in transport.rings)]
         try:
-            return [(executors[each.lane], task_for(each)) for each in instructions]
+            return [Step(operation_for(each), executors[each.lane]) for each in instructions]
         except EmuError as error:
             if not comm_state.has_lost_a_member():
                 raise
-            # That member's links went with it. The call will hang at its gate, where the diagnosis names the member.
-            return [(executor, Guarded(comm_state, tasks.Callback(functools.partial(_raise, error)), 0))]
+            # That member's transport went with it. The call will hang at its rendezvous, where diagnosis names it.
+            failure = operations.Callback(call.site, functools.partial(_raise, error))
+            return [Step(Guarded(call.site, failure, comm_state))]
 
-    def _signal(self, signal: SignalStep, executor: StreamExecutor, site: int) -> tasks.Task:
-        comm_state, links = self.comm_state, self._transport
-        assert links
+    def _lower(self, call: CollectiveCall, capacity: int) -> list[Instruction]:
+        comm_state = self.comm_state
+        servers = [placement.server for placement in comm_state.topology.placements]
+        operation = _family(call.operation)
+        if operation == "all_to_all":
+            return list(lowering.pairwise(call, comm_state.index, servers, capacity))
+        return list(lowering.lower(call, comm_state.index, servers, self._schedule(operation, call.root), capacity))
+
+    def _signal(self, signal: SignalStep, site: int) -> Operation:
+        comm_state = self.comm_state
+        transport = self._transport
+        assert transport
         is_local = signal.kind in ("fork", "join")
-        link = (signal.kind, signal.peer, signal.lane)
         if is_local:
-            _, fork, join = links.aux[signal.peer - 1]
-            notify = fork if signal.kind == "fork" else join
+            ring = transport.rings[signal.peer - 1]
+            notify = ring.fork if signal.kind == "fork" else ring.join
         else:
-            notify = links.incoming[link] if signal.waits else links.outgoing(link)
+            link = Link(signal.kind, signal.peer, signal.lane)
+            notify = transport.incoming[link] if signal.waits else transport.outgoing(link)
+        operation: Operation
         if signal.waits:
-            # An aux stream waits for the fork for as long as the user's stream takes to get there.
-            timeout = float("inf") if is_local else comm_state.timeout
-            task = tasks.Blocking(TaskType.NOTIFY_WAIT, NotifyWait(notify, site, timeout, TimeoutSource.EXEC))
+            # A ring's stream waits for the fork for as long as the program's stream takes to get there.
+            timeout = math.inf if is_local else comm_state.timeout
+            operation = operations.WaitNotify(site, notify, timeout, TimeoutSource.EXEC)
         else:
-            record = NotifyRecord(notify, site, comm_state.timeout, TimeoutSource.EXEC, executor.recorder)
-            task = tasks.Blocking(TaskType.NOTIFY_RECORD, record)
-        return _Inner(task) if is_local else Guarded(comm_state, task, signal.lane)
+            operation = operations.RecordNotify(site, notify, comm_state.timeout, TimeoutSource.EXEC)
+        if is_local:
+            return _Inner(site, operation)
+        return Guarded(site, operation, comm_state, is_main=signal.lane == 0)
 
     def destroy(self) -> None:
         if self._transport:
             self._transport.destroy()
 
 
-class _Inner(tasks.Wrapper):
-    """A task of a schedule. It is checked apart from the program, to which it promises no order."""
+@dataclass(frozen=True, eq=False)
+class _Inner(Operation):
+    """An operation of a schedule. It is checked apart from the program, to which it promises no order."""
 
-    def run(self, executor: StreamExecutor) -> int | None:
-        return self.task.run(executor)
+    operation: Operation
 
-    def before(self, sync_trace: SyncTrace) -> None:
+    def label(self) -> TaskLabel:
+        return self.operation.label()
+
+    def bind(self, executor: StreamExecutor) -> list[Task]:
+        return [Task(self, executor, task.label, task.sequence) for task in self.operation.bind(executor)]
+
+    def run(self, task: Task) -> int | None:
+        return self.operation.run(task)
+
+    def trace_start(self, task: Task, sync_trace: SyncTrace) -> None:
         with sync_trace.inner():
-            self.task.before(sync_trace)
+            self.operation.trace_start(task, sync_trace)
 
-    def after(self, sync_trace: SyncTrace) -> None:
+    def trace_end(self, task: Task, sync_trace: SyncTrace) -> None:
         with sync_trace.inner():
-            self.task.after(sync_trace)
+            self.operation.trace_end(task, sync_trace)
 
 
+@dataclass(frozen=True, eq=False)
 class Guarded(_Inner):
-    """Its failure breaks the communicator, and once that is broken it moves nothing."""
+    """Its failure breaks the communicator, and once the communicator is broken it moves nothing."""
 
-    def __init__(self, comm_state: CommState, task: tasks.Task, lane: int) -> None:
-        super().__init__(task)
-        self.comm_state, self._is_main = comm_state, lane == 0
+    comm_state: CommState
+    is_main: bool = True  # it runs on the program's stream
 
-    def run(self, executor: StreamExecutor) -> int | None:
+    def run(self, task: Task) -> int | None:
         if self.comm_state.header[BROKEN_BY]:
-            if executor.error or not self._is_main:  # it takes one error, on the user's stream, to say so
+            if task.executor.error or not self.is_main:  # it takes one error, on the program's stream, to say so
                 return None
             raise self.comm_state.broken()
         try:
-            return self.task.run(executor)
+            return self.operation.run(task)
         except EmuError as error:
             self.comm_state.break_down(error)
             raise
 
-    def discard(self) -> None:
-        if self.type != TaskType.NOTIFY_RECORD:  # a record that a fault drops is lost unnoticed, as on hardware
+    def discard(self, task: Task) -> None:
+        if task.label.type != TaskType.NOTIFY_RECORD:  # a record that a fault drops is lost unnoticed, as on hardware
             self.comm_state.abandon()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import json
-import threading
 from array import array
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from emu.collective.collectives import location_of, memory_at
+from emu.collective.calls import Location
+from emu.collective.locations import location_of, memory_at
 from emu.collective.mismatch import mismatch_finding
 from emu.collective.order import Order
 from emu.collective.rules import DTYPES
@@ -20,140 +21,111 @@ from emu.comm.waits import TRANSFER_TAGS, CommWait
 from emu.errors import EmuError
 from emu.evidence import roster
 from emu.evidence.roster import BROKEN_BY, PROGRESS
-from emu.evidence.sync_trace import ONCE, READ, WRITE, SyncTrace
+from emu.evidence.sync_trace import ONCE, READ, WRITE, MemoryRange, SyncTrace
+from emu.evidence.task_log import TaskLabel
 from emu.evidence.wait_table import WaitKind
 from emu.ipc.parking import Sleeper, wake
 from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer
 from emu.stream.executor import StreamExecutor
-from emu.stream.tasks import Task
+from emu.stream.task import Operation, Task
 
 # A mailbox: how many transfers are done; then for each side, how many it has posted, and the last of them.
 _DONE, _SIDE_WORDS = 0, 10
 _POSTED, _LOCATION, _DTYPE, _COUNT, _SITE, _STREAM = 0, slice(1, 6), 6, 7, 8, 9
 
-Route = tuple[int, int]  # sender and receiver
+
+class Flow(NamedTuple):
+    """One direction between this member and a peer. The items of one flow go in order; all others independently."""
+
+    sends: bool
+    peer: int
 
 
 class Item(NamedTuple):
-    sends: bool
+    flow: Flow
     buffer: Buffer
-    peer: int
     dtype: int
 
 
 class Transfers:
+    """One member's flows. ``orders`` changes only under the rank's submit lock."""
+
     def __init__(self, comm_state: CommState) -> None:
         self.comm_state = comm_state
-        self._lock = threading.RLock()
-        self.orders: dict[tuple[bool, int], Order] = collections.defaultdict(Order)
+        self.orders: dict[Flow, Order] = collections.defaultdict(Order)
 
-    def enqueue(self, executor: StreamExecutor, site: int, items: Sequence[Item]) -> None:
-        with self._lock:
-            task = _Batch(self.comm_state, items)
-            orders = [self.orders[key] for key in task.queues]
-            for order in orders:
-                order.follow(executor, site)
-            executor.push(task, site)
-            for order in orders:
-                order.mark(executor)
-
-
-class _Batch(Task):
-    """Items for one peer and direction go in order; all others independently."""
-
-    moves_data = True
-    _keys: list[tuple[bool, tuple[int, int]]]  # under --check: for each item, whether it sends, and its key
-
-    def __init__(self, comm_state: CommState, items: Sequence[Item]) -> None:
-        self.comm_state = comm_state
-        self.queues: dict[tuple[bool, int], collections.deque[Item]] = {}
+    def plan(self, site: int, items: Sequence[Item]) -> TransferBatch:
+        flows: dict[Flow, list[Item]] = {}
         for item in items:
-            self.queues.setdefault((item.sends, item.peer), collections.deque()).append(item)
-        self._mailboxes = {key: comm_state.roster.mailbox(*self._route(*key)) for key in self.queues}
-        self._items = items
-        self._posted: dict[tuple[bool, int], int] = {}
-        self.nbytes = sum(item.buffer.nbytes for item in items)
-        self.type = TaskType.BATCH_SEND_RECV
-        if len(items) == 1:
-            sends, _, peer, _ = items[0]
-            self.type = TaskType.SEND if sends else TaskType.RECV
-            self.ident = self._ident(sends, peer, of_sender=sends)
-            self.name = comm_state.rank_context.strings.intern(
-                f"{'to' if sends else 'from'} rank {comm_state.job_rank(peer)}"
-            )
+            flows.setdefault(item.flow, []).append(item)
+        for flow in flows:
+            self.mailbox(flow)  # a full /dev/shm is then this call's error, and not the task's
+        return TransferBatch(site, self, items, flows)
 
-    def _route(self, sends: bool, peer: int) -> Route:
-        return (self.comm_state.index, peer) if sends else (peer, self.comm_state.index)
+    def route(self, flow: Flow) -> tuple[int, int]:
+        """The sender and the receiver."""
+        return (self.comm_state.index, flow.peer) if flow.sends else (flow.peer, self.comm_state.index)
 
-    def _ident(self, sends: bool, peer: int, *, of_sender: bool) -> int:
-        return roster.ident_of(self.comm_state.roster.uid, self._route(sends, peer), of_sender)
+    def mailbox(self, flow: Flow) -> memoryview:
+        return self.comm_state.roster.mailbox(*self.route(flow))
 
-    def run(self, executor: StreamExecutor) -> None:
-        comm_state = self.comm_state
+    def ident(self, flow: Flow, *, of_sender: bool) -> int:
+        """Of one end of the flow. Both members derive it alike."""
+        return roster.ident_of(self.comm_state.roster.uid, self.route(flow), of_sender)
+
+
+@dataclass(frozen=True, eq=False)
+class TransferBatch(Operation):
+    """One send or recv, or several."""
+
+    owner: Transfers
+    items: Sequence[Item]
+    flows: dict[Flow, list[Item]]
+
+    def label(self) -> TaskLabel:
+        nbytes = sum(item.buffer.nbytes for item in self.items)
+        if len(self.items) > 1:
+            return TaskLabel(TaskType.BATCH_SEND_RECV, nbytes=nbytes)
+        comm_state = self.owner.comm_state
+        flow = self.items[0].flow
+        name = f"{'to' if flow.sends else 'from'} rank {comm_state.job_rank(flow.peer)}"
+        return TaskLabel(
+            TaskType.SEND if flow.sends else TaskType.RECV,
+            comm_state.rank_context.strings.intern(name),
+            self.owner.ident(flow, of_sender=flow.sends),
+            nbytes,
+        )
+
+    def bind(self, executor: StreamExecutor) -> list[Task]:
+        self.owner.comm_state.check()
+        orders = [self.owner.orders[flow] for flow in self.flows]
+        tasks = [task for order in orders for task in order.tasks_before(executor, self.site)]
+        tasks.append(Task(self, executor, self.label()))
+        for order in orders:
+            order.mark(executor, tasks)
+        return tasks
+
+    def run(self, task: Task) -> None:
+        comm_state = self.owner.comm_state
+        progress = _Progress(self, task.executor.id)
         try:
-            while self.queues:
-                wait = _Counterpart(self, comm_state, executor.id)
+            while progress.queues:
+                wait = _CounterpartWait(progress)
                 comm_state.rank_context.block(wait)
-                for key in wait.matched:
-                    self._copy(self._mailboxes[key], self._route(*key))
+                for flow in wait.matched:
+                    self._copy(flow)
         except EmuError as error:
             comm_state.break_down(error)
             raise
 
-    def discard(self) -> None:
-        self.comm_state.abandon()
+    def discard(self, task: Task) -> None:
+        self.owner.comm_state.abandon()
 
-    def before(self, sync_trace: SyncTrace) -> None:
-        self._note_accesses(sync_trace)
-        self._keys = []
-        for (sends, peer), queue in self.queues.items():
-            first = _side(self._mailboxes[sends, peer], sends)[_POSTED]
-            route = self._ident(sends, peer, of_sender=True)
-            self._keys += [(sends, (route, first + index)) for index in range(len(queue))]
-        for key in (key for sends, key in self._keys if sends):
-            sync_trace.release(key, ONCE)
-
-    def after(self, sync_trace: SyncTrace) -> None:
-        for key in (key for sends, key in self._keys if not sends):
-            sync_trace.acquire(key, ONCE)
-        self._note_accesses(sync_trace)
-
-    def _note_accesses(self, sync_trace: SyncTrace) -> None:
-        ranges = [item.buffer.trace_range(READ if item.sends else WRITE) for item in self._items]
-        ranges += [
-            MemoryRange(self.comm_state.ident, 0, 1 + 2 * peer + sends, 2 + 2 * peer + sends, WRITE)
-            for sends, peer in self._mailboxes
-        ]
-        ranges.append(
-            MemoryRange(self.comm_state.ident, 0, 0, 1, READ)
-        )  # at odds with a collective, but not with other transfers
-        sync_trace.access(self.site, self.type.name.lower(), ranges)
-
-    def post(self, stream: int) -> list[tuple[bool, int]]:
-        """With the lot locked: drop what is done, and post what is next. Returns those whose other side was there."""
-        matched = []
-        for key, queue in list(self.queues.items()):
-            mailbox = self._mailboxes[key]
-            if key in self._posted:
-                if mailbox[_DONE] < self._posted[key]:
-                    continue
-                del self._posted[key]
-                queue.popleft().buffer.region.check()
-            if not queue:
-                del self.queues[key]
-                continue
-            item = queue[0]
-            item.buffer.region.check()
-            ours, theirs = _side(mailbox, item.sends), _side(mailbox, not item.sends)
-            number = self._posted[key] = ours[_POSTED] + 1
-            ours[:] = array("Q", [number, *location_of(item.buffer), item.dtype, item.buffer.size, self.site, stream])
-            if theirs[_POSTED] == number:
-                matched.append(key)
-        return matched
-
-    def _copy(self, mailbox: memoryview, route: Route) -> None:
-        comm_state = self.comm_state
+    def _copy(self, flow: Flow) -> None:
+        comm_state = self.owner.comm_state
+        mailbox = self.owner.mailbox(flow)
+        route = self.owner.route(flow)
         sides = [_side(mailbox, sends).tolist() for sends in (True, False)]
         shapes = [f"{side[_COUNT]} {DTYPES[side[_DTYPE]]}" for side in sides]
         if shapes[0] != shapes[1]:
@@ -162,11 +134,10 @@ class _Batch(Task):
                 comm_state.site_of(index, side[_SITE], side[_STREAM], f"{verb} {shape}")
                 for index, side, verb, shape in calls
             ]
-            message = f"on communicator {comm_state.name!r}, " + ", but ".join(
-                f"rank {each.rank} {each.what}" for each in sites
-            )
-            raise comm_state.refuse(mismatch_finding(message, sites, []), is_collective=False)
-        source, target = (memory_at(comm_state, side[_LOCATION], np.dtype("u1")) for side in sides)
+            both = ", but ".join(f"rank {each.rank} {each.what}" for each in sites)
+            finding = mismatch_finding(f"on communicator {comm_state.name!r}, {both}", sites, [])
+            raise comm_state.refuse(finding, is_collective=False)
+        source, target = (memory_at(comm_state, Location(*side[_LOCATION]), np.dtype("u1")) for side in sides)
         target[...] = source
         sleepers = []
         with comm_state.rank_context.holding(comm_state.lot, self.site):
@@ -176,37 +147,104 @@ class _Batch(Task):
                 sleepers += comm_state.lot.unpark(TRANSFER_TAGS + index)
         wake(sleepers)
 
+    # For --check. The key of a transfer is its flow and its number there.
+
+    def trace_start(self, task: Task, sync_trace: SyncTrace) -> None:
+        self._trace_accesses(task, sync_trace)
+        for flow, items in self.flows.items():
+            if flow.sends:
+                posted = _side(self.owner.mailbox(flow), True)[_POSTED]
+                for number in range(posted, posted + len(items)):
+                    sync_trace.release((self.owner.ident(flow, of_sender=True), number), ONCE)
+
+    def trace_end(self, task: Task, sync_trace: SyncTrace) -> None:
+        for flow, items in self.flows.items():
+            if not flow.sends:
+                posted = _side(self.owner.mailbox(flow), False)[_POSTED]
+                for number in range(posted - len(items), posted):
+                    sync_trace.acquire((self.owner.ident(flow, of_sender=True), number), ONCE)
+        self._trace_accesses(task, sync_trace)
+
+    def _trace_accesses(self, task: Task, sync_trace: SyncTrace) -> None:
+        """To the checker a communicator is memory: byte 0 for collectives, and then a byte for each flow."""
+        comm = self.owner.comm_state.ident
+        ranges = [item.buffer.trace_range(READ if item.flow.sends else WRITE) for item in self.items]
+        for flow in self.flows:
+            byte = 1 + 2 * flow.peer + flow.sends
+            ranges.append(MemoryRange(comm, 0, byte, byte + 1, WRITE))
+        ranges.append(MemoryRange(comm, 0, 0, 1, READ))  # at odds with a collective, but not with other transfers
+        sync_trace.access(self.site, task.label.type.name.lower(), ranges)
+
 
 def _side(mailbox: memoryview, sends: bool) -> memoryview:
-    return mailbox[1 + (not sends) * _SIDE_WORDS :][:_SIDE_WORDS]
+    start = 1 if sends else 1 + _SIDE_WORDS
+    return mailbox[start : start + _SIDE_WORDS]
 
 
-class _Counterpart(CommWait):
+class _Progress:
+    """How far one run of a batch has come."""
+
+    def __init__(self, batch: TransferBatch, stream: int) -> None:
+        self.batch = batch
+        self.queues = {flow: collections.deque(items) for flow, items in batch.flows.items()}
+        self._stream = stream
+        self._posted: dict[Flow, int] = {}  # the number of each flow's current transfer
+
+    def post(self) -> list[Flow]:
+        """With the lot locked: drop what is done, and post what is next. Returns flows whose other side is there."""
+        matched = []
+        for flow, queue in list(self.queues.items()):
+            mailbox = self.batch.owner.mailbox(flow)
+            if flow in self._posted:
+                if mailbox[_DONE] < self._posted[flow]:
+                    continue
+                del self._posted[flow]
+                queue.popleft().buffer.region.check()
+            if not queue:
+                del self.queues[flow]
+                continue
+            buffer = queue[0].buffer
+            buffer.region.check()
+            ours = _side(mailbox, flow.sends)
+            number = self._posted[flow] = ours[_POSTED] + 1
+            ours[:] = array(
+                "Q", [number, *location_of(buffer), queue[0].dtype, buffer.size, self.batch.site, self._stream]
+            )
+            if _side(mailbox, not flow.sends)[_POSTED] == number:
+                matched.append(flow)
+        return matched
+
+
+class _CounterpartWait(CommWait):
     """Until the batch is done, or has something to copy."""
 
     kind = WaitKind.TRANSFER
 
-    def __init__(self, batch: _Batch, comm_state: CommState, stream: int) -> None:
-        super().__init__(comm_state, batch.site)
-        self._batch, self._stream, self.tag = batch, stream, TRANSFER_TAGS + comm_state.index
-        self.matched: list[tuple[bool, int]] = []
+    def __init__(self, progress: _Progress) -> None:
+        super().__init__(progress.batch.owner.comm_state, progress.batch.site)
+        self._progress = progress
+        self.tag = TRANSFER_TAGS + self.comm_state.index
+        self.matched: list[Flow] = []
 
     def advance(self) -> list[Sleeper] | None:
-        batch, comm_state = self._batch, self.comm_state
-        self.matched = batch.post(self._stream)
-        if batch.queues and comm_state.header[BROKEN_BY]:
+        comm_state = self.comm_state
+        self.matched = self._progress.post()
+        flows = list(self._progress.queues)
+        if flows and comm_state.header[BROKEN_BY]:
             raise comm_state.broken()
-        if self.matched or not batch.queues:
+        if self.matched or not flows:
             return []
-        peers = [sorted(peer for sends, peer in batch.queues if sends == side) for side in (True, False)]
-        self.name = comm_state.rank_context.strings.intern(json.dumps(peers))
-        sends, peer = next(iter(batch.queues))
-        self.ident = batch._ident(sends, peer, of_sender=not sends) if len(batch.queues) == 1 else 0
+        targets = sorted(flow.peer for flow in flows if flow.sends)
+        sources = sorted(flow.peer for flow in flows if not flow.sends)
+        self.name = comm_state.rank_context.strings.intern(json.dumps([targets, sources]))
+        self.ident = 0
+        if len(flows) == 1:
+            self.ident = self._progress.batch.owner.ident(flows[0], of_sender=not flows[0].sends)
         self.target = comm_state.row[PROGRESS] + 1
         return None
 
     def awaited(self) -> Iterable[int]:
-        return {peer for _, peer in self._batch.queues}
+        return {flow.peer for flow in self._progress.queues}
 
     def describe(self) -> str:
         return f"the other side of a send or recv on communicator {self.comm_state.name!r}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class Config:
             _setting("HCCL_OP_EXPANSION_MODE", "expansion_mode", expansion_mode, "", _expansion),
         )
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> int:
         """Of what all members must have alike."""
         return (

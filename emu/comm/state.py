@@ -16,12 +16,13 @@ from emu.evidence import roster
 from emu.evidence.roster import BROKEN_BY, Roster
 from emu.evidence.strings import StringTableReader
 from emu.hang.handler import publish_finding
-from emu.ipc import futex, namespace
+from emu.ipc import namespace
 from emu.ipc.names import DEVICE_MEMORY, MissingName, Uid
 from emu.ipc.parking import ParkingLot, Sleeper, wake
 from emu.job.job import lease_of
 from emu.memory.arena import Arena
 from emu.memory.buffer import Buffer, allocate, open_memory
+from emu.memory.region import Owner
 from emu.report.findings import Finding, Site
 from emu.report.text import render
 from emu.runtime.device import Device
@@ -41,11 +42,12 @@ class CommState:
         self.lot, self.header, self.row = lot, self.roster.header, self.roster.row(index)
         self.timeout = math.inf if rank_context.job.settings.timeouts_suspended else config.exec_timeout
         self.connect_timeout = math.inf if rank_context.job.settings.timeouts_suspended else config.connect_timeout
-        self.owner = (rank_context.job.id, rank_context.rank, device.id)  # as its memory has it
+        self.owner = Owner.of(device.device_context)
         self._parts: dict[object, Any] = {}
-        self._at_end: tuple[list[Callable[[], object]], list[Callable[[], object]]] = ([], [])
+        self._finishers: list[Callable[[], object]] = []
+        self._releasers: list[Callable[[], object]] = []
         self._making = threading.RLock()
-        self.has_left = False
+        self._is_destroyed = False
         self.soc, self.has_pods = rank_context.job.topology.soc, rank_context.job.topology.has_pods
         self.explain_mismatch: Callable[[], Finding | None] = lambda: None
         self.arena = functools.lru_cache(maxsize=4096)(_open_arena)
@@ -54,7 +56,7 @@ class CommState:
         if (
             rank_context.sync_trace
         ):  # to the checker it is memory: a byte for collectives, and one for each peer and direction
-            rank_context.sync_trace.created(0, "communicator", self.ident, name, device.id, 0, 1 + 2 * size)
+            rank_context.sync_trace.created(0, "communicator", self.ident, name, device.physical_id, 0, 1 + 2 * size)
 
     def introduce(self, members: Sequence[tuple[int, Placement]] | None) -> None:
         """Say how large the communicator is and, if known, the process and seat of each member."""
@@ -118,7 +120,7 @@ class CommState:
     def withdraw(self) -> None:
         """Give up connecting, so that a late member does not find us there, and we can try again."""
         with self.rank_context.holding(self.lot):
-            if self.header[roster.JOINED] < self.size and not self.header[roster.LINKED]:
+            if self.header[roster.JOINED] < self.size and not (self.header[roster.LINKED] or self._withdrawn):
                 self.header[roster.JOINED] -= 1
                 self.row[roster.STATE], self._withdrawn = roster.ABSENT, True
 
@@ -129,12 +131,12 @@ class CommState:
                 return True
         return False
 
-    def announce_links(self) -> None:
+    def announce_transport(self) -> None:
         with self.rank_context.holding(self.lot):
             sleepers = self._count_in(roster.LINKED)
         wake(sleepers)
 
-    def await_links(self) -> None:
+    def await_transports(self) -> None:
         self.connect("EI0006")
         self.rank_context.block(ConnectWait(self, "EI0006", roster.LINKED))
 
@@ -170,16 +172,18 @@ class CommState:
 
     def break_down(self, cause: EmuError, *, is_mismatch: bool = False) -> None:
         header = self.header
+        if not self.lot.take(1):  # a stopped member may hold it; the others then time out
+            return
         try:
-            if not self.lot.take(1) or header[BROKEN_BY]:  # a stopped member may hold it; the others then time out
+            if header[BROKEN_BY]:
                 return
-            header[roster.BROKEN_CODE], header[roster.VERDICT] = cause.code, int(cause.verdict or 0)
+            header[roster.BROKEN_CODE] = cause.code
+            header[roster.VERDICT] = int(cause.verdict or 0)
             header[roster.IS_MISMATCH] = is_mismatch
             header[BROKEN_BY] = 1 + self.index
             sleepers = self.lot.unpark_range(0, CONNECT_TAG)
         finally:
-            self.lot.give_if_held()
-        futex.wake(self.roster.address_of(roster.PHASE))
+            self.lot.give()
         wake(sleepers)
 
     def abandon(self) -> None:
@@ -198,7 +202,7 @@ class CommState:
         job, rank = roster.unpack_who(self.roster.row(index)[roster.WHO])
         finding = self.explain_mismatch() if header[roster.IS_MISMATCH] else None
         message = f"communicator {self.name!r} is unusable, because a call on it failed on rank {self.job_rank(index)}"
-        message += ", or was dropped or interrupted there" * (header[roster.BROKEN_CODE] == AclCode.STREAM_ABORT)
+        message += ", or was dropped there" * (header[roster.BROKEN_CODE] == AclCode.STREAM_ABORT)
         error = _error_of(finding) if finding else EmuError(message, header[roster.BROKEN_CODE])
         if job == self.rank_context.job.id:
             error.verdict, error.follows_rank = (
@@ -225,7 +229,7 @@ class CommState:
 
     def check(self) -> None:
         self.rank_context.check()
-        if self.has_left:
+        if self._is_destroyed:
             raise EmuError(f"communicator {self.name!r} was destroyed", AclCode.INVALID_HANDLE)
 
     def part(self, make: Callable[[CommState], T]) -> T:
@@ -238,17 +242,19 @@ class CommState:
 
     def at_end(self, release: Callable[[], object] | None = None, *, first: Callable[[], object] | None = None) -> None:
         """When the communicator is destroyed, every ``first`` is called before any ``release``."""
-        self._at_end[0].extend(filter(None, [first]))
-        self._at_end[1].extend(filter(None, [release]))
+        if first:
+            self._finishers.append(first)
+        if release:
+            self._releasers.append(release)
 
     def stream(self, stream: Stream | None) -> Stream:
         if stream is None:
-            return self.device._default_stream or self.device.default_stream
+            return self.device.default_stream
         if not isinstance(stream, Stream):
             raise EmuError(f"stream= takes a Stream, not {type(stream).__name__} (EI0003)", HcclCode.PARA)
         if stream.device_context is not self.device_context:
             devices = (
-                f"the communicator is on device {self.device.id}, "
+                f"the communicator is on device {self.device.physical_id}, "
                 f"but the stream is on device {stream.device_context.device}"
             )
             raise EmuError(f"{devices} (EI0003)", HcclCode.PARA)
@@ -256,23 +262,32 @@ class CommState:
 
     def shared_buffer(self, name: str, nbytes: int) -> Buffer:
         """Zeroed bytes that take memory only where they are used, and are freed with the communicator."""
-        with self._making:
-            buffer = allocate(self.device.sparse_heap, nbytes, "u1", name)
+        buffer = allocate(self.device.sparse_heap, nbytes, "u1", name)
         self.at_end(lambda: buffer.free() if buffer.region.is_valid else None)
         return buffer
 
     def open(self, key: str) -> Buffer:
         return open_memory(self.device_context, key)
 
-    def release(self) -> None:
-        """Wait for the work of what was built on it, and give that back. All is released even if some step fails."""
-        for finish in self._at_end[0]:
+    def finish_work(self) -> None:
+        """Wait for the work of what was built on the communicator."""
+        for finish in list(self._finishers):
             finish()
-        self.has_left = True
-        with contextlib.ExitStack() as stack:
-            for release in self._at_end[1]:
+
+    def mark_destroyed(self) -> bool:
+        """False if it already was. From now on, no call can be submitted."""
+        with self.rank_context.submit_lock:
+            was_destroyed = self._is_destroyed
+            self._is_destroyed = True
+        return not was_destroyed
+
+    def release(self) -> None:
+        """Give back what was built on the communicator. All is released even if some step fails."""
+        with contextlib.ExitStack() as stack, self._making:
+            for release in self._releasers:
                 stack.callback(release)
-            self._at_end = ([], [])
+            self._finishers = []
+            self._releasers = []
             self._parts.clear()
 
     def leave(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,21 @@ from emu.memory.region import Region
 from emu.notify.notify import Notify
 from emu.stream.stream import Stream
 
-Link = tuple[str, int, int]  # "ready" or "done", the peer, and the lane
+
+class Link(NamedTuple):
+    """Names one notify between two members."""
+
+    kind: str  # "ready" or "done"
+    peer: int
+    lane: int
+
+
+class Ring(NamedTuple):
+    """The stream of a multi-ring's further ring, and the notifies by which it parts from the program's and rejoins."""
+
+    stream: Stream
+    fork: Notify
+    join: Notify
 
 
 class Transport:
@@ -32,7 +46,7 @@ class Transport:
             facts = (
                 self._arena.ident,
                 f"HCCL_BUFFSIZE of {comm_state.name}",
-                device.id,
+                device.physical_id,
                 HEADER,
                 2 * self._half,
             )
@@ -40,16 +54,16 @@ class Transport:
         self._peers: dict[int, tuple[Arena, dict[str, str]]] = {}
         self._opened: dict[Link, Notify] = {}
         self.incoming: dict[Link, Notify] = {}
-        self.aux: list[tuple[Stream, Notify, Notify]] = []
+        self.rings: list[Ring] = []
         try:
             for kind, peer, lane in links:
-                self.incoming[kind, peer, lane] = device.notify(
+                self.incoming[Link(kind, peer, lane)] = device.notify(
                     f"{comm_state.name[:100]}: {kind} from {peer}" + f", ring {lane}" * bool(lane)
                 )
             for lane in range(1, lanes):
                 stream = device.stream(f"{comm_state.name[:100]}: ring {lane}")
-                self.aux.append(
-                    (stream, device.notify(f"ringSignalAux[{lane - 1}]"), device.notify(f"ringSignal[{lane - 1}]"))
+                self.rings.append(
+                    Ring(stream, device.notify(f"ringSignalAux[{lane - 1}]"), device.notify(f"ringSignal[{lane - 1}]"))
                 )
             keys = {repr(link): notify.export() for link, notify in self.incoming.items()}
             files.write(self._file(comm_state.index), json.dumps([self._arena.segment.name, keys]).encode(), 0)
@@ -76,7 +90,7 @@ class Transport:
         if link not in self._opened:
             kind, peer, lane = link
             self._opened[link] = self.comm_state.device.open_notify(
-                self._peer(peer)[1][repr((kind, self.comm_state.index, lane))]
+                self._peer(peer)[1][repr(Link(kind, self.comm_state.index, lane))]
             )
         return self._opened[link]
 
@@ -100,7 +114,7 @@ class Transport:
             self._backed[half] = nbytes
 
     def destroy(self) -> None:
-        for stream, *signals in self.aux:
+        for stream, *signals in self.rings:
             self.comm_state.device.forget_stream(stream)  # not destroy(), which needs the device to be current
             stream.executor.close()
             for signal in signals:

@@ -13,21 +13,23 @@ from emu.evidence.strings import MAX_NAME_BYTES
 
 @dataclass(frozen=True, eq=False)
 class DeviceContext:
-    """One device of one process."""
+    """One device of one rank. It is immutable, and every object of that device refers to the same one."""
 
     rank_context: RankContext
-    device: int
+    device: int  # its physical id, which reports show
+    logical_id: int  # its index among the devices that were visible when it was opened
 
     @property
-    def physical(self) -> int:
+    def global_id(self) -> int:
         """Equal for all processes that open the same device."""
         return self.rank_context.server << 8 | self.device
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        """Make it this thread's device for the length of the block."""
+        """Make this the calling thread's device for the length of the block."""
         thread = self.rank_context.thread
-        before, thread.device = thread.device, self.device
+        before = thread.device
+        thread.device = self.device
         try:
             yield
         finally:
@@ -40,7 +42,7 @@ class DeviceContext:
         if current != self.device:
             has = "has no device" if current is None else f"is on device {current}"
             raise EmuError(
-                f"this thread {has}, but {what} is on device {self.device}; call emu.device({self.device}) first",
+                f"this thread {has}, but {what} is on device {self.device}; call emu.device({self.logical_id}) first",
                 AclCode.CONTEXT_NULL if current is None else AclCode.STREAM_CONTEXT,
             )
 

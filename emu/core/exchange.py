@@ -14,7 +14,7 @@ from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import RECENT
 from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
-from emu.ipc.parking import Sleeper
+from emu.ipc.parking import ParkingLot, Sleeper
 from emu.job.job import Row, Shared
 
 MAX_ROUND_BYTES = 1 << 30
@@ -22,16 +22,20 @@ _PART = struct.Struct("<QQ")  # rank and length, before each payload in a round'
 
 
 class Exchange:
-    """Rounds in which every rank takes part. Each round's payloads are appended to one file, which all then read."""
+    """Rounds in which every rank takes part. Each round's payloads are appended to one file, which all then read.
+
+    One thread of a rank at a time may be in a round.
+    """
 
     def __init__(self, rank_context: RankContext) -> None:
         self._rank_context = rank_context
         self._lot = rank_context.job.lot()
-        self._busy = threading.Lock()
+        self._busy = threading.RLock()  # only ever tried, so nobody waits for it
+        self._current: _Round | None = None
 
     def barrier(self, timeout: float) -> None:
         if ranks := sorted(self._meet(b"", timeout)):
-            raise _mismatch(self._rank_context, "emu.barrier()", ranks[0], "emu.exchange()")
+            raise self._mismatch("emu.barrier()", ranks[0], "emu.exchange()")
 
     def all_gather(self, value: Any, timeout: float) -> list[Any]:
         try:
@@ -42,25 +46,25 @@ class Exchange:
         parts = self._meet(payload, timeout)
         size = self._rank_context.job.size
         if len(parts) < size:
-            raise _mismatch(self._rank_context, "emu.exchange()", min(set(range(size)) - set(parts)), "emu.barrier()")
+            raise self._mismatch("emu.exchange()", min(set(range(size)) - set(parts)), "emu.barrier()")
         return [pickle.loads(parts[rank]) for rank in range(size)]
 
     def _meet(self, payload: bytes, timeout: float) -> dict[int, memoryview]:
+        """The payload of each rank that gave one."""
         rank_context = self._rank_context
         rank_context.check()
         if not self._busy.acquire(blocking=False):
             raise EmuError(f"another thread of rank {rank_context.rank} is already in emu.exchange() or emu.barrier()")
+        interrupted = self._current
         try:
-            wait = _Round(rank_context, payload)
-            wait.lot, wait.timeout, wait.site = self._lot, timeout, rank_context.strings.caller()
-            key = ("round", rank_context.job.words[Shared.ROUNDS] + 1)  # it cannot end without us
+            if interrupted:  # this call is a handler's or a finalizer's, and its round is the one after that call's
+                self._complete(interrupted, timeout)
+            current = self._current = _Round(payload, rank_context.job.words[Shared.ROUNDS] + 1)
             if rank_context.sync_trace:
-                rank_context.sync_trace.release(key, RECENT)
-            rank_context.block(wait)
-            if rank_context.sync_trace:
-                rank_context.sync_trace.acquire(key, RECENT)
-            data = memoryview(files.read(_round_file(rank_context, wait.number)))
+                rank_context.sync_trace.release(("round", current.number), RECENT)
+            data = memoryview(self._complete(current, timeout))
         finally:
+            self._current = interrupted
             self._busy.release()
         parts = {}
         while data:
@@ -69,40 +73,64 @@ class Exchange:
             data = data[_PART.size + length :]
         return {rank: part for rank, part in parts.items() if part}
 
+    def _complete(self, round_: _Round, timeout: float) -> bytes:
+        rank_context = self._rank_context
+        if round_.data is None:
+            rank_context.block(_RoundWait(rank_context, self._lot, round_, timeout))
+        if round_.data is None:  # else a handler has completed the round, and its file may be gone
+            if rank_context.sync_trace:
+                rank_context.sync_trace.acquire(("round", round_.number), RECENT)
+            round_.data = files.read(_round_file(rank_context, round_.number))
+        return round_.data
 
-class _Round(ParkedWait):
+    def _mismatch(self, mine: str, peer: int, theirs: str) -> EmuError:
+        return EmuError(f"rank {self._rank_context.rank} called {mine} where rank {peer} called {theirs}")
+
+
+class _Round:
+    """This rank's part in one round. The round cannot end without this rank, so its number is known beforehand."""
+
+    def __init__(self, payload: bytes, number: int) -> None:
+        self.payload = payload
+        self.number = number
+        self.data: bytes | None = None  # all payloads, once the round is complete
+
+
+class _RoundWait(ParkedWait):
     code = AclCode.WAIT_TIMEOUT
     tag = 0
 
-    def __init__(self, rank_context: RankContext, payload: bytes) -> None:
+    def __init__(self, rank_context: RankContext, lot: ParkingLot, round_: _Round, timeout: float) -> None:
         self._rank_context = rank_context
-        self._payload = payload
-        self.kind = WaitKind.EXCHANGE if payload else WaitKind.BARRIER
-        self.number = 0
+        self._payload = round_.payload
+        self._number = round_.number
+        self.kind = WaitKind.EXCHANGE if round_.payload else WaitKind.BARRIER
+        self.lot = lot
+        self.timeout = timeout
+        self.site = rank_context.strings.caller()
 
     def advance(self) -> list[Sleeper] | None:
-        rank_context, words = self._rank_context, self._rank_context.job.words
-        if not self.number:
-            self.number = words[Shared.ROUNDS] + 1
-        if words[Shared.ROUNDS] >= self.number:
+        rank_context = self._rank_context
+        words = rank_context.job.words
+        if words[Shared.ROUNDS] >= self._number:
             return []
-        if rank_context.row[Row.ARRIVED] != self.number:
+        if rank_context.row[Row.ARRIVED] != self._number:
             if self._payload:
                 self._append(self._payload)
-            rank_context.row[Row.ARRIVED] = self.number
+            rank_context.row[Row.ARRIVED] = self._number
         if self._missing():
-            self.target = self.number
+            self.target = self._number
             return None
-        files.unlink(_round_file(rank_context, self.number - 1))  # every rank has read it, or it would not be here
+        files.unlink(_round_file(rank_context, self._number - 1))  # every rank has read it, or it would not be here
         words[Shared.EXCHANGE_BYTES] = 0
-        words[Shared.ROUNDS] = self.number
+        words[Shared.ROUNDS] = self._number
         return self.lot.unpark(self.tag)
 
     def withdraw(self) -> bool:
         """Take the arrival back, so that the call can be made again."""
-        if self._rank_context.job.words[Shared.ROUNDS] >= self.number:
+        if self._rank_context.job.words[Shared.ROUNDS] >= self._number:
             return True
-        self._rank_context.row[Row.ARRIVED] = self.number - 1
+        self._rank_context.row[Row.ARRIVED] = self._number - 1
         if self._payload:
             self._append(b"")
         return False
@@ -110,15 +138,18 @@ class _Round(ParkedWait):
     def describe(self) -> str:
         missing = self._missing()
         names = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
-        return f"rank{'s' * (len(missing) != 1)} {names} to call emu.{self.kind.name.lower()}()"
+        return f"{'rank' if len(missing) == 1 else 'ranks'} {names} to call emu.{self.kind.name.lower()}()"
 
     def _missing(self) -> list[int]:
         arrived = self._rank_context.job.column(Row.ARRIVED)
-        return [] if min(arrived) >= self.number else [r for r, at in enumerate(arrived) if at < self.number]
+        if min(arrived) >= self._number:
+            return []
+        return [rank for rank, number in enumerate(arrived) if number < self._number]
 
     def _append(self, payload: bytes) -> None:
         words = self._rank_context.job.words
-        at, name = words[Shared.EXCHANGE_BYTES], _round_file(self._rank_context, self.number)
+        at = words[Shared.EXCHANGE_BYTES]
+        name = _round_file(self._rank_context, self._number)
         if payload and at + len(payload) > MAX_ROUND_BYTES:
             raise EmuError("one emu.exchange() carries at most 1 GiB from all ranks; export a buffer instead")
         try:
@@ -131,7 +162,3 @@ class _Round(ParkedWait):
 
 def _round_file(rank_context: RankContext, number: int) -> str:
     return rank_context.job.file(f"exchange-{number}")
-
-
-def _mismatch(rank_context: RankContext, mine: str, peer: int, theirs: str) -> EmuError:
-    return EmuError(f"rank {rank_context.rank} called {mine} where rank {peer} called {theirs}")

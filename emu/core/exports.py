@@ -21,7 +21,7 @@ _KEY_IN_BYTES = re.compile(KEY_PATTERN.encode())
 
 
 class Export:
-    """The exporter's side of a key."""
+    """The exporter's side of a key. The exported object's own lock serializes changes to it."""
 
     def __init__(self, rank_context: RankContext, kind: str, record: bytes, allow: Iterable[int] | None) -> None:
         pids = _checked(allow)
@@ -58,7 +58,17 @@ class Export:
 
     @property
     def was_opened(self) -> bool:
-        return bool(self._cells[OUTSIDERS]) or any(self.segment.bytes[IMPORTERS])
+        return self.was_opened_outside or bool(self.importers())
+
+    @property
+    def was_opened_outside(self) -> bool:
+        """By a process of another job."""
+        return bool(self._cells[OUTSIDERS])
+
+    def importers(self) -> list[int]:
+        """The ranks of this job that have opened the key."""
+        flags = bytes(self.segment.bytes[IMPORTERS]).rstrip(b"\0")
+        return [rank for rank, has_opened in enumerate(flags) if has_opened]
 
     def close(self) -> None:
         """Refuse new importers, but keep the record of the earlier ones."""
@@ -116,7 +126,7 @@ def withdrawn(kind: str, exporter: str) -> EmuError:
 
 
 def mark_sent_in_job(rank_context: RankContext, payload: bytes) -> None:
-    """Note which of this rank's notify keys travel in an exchange: those are meant for the job's own ranks."""
+    """Mark which of this rank's notify keys travel in an exchange: those are meant for the job's own ranks."""
     for match in _KEY_IN_BYTES.finditer(payload):
         uid = Uid.find(match[0].decode())
         if match[1] == b"notify" and uid[:2] == (rank_context.job.id, rank_context.rank):

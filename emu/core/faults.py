@@ -7,27 +7,37 @@ from emu.job.faults import ALLOCATION, Fault
 
 
 class ArmedFaults:
-    """One rank's. Operations count as the program issues them, so the same one is hit in every run."""
+    """The faults of one rank that have yet to hit. Any thread may use it.
+
+    Operations count as the program issues them, so the same one is hit in every run.
+    """
 
     def __init__(self, rank: int, on_fire: Callable[[str], None]) -> None:
-        self.waiting: list[Fault] = []
+        self.waiting: dict[Fault, int] = {}  # and how many more matching operations each needs
         self._rank = rank
         self._on_fire = on_fire
         self._lock = threading.Lock()
 
-    def arm(self, fault: Fault) -> None:
-        if fault.values.get("rank", self._rank) == self._rank:
-            self.waiting.append(fault)
+    def arm(self, fault: Fault) -> bool:
+        """False if the fault is for another rank."""
+        if fault.values.get("rank", self._rank) != self._rank:
+            return False
+        with self._lock:
+            self.waiting[fault] = fault.values.get("nth", 1)
+        return True
 
     def due(self, kind: str, device: int, name: str) -> list[Fault]:
-        """Count an operation, and return the faults that are to hit it."""
+        """Count a task of that type, or an ``ALLOCATION``, and return the faults that are to hit it."""
         facts = {"type": kind, "device": device, "name": name}
+        hits = []
         with self._lock:
-            for fault in self.waiting:
-                if all(fault.values.get(key, value) == value for key, value in facts.items()):
-                    fault.left -= (kind == ALLOCATION) == (fault.kind == "alloc")
-            hits = [fault for fault in self.waiting if not fault.left]
-            self.waiting = [fault for fault in self.waiting if fault.left]
+            for fault in list(self.waiting):
+                is_of_its_kind = (kind == ALLOCATION) == (fault.kind == "alloc")
+                if is_of_its_kind and all(fault.values.get(key, value) == value for key, value in facts.items()):
+                    self.waiting[fault] -= 1
+                    if not self.waiting[fault]:
+                        del self.waiting[fault]
+                        hits.append(fault)
         return hits
 
     def fire(self, fault: Fault) -> None:

@@ -4,60 +4,69 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic_ns
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
+from emu.core import safepoints
 from emu.core.faults import ArmedFaults
+from emu.core.prompter import ThreadSelection
 from emu.core.waits import LockWait, Wait
 from emu.errors import AclCode, EmuError
 from emu.evidence.job_events import add_job_event
-from emu.evidence.strings import StringTable
+from emu.evidence.strings import StringTable, origin
 from emu.evidence.sync_trace import SyncTrace
 from emu.evidence.wait_table import ActorSlot, WaitTable
 from emu.ipc import libc
 from emu.ipc.mutex import Mutex
 from emu.ipc.names import UidSource
+from emu.ipc.semaphore import Semaphore
+from emu.job.clock import RunningClock
 from emu.job.job import Job, Row, Shared, State
+from emu.job.task_types import TaskType
 
+T = TypeVar("T")
 _YIELD_NS = 100_000
 _VERDICTS = int(Shared.VERDICTS)
 
 
 class HangHook(Protocol):
-    """The hook through which waits are diagnosed."""
+    """How ``block`` reaches hang diagnosis, which is in a higher layer."""
 
     def verdict(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
-        """The error to end the actor's posted wait with, if it was found unable to finish."""
+        """The error to end the actor's posted wait with, if that wait was found unable to finish."""
 
     def timed_out(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
-        """Explain why a stream's posted wait expired. None if it was signalled in the meantime."""
+        """Explain why a stream's posted wait expired. None if the wait was signalled in the meantime."""
 
     def recall(self, error: EmuError) -> EmuError:
         """``error``, with the findings of the verdict that it names."""
 
 
-class _NoHangHook:
-    def recall(self, error: EmuError) -> EmuError:
-        return error
+class ScheduleHook(Protocol):
+    """How ``submit`` reaches the seeded schedule, which is in a higher layer."""
 
-    def verdict(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
-        return None
-
-    def timed_out(self, actor: ActorSlot, wait: Wait) -> EmuError:
-        return wait.expired()
+    def hold_for(self, task_type: TaskType, stream: int, site: int) -> Callable[[], None] | None:
+        """What the stream's worker must call before it runs such a task, if anything."""
 
 
-class _ThreadState(threading.local):
-    actor: ActorSlot | None = None  # on a stream's worker
+class _ThreadState(ThreadSelection):
+    actor: ActorSlot | None = None  # on a stream's worker, the stream's slot in the wait table
     device: int | None = None
 
 
 class RankContext:
+    """What every object of a rank shares: the job, the rank's evidence, its injected faults, and ``block``.
+
+    A process has one for as long as it is a rank. Any thread may use it. ``thread`` has each thread's own state, and
+    the two hooks are set once, before the first stream exists.
+    """
+
+    hang_handler: HangHook
     _all: ClassVar[weakref.WeakSet[RankContext]] = weakref.WeakSet()
 
     def __init__(self, job: Job, rank: int) -> None:
@@ -74,110 +83,159 @@ class RankContext:
         except EmuError:
             job.space.leave()
             raise
-        self.hang_handler: HangHook = _NoHangHook()
+        self.schedule: ScheduleHook | None = None
         self.faults = ArmedFaults(rank, lambda spec: add_job_event(job, "fault-fired", spec=spec, rank=rank))
-        self.interpose: Callable[[Any, Any], Any] | None = None  # given each task and its stream, returns a task
         self.sync_trace = SyncTrace(job.settings.sync_trace, rank) if job.settings.sync_trace else None
+        self.clock = RunningClock()
         self.thread = _ThreadState()
+        self.submit_lock = threading.RLock()  # makes numbering a task and queueing it one step; never held in a wait
+        self.memory_lock = threading.RLock()  # for freeing and exporting regions
         self.stream_ids = itertools.count()
         self.task_ids = itertools.count()
-        self.ends_with_process = False  # its threads cannot keep that alive, as Python's do
+        self.dormant_agent: Semaphore | None = None  # set while the agent sleeps, until any wait of the rank ends
+        self.explaining: set[ActorSlot] = set()  # the actors that are finding out why their wait has timed out
+        self.ends_with_process = False  # the program is compiled, so its threads cannot keep the process alive
         self.refusal = ""  # why this process can no longer use its handles
+        self.has_left = False
         self._idents = itertools.count(int.from_bytes(os.urandom(7), "little") + 1)
+        self._parts: dict[object, Any] = {}
         self._all.add(self)
+        safepoints.start(self.sync_trace)
         self.row[Row.STATE] = State.JOINED
 
     def new_ident(self) -> int:
-        """A number for a notify or an event, which no other in any job has."""
+        """A number for a notify, an event or an allocation, which no other in any job has."""
         return next(self._idents)
+
+    def part(self, kind: Callable[[], T]) -> T:
+        """What a higher layer keeps for this rank: one ``kind()``, made at first use."""
+        if kind not in self._parts:
+            self._parts.setdefault(kind, kind())
+        part: T = self._parts[kind]
+        return part
 
     def check(self) -> None:
         if self.refusal:
             raise EmuError(self.refusal, AclCode.INVALID_HANDLE)
 
     def block(self, wait: Wait) -> None:
-        """Wait. Every wait of the emulator comes here, so each shows on the board and can time out or be ended."""
-        own = self.thread.actor
-        actor = own or self.wait_table.take()
+        """Wait. Every wait of the emulator comes here, so each shows in the wait table, and can time out or be ended.
+
+        On a thread of the program's this is a safe point, so the caller must hold none of our locks.
+        """
+        stream_actor = self.thread.actor
+        actor = stream_actor or self.wait_table.take()
         try:
             if wait.looks_blocked():
                 _yield_briefly(actor, wait)
-            if not wait.attempt(actor.semaphore):
-                if own is None:
-                    actor.introduce()
-                self._sleep(actor, wait)
+            if wait.attempt(actor.semaphore):
+                return
+            if stream_actor is None:
+                actor.introduce()
+            self._sleep(actor, wait)
         except BaseException:
             wait.abandon(actor.semaphore)
             raise
         finally:
-            if own is None:
+            if stream_actor is None:
                 self.wait_table.give_back(actor)
 
     def _sleep(self, actor: ActorSlot, wait: Wait) -> None:
-        words = self.job.words
-        verdicts = words[_VERDICTS]
+        is_safe_point = wait.is_safe_point and not safepoints.is_our_thread()
+        outer_wait = safepoints.begin_wait(actor) if is_safe_point else None
+        job_words = self.job.words
+        verdicts = job_words[_VERDICTS]
         since = monotonic_ns()
-        left = timeout = wait.timeout
-        is_task = wait.code == AclCode.TASK_TIMEOUT
-        posted = -1
+        left = wait.timeout
+        deadline = self.clock.now() + left if left < math.inf else left
+        posted_target = None
         try:
             while True:
-                if posted != wait.target:
-                    # Posting only on a change lets observers tell "still the same wait" from the board alone.
-                    posted = wait.target
-                    semaphore = actor.sleeps_on = wait.shared_semaphore or actor.semaphore
-                    actor.post(
-                        since, timeout, wait.kind, is_task, wait.timeout_source, wait.site, wait.name, wait.ident,
-                        posted, wait.value, wait.offset, *wait.home, wait.index, *semaphore.uid,
-                    )  # fmt: skip
-                if actor.interruption:
-                    raise actor.interruption
-                semaphore.sleep(min(left, wait.backstop if posted else wait.retry))
-                if words[_VERDICTS] != verdicts:
+                if is_safe_point and safepoints.has_work_for_this_thread():
+                    actor.clear()  # the thread is not blocked while it runs the program's code
+                    posted_target = None
+                    self._run_deferred()
+                else:
+                    # Posting only on a change lets a reader tell "still the same wait" from the table alone.
+                    if posted_target != wait.target:
+                        posted_target = wait.target
+                        actor.sleeps_on = wait.shared_semaphore or actor.semaphore
+                        actor.post(wait.to_post(actor, since))
+                    if actor.interruption:
+                        raise actor.interruption
+                    safepoints.raise_deferred_ctrl_c()
+                    actor.sleeps_on.sleep(max(0.0, min(left, wait.backstop if posted_target else wait.retry)))
+                if job_words[_VERDICTS] != verdicts:
                     # Before the attempt: a peer that fails on the same verdict goes on, and may release us.
-                    verdicts = words[_VERDICTS]
+                    verdicts = job_words[_VERDICTS]
                     if error := self.hang_handler.verdict(actor, wait):
                         raise error
                 if wait.attempt(actor.semaphore):
                     return
-                left = timeout - (monotonic_ns() - since) / 1e9
-                if left <= 0 and (
-                    error := self.hang_handler.timed_out(actor, wait)
-                    if is_task or wait.timeout_source
-                    else wait.expired()
-                ):
+                if deadline < math.inf:
+                    left = deadline - self.clock.now()
+                if left <= 0 and (error := self._timeout_error(actor, wait, since)):
                     if wait.abandon(actor.semaphore):
                         return
                     raise error
         finally:
             actor.clear()
+            if is_safe_point:
+                safepoints.end_wait(outer_wait)
+            if agent := self.dormant_agent:
+                self.dormant_agent = None
+                agent.give()
+
+    def _run_deferred(self) -> None:
+        """The program's code must neither see nor change what the interrupted call has set up for itself."""
+        site = origin.site
+        device = self.thread.device
+        outer_wait = safepoints.begin_wait(None)
+        try:
+            origin.site = ""
+            safepoints.at_safe_point(safepoints.run_deferred)
+        finally:
+            safepoints.end_wait(outer_wait)
+            origin.site = site
+            self.thread.device = device
+
+    def _timeout_error(self, actor: ActorSlot, wait: Wait, since: int) -> EmuError | None:
+        if not (wait.is_task or wait.timeout_source):  # the program chose this timeout, and may well expect it
+            return wait.expired()
+        if not actor.is_waiting:  # it has just run deferred work
+            actor.post(wait.to_post(actor, since))
+        self.explaining.add(actor)
+        try:
+            return self.hang_handler.timed_out(actor, wait)
+        finally:
+            self.explaining.discard(actor)
 
     @contextlib.contextmanager
     def holding(self, mutex: Mutex, site: int = 0) -> Iterator[None]:
+        """Hold a mutex that other processes share. If it stays busy, the wait for it shows in the wait table."""
+        if not mutex.take(0):
+            self.block(LockWait(mutex, site))
         try:
-            if not mutex.take(0):
-                self.lock(mutex, site)
             yield
         finally:
-            mutex.give_if_held()
-
-    def lock(self, mutex: Mutex, site: int) -> None:
-        """Take a mutex that was found busy."""
-        self.block(LockWait(mutex, site))
+            mutex.give()
 
     def leave(self, *, failed: bool = False) -> None:
         """Stop being the rank. Mappings stay valid, here and in importers."""
-        if not self.refusal:
+        with self.submit_lock:
+            if self.refusal:
+                return
             self.refusal = f"rank {self.rank} has left its job"
-            if self.sync_trace:
-                self.sync_trace.end()
-            self.row[Row.LEFT_AT] = time.monotonic_ns()
-            self.row[Row.STATE] = State.FAILED if failed else State.LEFT
-            if not (
-                self.job.launcher_pid or self.ends_with_process
-            ):  # nobody else would end them, and they keep the process alive
-                self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.INVALID_HANDLE))
-            self.job.space.leave()
+            self.has_left = True
+        if self.sync_trace:
+            self.sync_trace.end()
+        self.row[Row.LEFT_AT] = monotonic_ns()
+        self.row[Row.STATE] = State.FAILED if failed else State.LEFT
+        if not (self.job.launcher_pid or self.ends_with_process):
+            # Nobody else would end the blocked host threads, and they keep the process alive.
+            self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.INVALID_HANDLE))
+        self.job.space.leave()
+        safepoints.stop()
 
 
 def _yield_briefly(actor: ActorSlot, wait: Wait) -> None:
@@ -201,9 +259,10 @@ def _yield_briefly(actor: ActorSlot, wait: Wait) -> None:
 
 
 def _disown_in_child() -> None:
-    for rank_context in RankContext._all:
-        rank_context.refusal = (
-            f"this process was forked from rank {rank_context.rank}, and cannot use its devices, streams or buffers"
+    for context in RankContext._all:
+        context.has_left = False
+        context.refusal = (
+            f"this process was forked from rank {context.rank}, and cannot use its devices, streams or buffers"
         )
 
 

@@ -16,7 +16,7 @@ class Until(IntEnum):
     A_CLEAR_BIT = 7  # some bit is clear in both
 
 
-# How each is said, and tested with the value and what is wanted.
+# How each is said, and how it is tested, given the flag's value and the wanted one.
 TESTS: dict[int, tuple[str, Callable[[int, int], object]]] = {
     Until.EQUAL: ("equal {}", operator.eq),
     Until.AT_LEAST: ("be at least {}", operator.ge),

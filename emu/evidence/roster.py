@@ -18,9 +18,7 @@ from emu.topology.model import MAX_RANKS
 
 # The header's words. JOINED and LINKED count members.
 # PHASE is 2n - 1 once all have arrived at call n, and 2n once it is done.
-SIZE, JOINED, PHASE, ARRIVALS, WORKERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED, NAPPING = range(
-    12
-)
+SIZE, JOINED, PHASE, ARRIVALS, WORKERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED = range(11)
 _HEADER_WORDS = 16 + MAX_NAME_BYTES // 8
 # A row's words. WHO is 0 while it is not known which process the member is.
 WHO, STATE, PID, SERVER, DEVICE, POD, CONFIG, ARRIVED, WORKED, PROGRESS = range(10)
@@ -79,9 +77,6 @@ class Roster:
         self._rows = memory[_ROWS_AT:calls].cast("Q")
         self.calls = memory[calls : self._counts]
         self._backed: set[int] = set()
-
-    def address_of(self, word: int) -> int:
-        return self.lot.segment.address + ParkingLot.size + 8 * word
 
     def row(self, member: int) -> memoryview:
         return self._rows[member * _ROW_WORDS : (member + 1) * _ROW_WORDS]

@@ -1,4 +1,4 @@
-"""Source lines and names, stored once per rank so that records can refer to them by number."""
+"""The string table: source lines and names, stored once per rank so that records can refer to them by number."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from emu.evidence import symbols
 from emu.ipc import files
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIMIT = 4 << 20  # bytes per rank; texts past it read as unknown
+_LIMIT = 4 << 20  # bytes per rank; strings past it read as unknown
 UNKNOWN = 0
 MAX_NAME_BYTES = 200  # of a name that the program gives to an object
 
@@ -26,7 +26,8 @@ class Line(NamedTuple):
     number: int  # 0 in a binary without debug information
 
     def __str__(self) -> str:
-        return os.path.basename(self.file) + f":{self.number}" * bool(self.number)
+        name = os.path.basename(self.file)
+        return f"{name}:{self.number}" if self.number else name
 
 
 class _Origin(threading.local):
@@ -37,36 +38,42 @@ origin = _Origin()
 
 
 class StringTable:
+    """A rank's strings, in a file that only grows. A string's number is its offset there. Any thread may use it."""
+
     def __init__(self, name: str) -> None:
         self._name = name
-        self._lock = threading.RLock()
-        self._end = 1  # no text starts at UNKNOWN
-        self._strings: dict[str, int] = {"": UNKNOWN}
+        self._lock = threading.Lock()  # for adding a string; looking one up needs none
+        self._end = 1  # no string starts at UNKNOWN
+        self._numbers: dict[str, int] = {"": UNKNOWN}
+        self._strings: dict[int, str] = {UNKNOWN: ""}
         self._sites: dict[tuple[str, int], int] = {}
 
     def intern(self, text: str) -> int:
-        found = self._strings.get(text)
-        if found is not None:
-            return found
+        number = self._numbers.get(text)
+        if number is not None:
+            return number
         data = text.replace("\0", " ").encode(errors="backslashreplace") + b"\0"
         with self._lock:
-            at = self._end
-            if at + len(data) > _LIMIT:
+            if text in self._numbers:
+                return self._numbers[text]
+            number = self._end
+            if number + len(data) > _LIMIT:
+                return UNKNOWN
+            try:
+                files.write(self._name, data, number)
+            except EmuError:  # /dev/shm is full; an allocation will say so
                 return UNKNOWN
             self._end += len(data)
-        try:
-            files.write(self._name, data, at)
-        except EmuError:  # /dev/shm is full; an allocation will say so
-            return UNKNOWN
-        self._strings[text] = at
-        return at
+            self._strings[number] = text
+            self._numbers[text] = number  # last, since this is what other threads see without the lock
+        return number
 
     def intern_json(self, **facts: object) -> int:
         """Facts about a task, for its event in a trace."""
         return self.intern(json.dumps(facts)) if facts else UNKNOWN
 
-    def text(self, at: int) -> str:
-        return next(text for text, known in self._strings.copy().items() if known == at)
+    def text(self, number: int) -> str:
+        return self._strings[number]
 
     def line(self, site: int) -> Line | None:
         return parse_line(self.text(site))
@@ -94,7 +101,7 @@ class StringTable:
 
 
 class StringTableReader:
-    """A rank's texts as they stood at the first look."""
+    """Any rank's strings, as they stood at the first look."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -120,7 +127,7 @@ class StringTableReader:
 
 
 def parse_line(text: str, other_addresses: Iterable[str] = ()) -> Line | None:
-    """A site's text is ``file:line``, or ``place:0`` in compiled code."""
+    """A site's text is ``file:line``, or ``binary+0xoffset:0`` in compiled code."""
     file, _, number = text.rpartition(":")
     if number == "0":
         return Line(*symbols.look_up(file, other_addresses)[:2])

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import struct
+import sys
 from collections.abc import Iterator
 from time import monotonic_ns
 from typing import IO, NamedTuple
 from zlib import crc32
 
+from emu.errors import EmuError
 from emu.evidence.sealed import Sealed
 from emu.ipc import files
 from emu.ipc.names import EVIDENCE, Uid
 from emu.ipc.segment import Segment
+from emu.job.task_types import TaskType
 
 QUEUE_DEPTH = 2048
 _CHUNK = 128  # entries are backed with memory this many at a time
@@ -34,7 +37,7 @@ class TaskRecord(NamedTuple):
     type: int
     site: int
     name: int
-    trace_args: int = 0  # these two are texts with JSON objects, for a trace
+    trace_args: int = 0  # these two are strings with JSON objects, for a trace
     qos: int = 0
     started_at: int = 0  # the rest is 0 until the task has finished
     finished_at: int = 0
@@ -49,47 +52,59 @@ class StreamLabel(NamedTuple):
     name: int
 
 
-class TaskLog:
-    """The writer. Enqueuers take turns under the stream's lock; only the worker writes completions.
+class TaskLabel(NamedTuple):
+    """What the log says of a task. ``name`` and ``trace_args`` are in the string table."""
 
-    With a ``spill`` file, entries are appended to it before the ring loses them.
+    type: TaskType
+    name: int = 0
+    ident: int = 0  # of the notify, event, flag or collective call that the task signals or waits on
+    nbytes: int = 0
+    trace_args: int = 0  # a JSON object with more facts, for a trace
+
+
+class TaskLog:
+    """The writer of a stream's log. Tasks are entered under the rank's submit lock; only the worker completes them.
+
+    With a ``spill`` file, entries are appended to that before the ring loses them.
     """
 
     def __init__(self, uid: Uid, label: StreamLabel, spill: str) -> None:
         self.uid = uid
-        self._label, self._spill_path = label, spill
+        self._label = label
+        self._spill_path = spill
         self._segment = Segment.create(f"{EVIDENCE}{uid}", _RING * _ENTRY, reserve=0, lasting=True)
         self._bytes = self._segment.bytes
+        self.backed = 0  # entries before this position have memory
 
-    def enqueued(
-        self,
-        position: int,
-        ident: int,
-        nbytes: int,
-        task_id: int,
-        kind: int,
-        site: int,
-        name: int,
-        trace_args: int,
-        qos: int,
-    ) -> None:
+    def back(self, position: int) -> None:
+        """Make sure of memory for the entry at ``position``."""
+        while self.backed <= position:
+            self._segment.reserve(self.backed * _ENTRY, _CHUNK * _ENTRY)
+            self.backed = self.backed + _CHUNK if self.backed + _CHUNK < _RING else sys.maxsize
+
+    def enqueued(self, position: int, task_id: int, site: int, label: TaskLabel, qos: int) -> None:
+        if position >= self.backed:
+            try:
+                self.back(position)
+            except EmuError:  # the task runs unlogged, and the next submit says that /dev/shm is full
+                return
         at = position % _RING * _ENTRY
-        if position % _CHUNK == 0:
-            if position < _RING:
-                self._segment.reserve(at, _CHUNK * _ENTRY)
-            else:
-                self._spill(at, _CHUNK)
-        body = _ENQUEUED.pack(position, monotonic_ns(), ident, nbytes, task_id, kind, site, name, trace_args, qos)
+        if position % _CHUNK == 0 and position >= _RING:
+            self._spill(at, _CHUNK)
+        task_type, name, ident, nbytes, trace_args = label
+        body = _ENQUEUED.pack(position, monotonic_ns(), ident, nbytes, task_id, task_type, site, name, trace_args, qos)
         _ENQUEUED.store(self._bytes, at, body, crc32(body))
 
     def finished(self, position: int, started_at: int, ordinal: int, code: int) -> None:
-        body = _FINISHED.pack(position, started_at, monotonic_ns(), ordinal, code)
-        _FINISHED.store(self._bytes, position % _RING * _ENTRY + _ENQUEUED.size, body, crc32(body))
+        if position < self.backed:
+            body = _FINISHED.pack(position, started_at, monotonic_ns(), ordinal, code)
+            _FINISHED.store(self._bytes, position % _RING * _ENTRY + _ENQUEUED.size, body, crc32(body))
 
     def remove(self, count: int) -> None:
         """The stream has ended, after ``count`` tasks."""
-        self._spill(0, min(count, _RING))
+        self._spill(0, min(count, _RING, self.backed))
         self._segment.unlink()
+        del self._segment, self._bytes  # the program may keep the ended stream for ever
 
     def _spill(self, at: int, count: int) -> None:
         if self._spill_path:

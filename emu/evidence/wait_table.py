@@ -1,6 +1,6 @@
-"""The wait board: what each stream and each blocked host thread of a rank is doing.
+"""The wait table: what each stream and each blocked host thread of a rank is doing.
 
-A rank's board is a header and a slot per *actor*: a stream's worker, or a host thread for the length of a wait.
+A rank's table is a header, and a slot for each *actor*: a stream's worker, or a host thread for the length of a wait.
 Every field has one writer, and readers take no lock.
 """
 
@@ -82,25 +82,25 @@ class SlotOwner(NamedTuple):
 
 
 class PostedWait(NamedTuple):
-    """A wait as the board shows it. It ends once a counter, which never falls, reaches ``target``."""
+    """A wait as the table shows it. It ends once a counter, which never falls, reaches ``target``."""
 
-    turn: int
-    since: int
+    turn: int  # tells this wait from every other of the same slot
+    since: int  # on the monotonic clock, in nanoseconds
     timeout: float
-    kind: int
+    kind: int  # a WaitKind
     is_task: int  # a stream's own wait, not a call of host code
     timeout_source: int
-    site: int
+    site: int  # the program's line; this and the name are in the string table
     name: int
-    ident: int  # of what it waits on; task records carry the same number
-    target: int  # 0: it is not waiting for the counter just now
-    value: int  # for a flag: what is wanted of it, and where it is in its arena
+    ident: int  # of what is waited on; the log entries of tasks that would end the wait carry the same number
+    target: int  # 0: the actor is not waiting for the counter just now
+    value: int  # for a flag: the value that is wanted, and where the flag is in its arena
     offset: int
     job: int  # job, rank, serial and index say where the counter is
     rank: int
     serial: int
     index_: int
-    semaphore_job: int  # the semaphore that it sleeps on
+    semaphore_job: int  # the semaphore that the actor sleeps on
     semaphore_rank: int
     semaphore_serial: int
 
@@ -116,8 +116,13 @@ class SlotRecord(NamedTuple):
     error_text: int
 
 
+class TaskCounts(NamedTuple):
+    enqueued: int
+    done: int
+
+
 class ActorSlot:
-    """The writer of one slot."""
+    """The writer of one slot. Only the actor's own thread posts in it; any thread may wake or interrupt it."""
 
     def __init__(self, segment: Segment, index: int, semaphore: Semaphore) -> None:
         self.index = index
@@ -133,6 +138,13 @@ class ActorSlot:
     @property
     def turn(self) -> int:
         return self.words[_TURN]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.words[_TURN] & 1)
+
+    def next_turn(self) -> int:
+        return (self.words[_TURN] + 1) | 1
 
     def introduce(
         self, stream: int = -1, device: int = -1, name: int = 0, log: int = 0, block: int = -1, parent: int = -1
@@ -151,11 +163,9 @@ class ActorSlot:
             parent,
         )
 
-    def post(self, *wait: object) -> None:
-        """Show a wait: ``PostedWait``'s fields after the turn."""
-        turn = (self.words[_TURN] + 1) | 1
-        _WAIT.write(self._bytes, _WAIT_AT, turn, *wait)
-        self.words[_TURN] = turn
+    def post(self, wait: PostedWait) -> None:
+        _WAIT.write(self._bytes, _WAIT_AT, *wait)
+        self.words[_TURN] = wait.turn
 
     def clear(self) -> None:
         self.words[_TURN] = (self.words[_TURN] | 1) + 1
@@ -163,6 +173,9 @@ class ActorSlot:
     def interrupt(self, error: EmuError) -> None:
         """Make the actor's current and later waits raise ``error``. Any thread may call this."""
         self.interruption = error
+        self.wake()
+
+    def wake(self) -> None:
         self.sleeps_on.give()
 
     def _vacate(self) -> None:
@@ -173,7 +186,7 @@ class ActorSlot:
 
 
 class WaitTable:
-    """A rank's own board."""
+    """A rank's own table, which hands out its slots. Any thread may use it."""
 
     def __init__(self, name: str, new_uid: UidSource) -> None:
         self._segment = Segment.create(name, _SLOTS_AT + MAX_ACTORS * _SLOT, reserve=PAGE, lasting=True)
@@ -184,7 +197,9 @@ class WaitTable:
 
     def take(self) -> ActorSlot:
         try:
-            return self._free.pop()
+            actor = self._free.pop()
+            actor.interruption = None  # one that was meant for the slot's last user may have come late
+            return actor
         except IndexError:
             pass
         with self._growing:
@@ -204,7 +219,7 @@ class WaitTable:
 
     def interrupt_hosts(self, error: EmuError) -> None:
         for actor in self._actors:
-            if actor.turn & 1 and not actor.words[ENQUEUED]:
+            if actor.is_waiting and not actor.words[ENQUEUED]:
                 actor.interrupt(error)
 
     def publish_census(self, fingerprint: int, free_threads: int) -> None:
@@ -217,7 +232,7 @@ class WaitTable:
 
 
 class WaitTableCopy:
-    """A copy of any rank's board."""
+    """A copy of any rank's table."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -266,6 +281,13 @@ class WaitTableCopy:
         return hosts and all(
             slot.wait.since < since if slot.wait else slot.done == slot.enqueued for slot in self.slots
         )
+
+    def busy_streams(self) -> dict[int, TaskCounts]:
+        """By slot, the counts of the streams that have unfinished tasks. Quicker than ``slots``."""
+        words = memoryview(self.raw_slots).cast("Q")
+        step = _SLOT // 8
+        pairs = zip(words[ENQUEUED::step].tolist(), words[DONE::step].tolist(), strict=True)
+        return {index: TaskCounts(enqueued, done) for index, (enqueued, done) in enumerate(pairs) if done < enqueued}
 
     def usage(self) -> dict[int, tuple[int, int]]:
         """Bytes and notifies in use, by open device."""

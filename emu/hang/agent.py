@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
+import sys
+import threading
 import time
 from collections.abc import Collection
+from types import FrameType
 
+from emu.core import safepoints
+from emu.core.collector import collector
+from emu.core.prompter import Prompter
 from emu.core.rank_context import RankContext
 from emu.errors import EmuError
 from emu.evidence.wait_table import WaitTableCopy
-from emu.hang import native
+from emu.hang import dump, native
 from emu.hang.handler import publish, turn_to_diagnose
 from emu.hang.stacks import current_frames, free_threads, publish_stacks
 from emu.hang.watchdog import Watchdog
 from emu.ipc.semaphore import Semaphore
 from emu.job.job import Row, Shared
-from emu.stream.worker import STOP_COUNTER, Worker
+from emu.stream.worker import STOP_COUNTER, EmulatorThread, Worker
+
+_QUICK_TICK = 0.005  # seconds, while the program makes garbage and no calls
+_DORMANT_TICK = 2.0
+_LONG_TIMEOUT = 10.0  # seconds; beside such a timeout, a stop that a dormant agent misses does not matter
+_SLEEPER_ANSWERS_WITHIN = 0.02
 
 
 class RankAgent(Worker):
-    """When rung, it counts the threads and lists their stacks. Without a launcher, it also watches the job.
+    """The one thread that looks after a rank as a whole.
 
+    At each tick it keeps the rank's clock, and prompts the program to do its deferred work. When another process wakes
+    it, it counts the program's threads and lists their stacks. Without a launcher, it also watches the job for hangs.
     ``bystanders`` are threads that are known never to use this rank.
     """
 
@@ -32,11 +46,13 @@ class RankAgent(Worker):
         self._bystanders = bystanders
         self._wait_table_name = rank_context.job.file(f"waits-{rank_context.rank}")
         self._semaphore = Semaphore.create(rank_context.new_uid())
+        self._prompter = Prompter()
         self._watchdog: Watchdog | None = None
-        self.start("emu monitor")
+        self.start("emu agent")
         rank_context.row[Row.AGENT] = self._semaphore.uid.serial
 
     def pre_start(self) -> None:
+        """``interval`` is the time between two looks at the job."""
         job = self._rank_context.job
         if not job.launcher_pid:
             self.interval = 0.1 + job.size / 500
@@ -44,13 +60,27 @@ class RankAgent(Worker):
             self.interval = 60 if job.launcher_pid == os.getppid() else 0.5
 
     def handler(self) -> None:
-        job = self._rank_context.job
+        rank_context = self._rank_context
+        job = rank_context.job
+        tick = slow_tick = 0.05 + job.size / 1000
+        next_look = time.monotonic() + self.interval
         while self.interval:
-            self._nap(self.interval)
-            if not job.launcher_pid:
-                self._watch()
-            elif not job.launcher_is_alive():
-                os.kill(os.getpid(), signal.SIGKILL)
+            if tick < slow_tick or not self._sleep_while_blocked(slow_tick):
+                self._nap(tick)
+            dump.check_descriptor()
+            tick = min(2 * tick, slow_tick)
+            # Explaining a timeout takes many objects for a moment. To collect for that would change what it sees.
+            if not rank_context.explaining:
+                if collector.is_due():
+                    tick = _QUICK_TICK
+                self._prompter.prompt(other_threads_run=_count_program_threads() > 1)
+            if self.interval and time.monotonic() >= next_look:
+                if not job.launcher_pid:
+                    self._watch()
+                elif not job.launcher_is_alive():
+                    os.kill(os.getpid(), signal.SIGKILL)
+                next_look = time.monotonic() + self.interval - slow_tick / 2
+        rank_context.clock.tick(math.inf)
 
     def pre_stop(self) -> None:
         self.interval = 0
@@ -60,25 +90,66 @@ class RankAgent(Worker):
         self.stop(100 * STOP_COUNTER)
 
     def _nap(self, seconds: float) -> None:
-        if self._semaphore.take(seconds) and self.interval:
-            with contextlib.suppress(EmuError):  # a full /dev/shm must not end this thread
-                self._answer()
+        self._rank_context.clock.tick(seconds)
+        if self._semaphore.take(seconds):
+            self._answer()
+
+    def _sleep_while_blocked(self, blocked_for: float) -> bool:
+        """A rank in which nothing runs needs few ticks. The first wait to end wakes us. False if something runs."""
+        rank_context = self._rank_context
+        if not safepoints.sleepers or len(safepoints.sleepers) < _count_program_threads():
+            return False
+        rank_context.dormant_agent = self._semaphore  # before the look, so that no wait can end unseen
+        table = WaitTableCopy.read(self._wait_table_name)
+        if (
+            not table.looks_blocked(time.monotonic_ns() - blocked_for * 1e9)
+            or any(slot.wait.timeout < _LONG_TIMEOUT for slot in table.slots if slot.wait)
+            or safepoints.has_finished_tasks()
+        ):
+            rank_context.dormant_agent = None
+            return False
+        seconds = min(_DORMANT_TICK, self.interval)
+        rank_context.clock.tick(seconds)
+        if self._semaphore.take(seconds) and rank_context.dormant_agent:  # woken by another process, not by a wait
+            self._answer()
+        rank_context.dormant_agent = None
+        return True
 
     def _answer(self) -> None:
+        if self.interval:
+            with contextlib.suppress(EmuError):  # a full /dev/shm must not end this thread
+                self._let_sleepers_catch_up()
+                self._take_census()
+
+    def _let_sleepers_catch_up(self) -> None:
+        """Deferred work may run the program's code, so the rank is not blocked until that is done."""
+        if not _sleepers_have_work():
+            return
+        sleepers = list(safepoints.sleepers.values())
+        for actor in sleepers:
+            actor.wake()
+        deadline = time.monotonic() + _SLEEPER_ANSWERS_WITHIN
+        while time.monotonic() < deadline and (_sleepers_have_work() or not all(each.is_waiting for each in sleepers)):
+            time.sleep(0.001)
+
+    def _take_census(self) -> None:
         rank_context = self._rank_context
         request = rank_context.job.words[Shared.STACK_REQUEST]
-        wait_table = WaitTableCopy.read(self._wait_table_name)
+        table = WaitTableCopy.read(self._wait_table_name)
         frames = current_frames()
-        free = free_threads(wait_table, frames, self._bystanders)
-        natives = native.free_threads(frames) if native.NativeProgram.is_compiled else {}
-        # If the board has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
-        rank_context.wait_table.publish_census(wait_table.fingerprint, len(free) + len(natives))
-        if rank_context.row[Row.STACK_ANSWER] != request:
-            if rank_context.sync_trace:  # the job may be about to be ended
-                rank_context.sync_trace.flush()
-            publish_stacks(rank_context, frames, free, natives)
-            rank_context.row[Row.STACK_ANSWER] = request
-        frames.clear()  # it holds this very frame, and through it the program's
+        try:
+            free = free_threads(table, frames, self._bystanders)
+            natives = native.free_threads(frames) if native.NativeProgram.is_compiled else {}
+            count = len(free) + len(natives) + _sleepers_have_work()
+            # If the table has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
+            rank_context.wait_table.publish_census(table.fingerprint, count)
+            if rank_context.row[Row.STACK_ANSWER] != request:
+                if rank_context.sync_trace:  # the job may be about to be ended
+                    rank_context.sync_trace.flush()
+                publish_stacks(rank_context, frames, free, natives)
+                rank_context.row[Row.STACK_ANSWER] = request
+        finally:
+            _let_go_of(frames)
 
     def _watch(self) -> None:
         job = self._rank_context.job
@@ -91,3 +162,21 @@ class RankAgent(Worker):
             with contextlib.suppress(EmuError), turn_to_diagnose(job) as ours:
                 if ours and (verdict := watchdog.check()) and verdict.stuck:
                     publish(watchdog, verdict, proved=True)
+
+
+def _count_program_threads() -> int:
+    return sum(not isinstance(thread, EmulatorThread) for thread in threading.enumerate())
+
+
+def _sleepers_have_work() -> bool:
+    return bool(safepoints.sleepers) and (safepoints.has_finished_tasks() or safepoints.has_signals())
+
+
+def _let_go_of(frames: dict[int, FrameType]) -> None:
+    """If a frame has returned while we held it, we are the last to hold its variables, and must not drop them."""
+    del frames[threading.get_ident()]
+    for ident in list(frames):
+        if sys.getrefcount(frames[ident]) > 2:  # the dict's reference, the argument's, and the running thread's
+            del frames[ident]
+        else:
+            safepoints.drop_later((safepoints.NO_STREAM, frames.pop(ident)))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
+from emu.core.collector import collector
 from emu.core.rank_context import RankContext
 from emu.evidence import symbols
 from emu.evidence.snapshot import Frame, Phase, RankState, Snapshot, ThreadInfo
@@ -73,7 +74,7 @@ def current_frames() -> dict[int, FrameType]:
     Before Python 3.12, a collection inside ``sys._current_frames`` can deadlock on the lock that the function holds.
     """
     with _collector_paused:
-        if sys.version_info >= (3, 12) or not gc.isenabled():
+        if sys.version_info >= (3, 12) or collector.is_in_charge or not gc.isenabled():
             return sys._current_frames()
         gc.disable()
         try:
@@ -168,11 +169,6 @@ def _native_thread(tid: int, ident: int, address: str, *, is_free: bool) -> _Thr
 def open_dump(rank_context: RankContext) -> int:
     """A descriptor of the rank's dump file, for the C library's crash handler."""
     return files.open_fd(dump.file_name(rank_context.job, rank_context.rank), os.O_CREAT)
-
-
-def arm_dumps(rank_context: RankContext) -> None:
-    """Have the stack written, without the GIL's help, on a crash and on request."""
-    dump.arm(rank_context.job, rank_context.rank)
 
 
 # From outside.

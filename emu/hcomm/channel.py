@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 from emu.comm.handle_exchange import HandleExchange
 from emu.comm.state import CommState, HasCommState, state_of
 from emu.core.device_context import Handle
+from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.hcomm import host, memory
 from emu.hcomm.constants import MAX_NOTIFIES, CommEngine, CommProtocol, below, member_of
-from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
 from emu.memory.host import Pinned
 from emu.memory.reduce import ATOMIC_TYPES, combiner
 from emu.notify.notify import Notify, NotifyRecord, NotifyWait, open_notify
 from emu.notify.pool import HOST, Recorder
-from emu.stream import tasks
+from emu.stream import operations
 from emu.stream.executor import StreamExecutor
 from emu.stream.stream import Stream
+from emu.stream.task import Operation
 
 MAX_TAG_LENGTH = 255
 _ALSO_ON_950 = ("uint8", "uint16", "uint32")
@@ -55,13 +56,17 @@ class Channel(Handle):
     def peer(self) -> int:
         return self._request.peer
 
+    @api_call
     def write_nbi(self, dst: Buffer, src: Buffer, *, notify: int | None = None) -> None:
         """Start a write, and then a record of the peer's ``notify``. Nothing else is ordered after it until a fence."""
-        self._start(self.write_operations(self.carrier(), dst, src, None, notify))
+        host.submit_or_hold(self.carrier(), self.write_operations(dst, src, None, notify))
 
+    @api_call
     def read_nbi(self, dst: Buffer, src: Buffer) -> None:
-        self._start([self.move_operation(dst, src, None, writes=False)])
+        read = self.move_operation(dst, src, None, writes=False)
+        host.submit_or_hold(self.carrier(), [read])
 
+    @api_call
     def fence(self) -> None:
         """Block until the non-blocking transfers are done."""
         self.comm_state.check()
@@ -69,19 +74,30 @@ class Channel(Handle):
             host.refuse_if_held(self.nic_stream.executor)
             self.nic_stream.synchronize()
 
+    @api_call
     def record(self, index: int) -> None:
         """Set a notify of the peer's end, now."""
         rank_context = self.comm_state.rank_context
-        timeout, timeout_source = host.wait_limit(self.comm_state, None, on_host=True)
+        notify = self.peer_notify(index)
+        site = rank_context.strings.caller()
         recorder = Recorder(rank_context.job.id, rank_context.rank, HOST).pack()
-        self._block(
-            NotifyRecord(self.peer_notify(index), rank_context.strings.caller(), timeout, timeout_source, recorder)
-        )
+        record = NotifyRecord(notify, site, *host.wait_limit(self.comm_state, None, on_host=True), recorder)
+        record.code = HcclCode.TIMEOUT
+        if rank_context.sync_trace:
+            rank_context.sync_trace.notify_record(site, notify.ident, str(notify))
+        rank_context.block(record)
 
+    @api_call
     def wait(self, index: int, timeout: float | None = None) -> None:
         """Block until a notify of this end is set, and clear it."""
-        limits = host.wait_limit(self.comm_state, timeout, on_host=True)
-        self._block(NotifyWait(self.own_notify(index), self.comm_state.rank_context.strings.caller(), *limits))
+        rank_context = self.comm_state.rank_context
+        notify = self.own_notify(index)
+        limit = host.wait_limit(self.comm_state, timeout, on_host=True)
+        wait = NotifyWait(notify, rank_context.strings.caller(), *limit)
+        wait.code = HcclCode.TIMEOUT
+        rank_context.block(wait)
+        if rank_context.sync_trace:
+            rank_context.sync_trace.notify_wait(notify.ident)
 
     def _open(self, buffer: str, shown: dict[str, str], notifies: list[str]) -> None:
         comm_state = self.comm_state
@@ -90,14 +106,6 @@ class Channel(Handle):
             {tag: comm_state.open(key) for tag, key in shown.items()},
         )
         self._peer_notifies = [open_notify(comm_state.device_context, key) for key in notifies]
-
-    def _block(self, wait: NotifyRecord | NotifyWait) -> None:
-        rank_context, wait.code = self.comm_state.rank_context, HcclCode.TIMEOUT
-        if rank_context.sync_trace:
-            wait.before(rank_context.sync_trace)
-        rank_context.block(wait)
-        if rank_context.sync_trace:
-            wait.after(rank_context.sync_trace)
 
     def own_notify(self, index: int) -> Notify:
         self.comm_state.check()
@@ -114,28 +122,23 @@ class Channel(Handle):
                 label = f"non-blocking transfer with rank {comm_state.job_rank(self.peer)}"
                 self.nic_stream = comm_state.device.stream(label)
                 if sync_trace := comm_state.rank_context.sync_trace:
-                    sync_trace.created(0, "pipe", self.nic_stream.id, label, comm_state.device.id)
+                    sync_trace.created(0, "pipe", self.nic_stream.id, label, comm_state.device.physical_id)
             return self.nic_stream.executor
 
-    def _start(self, work: list[tasks.Task]) -> None:
-        host.submit(self.carrier(), work, self.comm_state.rank_context.strings.caller())
-
-    def write_operations(
-        self, executor: StreamExecutor, dst: Buffer, src: Buffer, op: str | None, notify: int | None
-    ) -> list[tasks.Task]:
+    def write_operations(self, dst: Buffer, src: Buffer, op: str | None, notify: int | None) -> list[Operation]:
         move = self.move_operation(dst, src, op, writes=True)
-        return [move] if notify is None else [move, recording(self.comm_state, self.peer_notify(notify), executor)]
+        return [move] if notify is None else [move, record_operation(self.comm_state, self.peer_notify(notify))]
 
-    def move_operation(self, dst: Buffer, src: Buffer, op: str | None, *, writes: bool) -> tasks.Task:
-        verb, (remote, local) = ("write", (dst, src)) if writes else ("read", (src, dst))
-        task = moving(self.comm_state, verb, dst, src, op)
+    def move_operation(self, dst: Buffer, src: Buffer, op: str | None, *, writes: bool) -> Operation:
+        verb = "write" if writes else "read"
+        remote, local = (dst, src) if writes else (src, dst)
+        is_rdma = self._request.protocol == CommProtocol.COMM_PROTOCOL_ROCE
+        operation = copy_or_reduce(self.comm_state, verb, dst, src, op, is_rdma=is_rdma)
         if remote.region.owner != self.peer_buffer.region.owner or local.region.owner != self.comm_state.owner:
             sides = "dst is the peer's memory, and src" if writes else "src is the peer's memory, and dst"
             message = f"in a {verb} on the channel to rank {self.comm_state.job_rank(self.peer)}, {sides} this rank's"
             raise EmuError(message, HcclCode.PARA)
-        if op is None and self._request.protocol == CommProtocol.COMM_PROTOCOL_ROCE:
-            task.type = TaskType.RDMA_SEND
-        return task
+        return operation
 
     def _destroy(self) -> None:
         with self.comm_state.device_context.selected():
@@ -148,26 +151,29 @@ class Channel(Handle):
         return f"<channel to rank {self.peer} of communicator {self.comm_state.name!r}>"
 
 
-def moving(comm_state: CommState, verb: str, dst: Buffer, src: Buffer, op: str | None) -> tasks.Task:
+def copy_or_reduce(
+    comm_state: CommState, verb: str, dst: Buffer, src: Buffer, op: str | None, *, is_rdma: bool = False
+) -> Operation:
     comm_state.check()
     check_pair(verb, dst, src)
+    site = comm_state.rank_context.strings.caller()
     if op is None:
-        return tasks.Copy(dst, src)
-    types = ATOMIC_TYPES + _ALSO_ON_950 * (comm_state.soc == "950" and verb == "write")
+        return operations.Copy(site, dst, src, is_rdma)
+    types: tuple[str, ...] = ATOMIC_TYPES
+    if comm_state.soc == "950" and verb == "write":
+        types += _ALSO_ON_950
     if op not in ("sum", "max", "min") or dst.dtype.name not in types or isinstance(dst.region, Pinned):
         raise EmuError(
             f"a {verb} reduces {', '.join(types)} by sum, max or min; not {dst.dtype} by {op}", HcclCode.PARA
         )
-    return tasks.Reduce(dst, src, combiner(op, dst.dtype))
+    return operations.Reduce(site, dst, src, combiner(op, dst.dtype))
 
 
-def recording(comm_state: CommState, notify: Notify, executor: StreamExecutor) -> tasks.Task:
-    record = NotifyRecord(
-        notify, comm_state.rank_context.strings.caller(), *host.wait_limit(comm_state, None), executor.recorder
-    )
-    return tasks.Blocking(TaskType.NOTIFY_RECORD, record)
+def record_operation(comm_state: CommState, notify: Notify) -> Operation:
+    return operations.RecordNotify(comm_state.rank_context.strings.caller(), notify, *host.wait_limit(comm_state, None))
 
 
+@api_call
 def channels(
     comm: HasCommState,
     peers: Iterable[int],

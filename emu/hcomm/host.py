@@ -5,22 +5,30 @@ import math
 import threading
 from collections.abc import Iterable, Iterator
 from numbers import Real
+from typing import NamedTuple
 
 from emu.comm.state import CommState
+from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.evidence.wait_table import TimeoutSource
 from emu.job.settings import check_timeout
 from emu.stream.executor import StreamExecutor
-from emu.stream.tasks import Task
+from emu.stream.submit import submit
+from emu.stream.task import Operation
 
 _NOTIFY_TIMEOUT, _HOST_EXTRA, _QUEUE_TIMEOUT = 1836.0, 27.0, 1856.0
+
+
+class _Held(NamedTuple):
+    executor: StreamExecutor
+    operation: Operation
 
 
 class _State(threading.local):
     notify_timeout: float | None = None
     queue_timeout = _QUEUE_TIMEOUT
     tag = ""
-    held: list[tuple[StreamExecutor, Task, int]] | None = None
+    held: list[_Held] | None = None
 
 
 _state = _State()
@@ -51,32 +59,34 @@ def wait_limit(comm_state: CommState, timeout: float | None, *, on_host: bool = 
     return seconds, TimeoutSource.HCOMM if timeout is None else TimeoutSource.CALLER
 
 
-def submit(executor: StreamExecutor, tasks: Iterable[Task], site: int) -> None:
-    for task in tasks:
+def submit_or_hold(executor: StreamExecutor, operations: Iterable[Operation]) -> None:
+    for operation in operations:
         if _state.held is None:
-            executor.push(task, site, _state.queue_timeout)
+            submit(executor, operation, _state.queue_timeout)
         else:
-            _state.held.append((executor, task, site))
+            _state.held.append(_Held(executor, operation))
 
 
 def refuse_if_held(executor: StreamExecutor) -> None:
-    if any(each is executor for each, _, _ in _state.held or ()):
+    if any(each.executor is executor for each in _state.held or ()):
         raise EmuError("batch mode is holding this thread's tasks back; end the batch first", HcclCode.PARA)
 
 
+@api_call
 def start_batch(tag: str) -> None:
     if _state.held is not None and tag != _state.tag:
         raise EmuError(f"this OS thread is already in the batch {_state.tag!r}", HcclCode.PARA)
     _state.tag, _state.held = tag, _state.held or []
 
 
+@api_call
 def end_batch(tag: str) -> None:
     held = _state.held
     if held is None or tag != _state.tag:
         raise EmuError(f"this OS thread has not started a batch {tag!r}", HcclCode.PARA)
     _state.held = None
-    for executor, task, site in held:
-        submit(executor, [task], site)
+    for executor, operation in held:
+        submit_or_hold(executor, [operation])
 
 
 @contextlib.contextmanager

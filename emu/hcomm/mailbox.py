@@ -7,6 +7,7 @@ import numpy as np
 
 from emu.comm.config import Config
 from emu.core.device_context import Handle
+from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.evidence.conditions import Until
 from emu.evidence.wait_table import TimeoutSource
@@ -27,6 +28,7 @@ _ids = itertools.count()
 class Mailbox(Handle):
     """One direction, in zeroed device memory. Its calls act at once, and a send overwrites what is there."""
 
+    @api_call
     def __init__(self, memory: Buffer) -> None:
         check_buffer("a mailbox", memory)
         self._memory = memory.view("u1")
@@ -34,6 +36,7 @@ class Mailbox(Handle):
         self._rank_context = memory.region.device_context.rank_context
         self._full = Flag(self._memory, "a mailbox's flag", format="B")
 
+    @api_call
     def send_request(self, tag: str, data: bytes) -> int:
         """Returns the message's id."""
         check_tag(tag)
@@ -42,6 +45,7 @@ class Mailbox(Handle):
         self._send(_HEAD.pack(tag.encode()[:255], ident, 0) + _SIZE.pack(len(data)) + data)
         return ident
 
+    @api_call
     def wait_request(self, timeout: float | None = None) -> tuple[str, bytes, int]:
         """Its tag, data and id."""
         self._wait(timeout)
@@ -50,9 +54,11 @@ class Mailbox(Handle):
         self._set(0)
         return tag.partition(b"\0")[0].decode(errors="replace"), data, ident
 
+    @api_call
     def send_response(self, ident: int, data: bytes) -> None:
         self._send(_HEAD.pack(b"", ident, 0) + _bytes(data))
 
+    @api_call
     def wait_response(self, size: int, timeout: float | None = None) -> tuple[bytes, int]:
         """``size`` bytes of it, and its id, for the caller to compare."""
         below(self._memory.size - RESPONSE_AT + 1, size, "for this mailbox, the size")

@@ -3,6 +3,7 @@
 from emu.comm.handle_exchange import HandleExchange
 from emu.comm.state import CommState, HasCommState, state_of
 from emu.core.device_context import Handle
+from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.hcomm.constants import below
 from emu.memory.buffer import Buffer, check_buffer
@@ -14,6 +15,7 @@ def own_buffer(comm_state: CommState) -> Buffer:
     )
 
 
+@api_call
 def buffer(comm: HasCommState) -> Buffer:
     """This rank's buffer, of twice ``HCCL_BUFFSIZE``, as bytes. It takes memory only where it is used."""
     return state_of(comm).part(own_buffer)
@@ -29,6 +31,7 @@ def export(comm_state: CommState, memory: Buffer, what: str) -> str:
 class Window(Handle):
     """A buffer of the same size on every rank. Making one blocks until all ranks have."""
 
+    @api_call
     def __init__(self, comm: HasCommState, memory: Buffer) -> None:
         comm_state = state_of(comm)
         key, what = export(comm_state, memory, "a window"), "register a symmetric window"

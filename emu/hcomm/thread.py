@@ -3,23 +3,25 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from emu.comm.state import CommState, HasCommState, state_of
 from emu.core.device_context import Handle
+from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
-from emu.evidence.sync_trace import SyncTrace
+from emu.evidence.task_log import TaskLabel
 from emu.evidence.wait_table import ENQUEUED, WaitKind
 from emu.hcomm import host
-from emu.hcomm.channel import Channel, moving, recording
+from emu.hcomm.channel import Channel, copy_or_reduce, record_operation
 from emu.hcomm.constants import MAX_NOTIFIES, HcommTransferType, below, member_of
 from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer
-from emu.notify.notify import Notify, NotifyWait
-from emu.stream import tasks
-from emu.stream.executor import StreamExecutor
+from emu.notify.notify import Notify
+from emu.stream import operations
 from emu.stream.progress import StreamWait
 from emu.stream.stream import Stream
+from emu.stream.task import Operation, Task
 
 
 class Transfer(NamedTuple):
@@ -41,6 +43,7 @@ def _numbers(_: CommState) -> Iterator[int]:
 class Thread(Handle):
     """With ``stream``, it wraps that; without, it has its own. It lasts until the communicator is destroyed."""
 
+    @api_call
     def __init__(self, comm: HasCommState, stream: Stream | None = None, *, notifies: int = 0) -> None:
         self.comm_state = comm_state = state_of(comm)
         count = below(MAX_NOTIFIES + 1, notifies, "the number of notifies")
@@ -57,46 +60,51 @@ class Thread(Handle):
     def stream(self) -> Stream:
         return self._stream
 
+    @api_call
     def copy(self, dst: Buffer, src: Buffer) -> None:
-        self._submit([moving(self.comm_state, "copy", dst, src, None)])
+        self._submit([copy_or_reduce(self.comm_state, "copy", dst, src, None)])
 
+    @api_call
     def reduce(self, dst: Buffer, src: Buffer, op: str = "sum") -> None:
-        self._submit([moving(self.comm_state, "local reduction", dst, src, op)])
+        self._submit([copy_or_reduce(self.comm_state, "local reduction", dst, src, op)])
 
+    @api_call
     def write(
         self, channel: Channel, dst: Buffer, src: Buffer, op: str | None = None, *, notify: int | None = None
     ) -> None:
         """Copy, or with ``op`` reduce, into the peer's ``dst``; then record the peer's ``notify``, if one is given."""
-        self._submit(self._channel(channel).write_operations(self.executor, dst, src, op, notify))
+        self._submit(self._channel(channel).write_operations(dst, src, op, notify))
 
+    @api_call
     def read(self, channel: Channel, dst: Buffer, src: Buffer, op: str | None = None) -> None:
         """Copy, or with ``op`` reduce, from the peer's ``src``."""
         self._submit([self._channel(channel).move_operation(dst, src, op, writes=False)])
 
+    @api_call
     def write_nbi(self, channel: Channel, dst: Buffer, src: Buffer, *, notify: int | None = None) -> None:
         """Start a write, and go on. Nothing but its own ``notify`` is ordered after it until a fence."""
-        carrier = self._channel(channel).carrier()
-        self._submit(
-            [tasks.HandOver(task, carrier) for task in channel.write_operations(carrier, dst, src, None, notify)]
-        )
+        self._start(channel, self._channel(channel).write_operations(dst, src, None, notify))
 
+    @api_call
     def read_nbi(self, channel: Channel, dst: Buffer, src: Buffer) -> None:
-        self._submit(
-            [tasks.HandOver(self._channel(channel).move_operation(dst, src, None, writes=False), channel.carrier())]
-        )
+        self._start(channel, [self._channel(channel).move_operation(dst, src, None, writes=False)])
 
+    @api_call
     def fence(self, channel: Channel) -> None:
         """Hold the thread until the channel's non-blocking transfers are done."""
-        self._submit([_Fence(self._channel(channel))])
+        self._submit([_Fence(self._site(), self._channel(channel))])
 
+    @api_call
     def record(self, target: "Channel | Thread", index: int) -> None:
         """Set a notify of a channel's other end, or of another thread."""
         self._submit([self._recording(target, index)])
 
+    @api_call
     def wait(self, source: "Channel | Thread", index: int, timeout: float | None = None) -> None:
         """Hold the thread until a notify of a channel's near end, or its own, is set; and clear it."""
         self._submit([self._waiting(source, index, timeout)])
 
+    @api_call
     def transfer(self, channel: Channel, items: Iterable[Transfer]) -> None:
         """Several steps on one channel, in order. If one is refused, none is enqueued."""
         work = [task for item in items for task in self._steps(self._channel(channel), Transfer(*item))]
@@ -104,13 +112,14 @@ class Thread(Handle):
             raise EmuError("a batch transfer needs at least one item", HcclCode.PARA)
         self._submit(work)
 
+    @api_call
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the tasks enqueued so far are done, and raise the first error among them."""
         self.comm_state.check()
         host.refuse_if_held(self.executor)
         self._stream.synchronize(timeout)
 
-    def _steps(self, channel: Channel, item: Transfer) -> list[tasks.Task]:
+    def _steps(self, channel: Channel, item: Transfer) -> list[Operation]:
         name = member_of(HcommTransferType, item.type).name
         if "_WAIT" in name:
             return [self._waiting(channel, item.notify, None if "DEFAULT" in name else item.timeout)]
@@ -121,22 +130,17 @@ class Thread(Handle):
         op = item.op if "REDUCE" in name else None
         if "_READ" in name:
             return [channel.move_operation(item.dst, item.src, op, writes=False)]
-        return channel.write_operations(
-            self.executor, item.dst, item.src, op, item.notify if "NOTIFY" in name else None
-        )
+        return channel.write_operations(item.dst, item.src, op, item.notify if "NOTIFY" in name else None)
 
-    def _recording(self, target: "Channel | Thread", index: int) -> tasks.Task:
+    def _recording(self, target: "Channel | Thread", index: int) -> Operation:
         notify = target.own_notify(index) if isinstance(target, Thread) else self._channel(target).peer_notify(index)
-        return recording(self.comm_state, notify, self.executor)
+        return record_operation(self.comm_state, notify)
 
-    def _waiting(self, source: "Channel | Thread", index: int, timeout: float | None) -> tasks.Task:
+    def _waiting(self, source: "Channel | Thread", index: int, timeout: float | None) -> Operation:
         if isinstance(source, Thread) and source is not self:
             raise EmuError("a thread waits on its own notifies, which other threads record", HcclCode.PARA)
         notify = self.own_notify(index) if isinstance(source, Thread) else self._channel(source).own_notify(index)
-        wait = NotifyWait(
-            notify, self.comm_state.rank_context.strings.caller(), *host.wait_limit(self.comm_state, timeout)
-        )
-        return tasks.Blocking(TaskType.NOTIFY_WAIT, wait)
+        return operations.WaitNotify(self._site(), notify, *host.wait_limit(self.comm_state, timeout))
 
     def own_notify(self, index: int) -> Notify:
         self.comm_state.check()
@@ -147,9 +151,17 @@ class Thread(Handle):
             raise EmuError(f"expected a channel of this thread's device, not {channel!r:.80}", HcclCode.PARA)
         return channel
 
-    def _submit(self, work: list[tasks.Task]) -> None:
+    def _submit(self, work: list[Operation]) -> None:
         self.comm_state.check()
-        host.submit(self.executor, work, self.comm_state.rank_context.strings.caller())
+        host.submit_or_hold(self.executor, work)
+
+    def _start(self, channel: Channel, work: list[Operation]) -> None:
+        """Have the thread hand these over to the channel's own stream."""
+        carrier = channel.carrier()
+        self._submit([operations.HandOver(each.site, each, carrier) for each in work])
+
+    def _site(self) -> int:
+        return self.comm_state.rank_context.strings.caller()
 
     def _finish(self) -> None:
         self.executor.drain()
@@ -165,21 +177,19 @@ class Thread(Handle):
         return f"<HCOMM thread on {self.executor}>"
 
 
-class _Fence(tasks.Task):
-    type = TaskType.FENCE
+@dataclass(frozen=True, eq=False)
+class _Fence(Operation):
+    channel: Channel
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self.carrier: StreamExecutor | None = None
+    is_skipped_when_disabled = False
 
-    def run(self, executor: StreamExecutor) -> None:
-        if nic := self._channel.nic_stream:
-            self.carrier = carrier = nic.executor
-            executor.rank_context.block(
-                StreamWait(carrier, WaitKind.FENCE, carrier.counts[ENQUEUED], self.site, math.inf)
-            )
+    def label(self) -> TaskLabel:
+        return TaskLabel(TaskType.FENCE)
+
+    def run(self, task: Task) -> None:
+        if nic_stream := self.channel.nic_stream:
+            carrier = nic_stream.executor
+            wait = StreamWait(carrier, WaitKind.FENCE, carrier.counts[ENQUEUED], self.site, math.inf)
+            task.executor.rank_context.block(wait)
             carrier.raise_error()
-
-    def after(self, sync_trace: SyncTrace) -> None:
-        if self.carrier:
-            self.carrier.note_done()
+            carrier.trace_join()

@@ -1,23 +1,62 @@
-"""Giving a resource back only when nothing can use it any more.
+"""Our own destructors: giving a resource back only when nothing can use it any more.
 
 The cycle collector calls weakref callbacks and ``__del__`` on garbage before it knows that the garbage stays dead.
 Another finalizer in the same cycle may still use the object, or bring it back to life. So an object that owns a
 resource holds a *token*, and the resource is tied to the token. The collector does not track tokens, so a token dies
 only when its owner's memory is really freed.
+
+That can be on any thread, under any lock. So in a rank, a token's death runs no Python code. It only joins a queue,
+which ``run_cleanups`` empties at the next safe point.
 """
 
+import collections
+import ctypes
+import sys
 import weakref
 from collections.abc import Callable
 
-_UNTRACKED = (lambda: None).__code__  # code objects take weak references, and the collector does not track them
+_untrack = ctypes.pythonapi["PyObject_GC_UnTrack"]
+_untrack.argtypes = [ctypes.py_object]
+_untrack.restype = None
 
 
-def new_token() -> object:
-    return _UNTRACKED.replace()
+class _Token:
+    __slots__ = ("__weakref__",)
 
 
-def token_for(release: Callable[..., object], *arguments: object) -> object:
-    """A token whose death calls ``release(*arguments)``, on any thread. So ``release`` must take no lock."""
-    token = new_token()
-    weakref.finalize(token, release, *arguments).atexit = False
+class _Cleanup(weakref.ref[_Token]):
+    __slots__ = ("arguments", "function")
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+
+is_deferring = False  # set while the process has safe points
+due_cleanups: collections.deque[_Cleanup] = collections.deque()
+_cleanups: dict[int, _Cleanup] = {}  # by id; a weak reference that nobody holds is never called
+
+
+def token_for(function: Callable[..., object], *arguments: object) -> object:
+    """A token whose death leads to ``function(*arguments)``."""
+    token = _Token()
+    _untrack(token)
+    cleanup = _Cleanup(token, due_cleanups.append if is_deferring else _run)
+    cleanup.function = function
+    cleanup.arguments = arguments
+    _cleanups[id(cleanup)] = cleanup
     return token
+
+
+def run_cleanups() -> None:
+    """They are our own code, so any thread that holds no heap's lock may call this."""
+    while due_cleanups:
+        try:
+            cleanup = due_cleanups.popleft()
+        except IndexError:  # another thread has taken the last
+            return
+        _run(cleanup)
+
+
+def _run(cleanup: _Cleanup, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not is_finalizing():  # by then, modules' globals may be gone
+        del _cleanups[id(cleanup)]
+        cleanup.function(*cleanup.arguments)

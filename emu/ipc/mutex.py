@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import functools
 import math
 import os
+import threading
 import time
 from typing import TypeVar
 
@@ -33,8 +33,9 @@ class Mutex:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._address = ctypes.c_void_p(segment.address)
-        # For a ``finally`` whose ``try`` contains the take. It runs no Python code, so Ctrl-C cannot come between.
-        self.give_if_held = functools.partial(_unlock, self._address)
+        # Of this process's threads, one at a time waits in the kernel. The one that gets the mutex there then needs the
+        # GIL before it can let go, and must not have to compete for that with all the others.
+        self._contending = threading.Lock()
 
     @classmethod
     def create(cls: type[M], uid: Uid, *, lasting: bool = False) -> M:
@@ -61,16 +62,26 @@ class Mutex:
         result = _trylock(self._address)
         if not result:
             return True
-        deadline = time.monotonic() + timeout
-        while result in (errno.EBUSY, errno.ETIMEDOUT):
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return False
-            # In slices, because this call uses the wall clock and does not return for signals.
-            until = libc.timespec_in(min(left, 0.2), time.CLOCK_REALTIME)
-            result = libc.blocking.pthread_mutex_timedlock(self._address, until)
+        if result == errno.EBUSY and timeout:
+            result = self._wait(time.monotonic() + timeout)
+        if result in (errno.EBUSY, errno.ETIMEDOUT):
+            return False
         _check(libc.quick.pthread_mutex_consistent(self._address) if result == errno.EOWNERDEAD else result)
         return True
+
+    def _wait(self, deadline: float) -> int:
+        """The result of pthread_mutex_timedlock. That uses the wall clock and ignores signals, so we slice it."""
+        result = errno.ETIMEDOUT
+        if not self._contending.acquire(timeout=min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
+            return result
+        try:
+            result = _trylock(self._address)
+            while result in (errno.EBUSY, errno.ETIMEDOUT) and (left := deadline - time.monotonic()) > 0:
+                until = libc.timespec_in(min(left, 0.2), time.CLOCK_REALTIME)
+                result = libc.blocking.pthread_mutex_timedlock(self._address, until)
+        finally:
+            self._contending.release()
+        return int(result)
 
     def give(self) -> None:
         if _unlock(self._address):

@@ -1,4 +1,4 @@
-"""Faults to inject: how they are written, and which operation each one hits."""
+"""Faults to inject: how they are written."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ class Fault:
         kind, _, rest = (part.strip() for part in str(spec).partition(":"))
         if kind not in _KEYS:
             raise EmuError(f"fault {spec!r}: it must start with {', '.join(_KEYS)}, as in 'kill:rank=1,nth=5'")
-        self.spec, self.kind, self.on_failure = spec, kind, on_failure
+        self.spec = spec
+        self.kind = kind
+        self.on_failure = on_failure
         self.values: dict[str, Any] = {}
         for item in filter(str.strip, rest.split(",")):
             key, _, text = (part.strip() for part in item.partition("="))
@@ -50,7 +52,6 @@ class Fault:
             raise EmuError(f"fault {spec!r}: only a 'fail' fault takes a callback")
         if implied := {"drop": "notify_record", "alloc": ALLOCATION}.get(kind):
             self.values["type"] = implied
-        self.left: int = self.values.get("nth", 1)
         self.fired = False
 
     def _parse(self, key: str, text: str) -> object:
@@ -73,4 +74,4 @@ class Fault:
             raise EmuError(f"fault {self.spec!r}: the job has ranks 0 to {size - 1}")
 
     def __repr__(self) -> str:
-        return f"<fault {self.spec!r}{', fired' * self.fired}>"
+        return f"<fault {self.spec!r}, fired>" if self.fired else f"<fault {self.spec!r}>"

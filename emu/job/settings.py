@@ -89,7 +89,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
 @dataclass(frozen=True)
 class Settings:
     notify_timeout: float = 20.0
-    notify_mode: str = "stub"
+    notify_mode: str = "hardware"
     device_memory: int = 64 << 30
     seed: int | None = None
     faults: Sequence[str] = ()

@@ -25,7 +25,6 @@ from emu.collective import communicator  # noqa: F401 (loaded once here, instead
 from emu.errors import EmuError
 from emu.evidence.strings import PACKAGE_DIR
 from emu.ipc import libc
-from emu.memory.region import Allocation
 from emu.runtime import api
 from emu.stream.worker import EmulatorThread
 
@@ -122,7 +121,7 @@ def _needs_teardown(modules: Sequence[object]) -> bool:
         _Witness not in kinds
         or any(not isinstance(thread, EmulatorThread) for thread in threading.enumerate()[1:])
         or any(file.endswith(".so") and "/lib-dynload/" not in file and not file.startswith(_NUMPY) for file in files)
-        or any(hasattr(kind, "__del__") and kind is not Allocation for kind in kinds)
+        or any(hasattr(kind, "__del__") for kind in kinds)
     )
 
 

@@ -109,7 +109,11 @@ def _add_check(outcome: Outcome, found: list[Finding]) -> None:
     errors = [finding for finding in found if finding.severity == "error"]
     superseded = {"lost-signal"} & {finding.kind for finding in found}
     others = [finding for finding in outcome.findings if finding.kind not in superseded]
-    outcome.findings = [*errors, *others, *(finding for finding in found if finding not in errors)]
+    warnings = [finding for finding in found if finding not in errors]
+    causes = []
+    if outcome.findings and outcome.findings[0].kind in superseded:  # the records that merged led to the hang
+        causes = [finding for finding in warnings if finding.kind in superseded]
+    outcome.findings = [*errors, *causes, *others, *(finding for finding in warnings if finding not in causes)]
     failed = any(finding.kind == "rank-failed" for finding in others)
     if (outcome.findings and outcome.status == 0) or (errors and failed):
         outcome.status = FOUND_ERROR

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import bisect
 import weakref
 from typing import ClassVar
 
 import numpy as np
 
 from emu.core.waits import LOCK_PATIENCE
+from emu.errors import EmuError
 from emu.evidence.roster import ident_of
 from emu.ipc.names import DEVICE_MEMORY, Uid
 from emu.ipc.parking import ParkingLot, wake
 from emu.ipc.segment import PAGE, Segment, round_up
+from emu.memory.holes import Holes
 
 ARENA_BYTES = 256 << 20  # of address space; only what is allocated is backed
 ALIGNMENT = 64
@@ -23,7 +24,10 @@ HEADER = round_up(WRITERS_AT + 16 * WRITERS, PAGE)
 
 
 class Arena:
-    """The header starts with the mutex that makes reductions and flags atomic. The rest of it is for flags only."""
+    """A mapping of any process's arena. Any thread may use it.
+
+    The header starts with the mutex that makes reductions and flags atomic. The rest of the header is for flags only.
+    """
 
     _imported: ClassVar[weakref.WeakValueDictionary[str, Arena]] = weakref.WeakValueDictionary()
     _header_is_backed = False
@@ -45,49 +49,69 @@ class Arena:
             self.segment.reserve(0, HEADER)
             self._header_is_backed = True
 
-    def rouse(self, offset: int, nbytes: int) -> None:
+    def wake_flag_waiters(self, offset: int, nbytes: int) -> None:
         """After a write: have those who wait on a flag in that range look again."""
         lot = self.mutex
-        if not lot.is_empty:
-            try:
-                sleepers = lot.unpark_range(offset - 7, offset + nbytes) if lot.take(LOCK_PATIENCE) else []
-            finally:
-                lot.give_if_held()
-            wake(sleepers)
+        if lot.is_empty or not lot.take(LOCK_PATIENCE):
+            return
+        try:
+            sleepers = lot.unpark_range(offset - 7, offset + nbytes)
+        finally:
+            lot.give()
+        wake(sleepers)
 
 
 class OwnArena(Arena):
-    """First fit over a sorted list of holes. The caller serializes access."""
+    """An arena of this process, which hands out its ranges. The caller serializes access.
+
+    Addresses and pages are given back separately, since freed addresses may have to wait in quarantine.
+    """
 
     def __init__(self, uid: Uid, at_least: int) -> None:
         size = HEADER + max(ARENA_BYTES, round_up(at_least, PAGE))
         super().__init__(ParkingLot.initialize(Segment.create(f"{DEVICE_MEMORY}{uid}", size, reserve=PAGE)))
-        self._holes = [(HEADER, size)]  # start and end
+        self._holes = Holes(HEADER, size)
+        self._page_users: dict[int, int] = {}  # for each page in which allocations start or end, how many do
 
     @property
     def is_empty(self) -> bool:
-        return self._holes == [(HEADER, self.segment.size)]
+        return self._holes.is_all_free
 
     def take(self, size: int, *, backed: bool = True) -> int | None:
         """The offset of ``size`` bytes, or None if no hole is that large."""
-        for index, (start, end) in enumerate(self._holes):
-            if end - start >= size:
-                if backed:
-                    self.segment.reserve(start, size, unused=True)
-                self._holes[index : index + 1] = [(start + size, end)] if start + size < end else []
-                return start
-        return None
+        offset = self._holes.take(size)
+        if offset is None:
+            return None
+        if backed:
+            try:
+                self.segment.reserve(offset, size, unused=True)
+            except EmuError:
+                self._holes.give_back(offset, size)
+                raise
+        for page in _edge_pages(offset, size):
+            self._page_users[page] = self._page_users.get(page, 0) + 1
+        return offset
 
-    def give_back(self, offset: int, size: int) -> None:
-        start, end = offset, offset + size
-        first = last = bisect.bisect(self._holes, (start, end))
-        if first and self._holes[first - 1][1] == start:
-            first -= 1
-            start = self._holes[first][0]
-        if last < len(self._holes) and self._holes[last][0] == end:
-            end = self._holes[last][1]
-            last += 1
-        self._holes[first:last] = [(start, end)]
-        # Only pages that touch this range can have become wholly free.
-        start, end = max(start, offset // PAGE * PAGE), min(end, round_up(offset + size, PAGE))
-        self.segment.release(start, end - start)
+    def give_back_pages(self, offset: int, size: int) -> None:
+        """An allocation has ended."""
+        for page in _edge_pages(offset, size):
+            self._page_users[page] -= 1
+            if not self._page_users[page]:
+                del self._page_users[page]
+        self.release_unused_pages(offset, size)
+
+    def release_unused_pages(self, offset: int, size: int) -> None:
+        first = offset // PAGE
+        last = (offset + size - 1) // PAGE
+        if first in self._page_users:
+            first += 1
+        if last in self._page_users:
+            last -= 1
+        self.segment.release(first * PAGE, (last + 1 - first) * PAGE)
+
+    def give_back_addresses(self, offset: int, size: int) -> None:
+        self._holes.give_back(offset, size)
+
+
+def _edge_pages(offset: int, size: int) -> set[int]:
+    return {offset // PAGE, (offset + size - 1) // PAGE}

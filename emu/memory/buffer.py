@@ -11,25 +11,27 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from emu.core.device_context import DeviceContext, Handle
+from emu.core.safepoints import api_call
 from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import READ, WRITE, MemoryRange
 from emu.memory.dtypes import as_dtype
-from emu.memory.heap import Heap
+from emu.memory.heap import Heap, HeapKind
 from emu.memory.reduce import Array, Combine
-from emu.memory.region import Allocation, Imported, Region
+from emu.memory.region import POISON, Allocation, Imported, Region
 
 _serials = itertools.count()
 _REDUCE_BLOCK = 1 << 20  # bytes reduced per turn at the arena's mutex
 
 
 class Buffer(Handle):
-    """A 1-D array in device memory. Slices are views."""
+    """A 1-D array in device memory. Slices are views. It never changes, so any thread may use it."""
 
-    __slots__ = ("__weakref__", "_serial", "array", "offset", "region")
+    __slots__ = ("__weakref__", "array", "offset", "region", "serial")
 
     def __init__(self, region: Region, offset: int, nbytes: int, dtype: np.dtype[Any]) -> None:
         self.region = region
         self.offset = offset  # in the arena
+        self.serial = next(_serials)  # no other buffer has had it
         self.array: Array = region.arena.data[offset : offset + nbytes].view(dtype)
 
     @property
@@ -72,6 +74,7 @@ class Buffer(Handle):
             raise EmuError(f"this view does not start at a multiple of {new.alignment} bytes", AclCode.ADDR_UNALIGNED)
         return Buffer(self.region, self.offset, self.nbytes, new)
 
+    @api_call
     def numpy(self) -> Array:
         """A copy of the contents, now. It waits for no stream."""
         return self.host_access(READ, "numpy()").copy()
@@ -79,6 +82,7 @@ class Buffer(Handle):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         raise TypeError("a Buffer is in device memory; numpy() copies it to the host")
 
+    @api_call
     def write(self, array: ArrayLike) -> None:
         """Replace the contents, now, with as many values from the host. It waits for no stream."""
         values = host_values(array, self.dtype)
@@ -86,25 +90,24 @@ class Buffer(Handle):
             raise EmuError(f"cannot write {values.size} values to {self!r}; slice it to the same length")
         values = _converted(values, self.dtype)
         self.host_access(WRITE, "a write from the host")[...] = values
-        self.region.arena.rouse(self.offset, self.nbytes)
+        self.region.arena.wake_flag_waiters(self.offset, self.nbytes)
 
+    @api_call
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open this range. With ``allow``, only those pids may."""
         return self.region.export(self.offset, self.nbytes, self.dtype.name, allow)
 
+    @api_call
     def free(self) -> None:
         """Free the allocation at once: tasks that still use it fail. On an importer, only close the import."""
         if (self.offset, self.nbytes) != (self.region.offset, self.region.nbytes):
             raise EmuError("this is a view of part of a buffer; call free() on the whole one")
         self.region.free()
 
-    def _number(self) -> int:
-        """Its ``_serial``, which no other buffer has had. It gets one when first asked."""
-        if not hasattr(self, "_serial"):
-            self._serial = next(_serials)
-        return self._serial
+    # For the rest of the emulator.
 
     def checked_array(self) -> Array:
+        """The memory itself, unless it was freed."""
         region = self.region
         region.check()
         if region.unbacked:
@@ -112,21 +115,22 @@ class Buffer(Handle):
         return self.array
 
     def host_access(self, mode: int, what: str) -> Array:
-        """``_use``, by host code."""
-        array, rank_context = self.checked_array(), self.region.device_context.rank_context
+        """``checked_array``, for host code that is about to ``READ`` or ``WRITE`` it."""
+        array = self.checked_array()
+        rank_context = self.region.device_context.rank_context
         if rank_context.sync_trace:
             rank_context.sync_trace.access(rank_context.strings.caller(), what, (self.trace_range(mode),))
         return array
 
     def trace_range(self, mode: int) -> MemoryRange:
-        """As the journal has it."""
         return MemoryRange(self.region.ident, self.region.handle, self.offset, self.offset + self.array.nbytes, mode)
 
     def __repr__(self) -> str:
         return f"<buffer{f' {self.name!r}' if self.name else ''} of {self.size} {self.dtype}>"
 
 
-def allocate(heap: Heap, count: int, dtype: DTypeLike, name: str) -> Buffer:
+def allocate(heap: Heap, count: int, dtype: DTypeLike, name: str, *, poison: bool = True) -> Buffer:
+    """Without ``poison``, the caller is about to write all of it. A sparse heap's memory starts as zeros."""
     kind = as_dtype(dtype)
     try:
         nbytes = operator.index(count) * kind.itemsize
@@ -135,6 +139,8 @@ def allocate(heap: Heap, count: int, dtype: DTypeLike, name: str) -> Buffer:
     if nbytes < 0:
         raise EmuError(f"a buffer is 1-D, and its length a whole number from 0, not {count!r:.60}")
     region = Allocation(heap, nbytes, name)
+    if poison and heap.kind is not HeapKind.SPARSE:
+        region.arena.data[region.offset : region.offset + nbytes].fill(POISON)
     return Buffer(region, region.offset, nbytes, kind)
 
 
@@ -165,8 +171,11 @@ def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
         raise EmuError(f"cannot write complex values to a buffer of {dtype}")
     with np.errstate(invalid="ignore"):
         converted = values.astype(dtype)
-    exact = converted if dtype.kind in "biu" else converted.astype(np.int64) if "int" in dtype.name else None
-    if exact is not None and not np.array_equal(exact, values):
+    if dtype.kind in "biu":
+        fits = np.array_equal(converted, values)
+    else:  # ml_dtypes has integers of 2 and 4 bits
+        fits = "int" not in dtype.name or np.array_equal(converted.astype(np.int64), values)
+    if not fits:
         raise EmuError(f"these {values.dtype} values do not all fit {dtype}; convert them with astype() first")
     return converted
 
@@ -188,17 +197,20 @@ def check_buffer(verb: str, buffer: Buffer) -> None:
 
 
 def copy(dst: Buffer, src: Buffer) -> None:
-    to, values = dst.checked_array(), src.checked_array()
+    to = dst.checked_array()
+    values = src.checked_array()
     to[...] = values.copy() if overlap(dst, src) else values
     finish([dst], [src])
 
 
 def reduce(dst: Buffer, src: Buffer, combine: Combine, site: int) -> None:
     """Atomic per element against other reductions, from any process."""
-    to, values = dst.checked_array(), src.checked_array()
+    to = dst.checked_array()
+    values = src.checked_array()
     if overlap(dst, src):
         values = values.copy()
-    rank_context, mutex = dst.region.device_context.rank_context, dst.region.arena.mutex
+    rank_context = dst.region.device_context.rank_context
+    mutex = dst.region.arena.mutex
     step = _REDUCE_BLOCK // to.itemsize
     with np.errstate(all="ignore"):
         for start in range(0, to.size, step):
@@ -214,9 +226,9 @@ def read_only(buffer: Buffer) -> Array:
 
 
 def finish(writes: Sequence[Buffer], reads: Sequence[Buffer] = ()) -> None:
-    """After a task. Memory that was freed while it ran may already have been another allocation's."""
+    """After a task: wake those who wait on flags in what it wrote, and fail it if its memory was freed meanwhile."""
     for buffer in writes:
-        buffer.region.arena.rouse(buffer.offset, buffer.array.nbytes)
+        buffer.region.arena.wake_flag_waiters(buffer.offset, buffer.array.nbytes)
         buffer.region.check()
     for buffer in reads:
         buffer.region.check()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from emu.core.waits import ParkedWait
 from emu.evidence.conditions import TESTS, Until
-from emu.evidence.sync_trace import SIGNAL, MemoryRange, SyncTrace
+from emu.evidence.sync_trace import SIGNAL, MemoryRange
 from emu.evidence.wait_table import PostedWait, WaitKind, counter_home
 from emu.ipc import files
 from emu.ipc.names import DEVICE_MEMORY, Uid
@@ -58,25 +58,20 @@ class Flag:
     def peek(self, site: int = 0) -> int:
         with self.rank_context.holding(self.arena.mutex, site):
             value = self.read()
-            self.note_seen(Until.EQUAL, value)
+            self.trace_acquire(Until.EQUAL, value)
             return value
 
     def update(self, change: Callable[[int], int], site: int, block: int = NO_BLOCK, how: int = SET) -> None:
         """Replace the value, in one step."""
-        lot, sync_trace = self.arena.mutex, self.sync_trace
-        try:
-            if not lot.take(0):
-                self.rank_context.lock(lot, site)
+        with self.rank_context.holding(self.arena.mutex, site):
             old = self.read()
-            if sync_trace:  # under the lock, so that the journal has the writes and waits of a flag in their true order
-                region, end = self.region, self.offset + struct.calcsize(self.format)
-                sync_trace.access(
-                    site, "a flag write", [MemoryRange(region.ident, region.handle, self.offset, end, SIGNAL)]
-                )
-                sync_trace.flag_write(region.ident, self.offset, old)
+            if self.sync_trace:  # under the lock, so that a flag's writes and waits are traced in their true order
+                region = self.region
+                end = self.offset + struct.calcsize(self.format)
+                written = MemoryRange(region.ident, region.handle, self.offset, end, SIGNAL)
+                self.sync_trace.access(site, "a flag write", [written])
+                self.sync_trace.flag_write(region.ident, self.offset, old)
             sleepers = self.store(change(old), site, block, how)
-        finally:
-            lot.give_if_held()
         wake(sleepers)
 
     def store(self, value: int, site: int, block: int, how: int) -> list[Sleeper]:
@@ -90,10 +85,13 @@ class Flag:
         )
         return self.arena.mutex.unpark(offset)
 
-    def note_seen(self, until: Until | None = None, wanted: int = 0) -> None:
-        """This thread now comes after the write that made the condition true; without one, after all writes."""
+    def trace_acquire(self, until: Until | None = None, wanted: int = 0) -> None:
+        """Tell --check that this thread comes after the write that made the condition true, or else after all."""
         if self.sync_trace:
             self.sync_trace.flag_read(self.region.ident, self.offset, None if until is None else int(until), wanted)
+
+    def interned_name(self) -> int:
+        return self.rank_context.strings.intern(str(self))
 
     def __str__(self) -> str:
         return self.label or f"the word at byte {self.offset - self.region.offset} of {self.region}"
@@ -121,7 +119,6 @@ class FlagWait(ParkedWait):
     """With ``clears``, the flag is zeroed as the wait ends. ``writer`` is the rank that is meant to end it."""
 
     kind = WaitKind.FLAG
-    ordinal = 0
 
     def __init__(
         self, flag: Flag, until: Until, wanted: int, site: int, timeout: float, *, clears: bool = False,
@@ -137,16 +134,12 @@ class FlagWait(ParkedWait):
     def advance(self) -> list[Sleeper] | None:
         flag = self._flag
         if TESTS[self._until][1](flag.read(), self._wanted):
-            flag.note_seen(self._until, self._wanted)
+            flag.trace_acquire(self._until, self._wanted)
             return flag.store(0, self.site, NO_BLOCK, SET) if self._clears else []
         if not self.target:
-            self.target, self.name = 1, self.name or flag.rank_context.strings.intern(str(flag))
+            self.target = 1
+            self.name = flag.interned_name()
         return None
-
-    def before(self, sync_trace: SyncTrace) -> None:
-        """It notes what it has seen as it ends."""
-
-    after = before
 
     def describe(self) -> str:
         return f"{self._flag} to {TESTS[self._until][0].format(self._wanted)}"

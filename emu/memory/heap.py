@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import collections
-import gc
+import functools
 import threading
+from collections.abc import Collection
+from enum import Enum, auto
+from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext
+from emu.core.prompter import collect_everything
 from emu.errors import AclCode, EmuError
+from emu.ipc.lifetime import run_cleanups
 from emu.ipc.segment import PAGE, round_up
 from emu.memory.arena import ALIGNMENT, OwnArena
+from emu.memory.quarantine import Quarantine
 
 
 def format_bytes(count: float) -> str:
@@ -20,44 +25,61 @@ def format_bytes(count: float) -> str:
     return f"{count:.4g} TiB"
 
 
+class HeapKind(Enum):
+    PROGRAM = auto()
+    INTERNAL = auto()  # the emulator's own memory: it is not counted, and no fault hits it
+    SPARSE = auto()  # internal too; it starts as zeros, and its regions back only what is used
+
+
+class Block(NamedTuple):
+    """A range that a heap has handed out."""
+
+    arena: OwnArena
+    offset: int
+    size: int
+
+
 class Heap:
-    """What an ``internal`` one holds is the emulator's own: it is not counted, and no fault hits it.
+    """Owns arenas of one device, and counts what is in use. Any thread may use it; one lock guards it all."""
 
-    A ``sparse`` one is internal too, and leaves it to its regions to back what is used.
-    """
-
-    def __init__(self, device_context: DeviceContext, *, internal: bool = False, sparse: bool = False) -> None:
-        internal |= sparse
-        self.device_context, self.internal, self.sparse = device_context, internal, sparse
-        self.capacity = 2**63 if internal else device_context.rank_context.job.settings.device_memory
-        self.exported: set[object] = set()  # kept from the garbage collector
-        self._used = 0
-        self._usage = (
-            memoryview(bytearray(8)).cast("Q")
-            if internal
-            else device_context.rank_context.wait_table.usage(device_context.device)
-        )
-        self._usage[0] = 1
+    def __init__(self, device_context: DeviceContext, kind: HeapKind = HeapKind.PROGRAM) -> None:
+        self.device_context = device_context
+        self.kind = kind
+        self._rank_context = rank_context = device_context.rank_context
+        if kind is HeapKind.PROGRAM:
+            self.capacity = rank_context.job.settings.device_memory
+            self._published_usage = rank_context.wait_table.usage(device_context.device)
+        else:
+            self.capacity = 2**63
+            self._published_usage = memoryview(bytearray(8)).cast("Q")
+        self.exported: set[object] = set()  # allocations that must outlive the program's references to them
+        self._quarantine = rank_context.part(Quarantine)
         self._arenas: list[OwnArena] = []
         self._lock = threading.Lock()
-        self._returned: collections.deque[tuple[OwnArena, int, int]] = collections.deque()
+        self._used = 0
+        self._count(0)
 
     @property
     def used(self) -> int:
-        with self._lock:
-            self._collect()
-            return self._used
+        run_cleanups()
+        return self._used
 
-    def take(self, nbytes: int) -> tuple[OwnArena, int]:
+    def take(self, nbytes: int) -> Block:
+        """For the program's heap, the caller must hold none of our locks, since finalizers may run."""
+        size = round_up(max(nbytes, 1), PAGE if self.kind is HeapKind.SPARSE else ALIGNMENT)
+        run_cleanups()
+        self._quarantine.release_expired(self._rank_context.job)
         try:
-            return self._take(self._footprint(nbytes))
+            return self._take(size)
         except EmuError:
-            gc.collect()  # dropped buffers may be waiting in reference cycles
-            return self._take(self._footprint(nbytes))
+            if self.kind is not HeapKind.PROGRAM:
+                raise
+        collect_everything()
+        return self._take(size)
 
-    def _take(self, size: int) -> tuple[OwnArena, int]:
+    def _take(self, size: int) -> Block:
+        backed = self.kind is not HeapKind.SPARSE
         with self._lock:
-            self._collect()
             if self._used + size > self.capacity:
                 raise EmuError(
                     f"device {self.device_context.device} is out of memory: {format_bytes(size)} wanted, with "
@@ -66,34 +88,39 @@ class Heap:
                     AclCode.MEMORY_ALLOCATION,
                 )
             for arena in self._arenas:
-                if (offset := arena.take(size, backed=not self.sparse)) is not None:
+                if (offset := arena.take(size, backed=backed)) is not None:
                     break
             else:
-                arena = OwnArena(self.device_context.rank_context.new_uid(), size)
-                offset = arena.take(size, backed=not self.sparse)
+                arena = OwnArena(self._rank_context.new_uid(), size)
+                offset = arena.take(size, backed=backed)
                 assert offset is not None
                 self._arenas.append(arena)
-            self._used += size
-            self._usage[0] = 1 + self._used
-            return arena, offset
+            self._count(size)
+        return Block(arena, offset, size)
 
-    def give_back(self, arena: OwnArena, offset: int, nbytes: int) -> None:
-        """Never blocks: the garbage collector calls this, perhaps from inside ``take``."""
-        self._returned.append((arena, offset, self._footprint(nbytes)))
-        while self._returned and self._lock.acquire(blocking=False):
-            try:
-                self._collect()
-            finally:
-                self._lock.release()
+    def give_back(self, block: Block, ranks: Collection[int] | None) -> None:
+        """The room is free at once. The addresses are, once the present tasks of ``ranks`` are done.
 
-    def _collect(self) -> None:
-        while self._returned:
-            arena, offset, size = self._returned.popleft()
-            arena.give_back(offset, size)
+        With None for those, a process outside the job may be using the addresses, and they are never used again.
+        """
+        with self._lock:
+            block.arena.give_back_pages(block.offset, block.size)
+            self._count(-block.size)
+        if ranks is None:
+            return
+        end_quarantine = functools.partial(self._reuse, block, was_held=True)
+        if not (ranks and self._quarantine.hold(self._rank_context.job, ranks, end_quarantine)):
+            self._reuse(block, was_held=False)
+
+    def _reuse(self, block: Block, *, was_held: bool) -> None:
+        arena = block.arena
+        with self._lock:
+            if was_held:  # a late write has given the pages memory again
+                arena.release_unused_pages(block.offset, block.size)
+            arena.give_back_addresses(block.offset, block.size)
             if arena.is_empty and arena is not self._arenas[0]:
                 self._arenas.remove(arena)
-            self._used -= size
-            self._usage[0] = 1 + self._used
 
-    def _footprint(self, nbytes: int) -> int:
-        return round_up(max(nbytes, 1), PAGE if self.sparse else ALIGNMENT)  # whole pages start as zeros
+    def _count(self, change: int) -> None:
+        self._used += change
+        self._published_usage[0] = 1 + self._used

@@ -13,6 +13,7 @@ from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import WRITE, MemoryRange
 from emu.ipc import libc
 from emu.memory.arena import Arena
+from emu.memory.quarantine import Quarantine
 from emu.memory.region import Region
 
 _Span = c_size_t * 2  # struct iovec
@@ -87,11 +88,13 @@ class _PrivateArena(Arena):
         self.address = self.data.ctypes.data
         self.name = f"host {self.address:x}"
 
-    def rouse(self, offset: int, nbytes: int) -> None:
+    def wake_flag_waiters(self, offset: int, nbytes: int) -> None:
         """Nobody can wait on host memory."""
 
 
 class Private(Region):
+    """Memory that no other process can open."""
+
     def __init__(self, device_context: DeviceContext, nbytes: int, name: str, site: int = 0) -> None:
         super().__init__(device_context, _PrivateArena(nbytes), 0, nbytes, name)
         if sync_trace := device_context.rank_context.sync_trace:
@@ -108,9 +111,11 @@ class Pinned(Private):
         if sync_trace := device_context.rank_context.sync_trace:
             sync_trace.access(site, "its allocation", [MemoryRange(self.ident, 0, 0, nbytes, WRITE)])
 
-    def free(self) -> None:
-        """The addresses stay taken for as long as a task refers to them."""
-        super().free()
-        libc.blocking.madvise(self.arena.address, self.nbytes, mmap.MADV_DONTNEED)
-        if sync_trace := self.device_context.rank_context.sync_trace:
-            sync_trace.ended("buffer", self.ident)
+    def _give_back(self) -> None:
+        """The pages go now. The addresses stay mapped for as long as a task might use them."""
+        rank_context = self.device_context.rank_context
+        arena = self.arena
+        libc.blocking.madvise(arena.address, self.nbytes, mmap.MADV_DONTNEED)
+        rank_context.part(Quarantine).hold(rank_context.job, [rank_context.rank], lambda: arena)
+        if rank_context.sync_trace:
+            rank_context.sync_trace.ended("buffer", self.ident)

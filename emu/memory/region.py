@@ -3,34 +3,65 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext
 from emu.core.exports import Export, open_key, withdrawn
 from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
 from emu.evidence.sync_trace import READ, MemoryRange
+from emu.ipc.lifetime import token_for
 from emu.ipc.names import MissingName, Uid, c_string
 from emu.job.faults import ALLOCATION
 from emu.memory.arena import Arena
-from emu.memory.heap import Heap
+from emu.memory.heap import Block, Heap, HeapKind
 
-POISON = 0xFF  # fresh memory under --check: NaN as a float, -1 as an integer
+POISON = 0xFF  # each byte of fresh memory: NaN in every float type, and -1 as an integer
 MAX_EXPORTS = 1000  # of one allocation, as in the stub
 
-# rt_name_map_stub_t (real name, mapped name, size, valid flag, offset) with size and offset widened to 64 bits;
-# then the owner's device, the allocation's ident, the dtype, the buffer's name, and whether it is sparse.
 _NAME_MAP = struct.Struct(f"<106s106s4xQi4xQIQ32s{MAX_NAME_BYTES}s?")
 _CHUNK = 128 << 10
 _MAPPED_NAME_AT = 106
 _VALID_FLAG_AT = 224
 
 
+class _NameMap(NamedTuple):
+    """The stub's ``rt_name_map_stub_t``, with its size and offset widened to 64 bits. From ``device`` on it is ours."""
+
+    real_name: bytes
+    mapped_name: bytes
+    nbytes: int
+    is_valid: int
+    offset: int
+    device: int
+    ident: int
+    dtype: bytes
+    name: bytes
+    is_sparse: bool
+
+
+class Owner(NamedTuple):
+    """Whose memory a region is."""
+
+    job: int
+    rank: int
+    device: int
+
+    @classmethod
+    def of(cls, device_context: DeviceContext) -> Owner:
+        rank_context = device_context.rank_context
+        return cls(rank_context.job.id, rank_context.rank, device_context.device)
+
+
 class Region:
-    """The memory behind a buffer and all its views: an allocation, or a range of another process's."""
+    """The memory behind a buffer and all its views: an allocation, or a range of another process's.
+
+    Any thread may use it. Freeing and exporting take the rank's memory lock.
+    """
 
     is_ours = False  # an allocation that was not freed, which needs no other check while the rank is in its job
-    unbacked: frozenset[int] | set[int] = frozenset()  # the chunks that this process has not seen to
+    unbacked: frozenset[int] | set[int] = frozenset()  # the chunks that this process has not given memory
 
     def __init__(self, device_context: DeviceContext, arena: Arena, offset: int, nbytes: int, name: str) -> None:
         self.device_context = device_context
@@ -38,9 +69,10 @@ class Region:
         self.offset = offset
         self.nbytes = nbytes
         self.name = name
-        self.owner = (device_context.rank_context.job.id, device_context.rank_context.rank, device_context.device)
+        self.owner = Owner.of(device_context)
         self.freed_at: int | None = None  # the site of free()
-        self.ident = self.handle = 0  # for the journal: of the allocation, and of this import of it
+        self.ident = 0  # for the sync trace: of the allocation,
+        self.handle = 0  # and of this import of it
 
     def _make_sparse(self) -> None:
         self.unbacked = set(range(-(-self.nbytes // _CHUNK)))
@@ -62,18 +94,28 @@ class Region:
         rank_context = self.device_context.rank_context
         if rank_context.refusal or self.freed_at is not None:
             rank_context.check()
-            self._note_stale_use()
+            self._trace_stale_use()
             line = rank_context.strings.line(self.freed_at or 0)
             raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", AclCode.INVALID_HANDLE)
 
     def free(self) -> None:
-        Region.check(self)  # an import can be closed even after its exporter has freed it
-        self.is_ours, self.freed_at = False, self.device_context.rank_context.strings.caller()
-        if sync_trace := self.device_context.rank_context.sync_trace:
-            sync_trace.free(self.freed_at, self.ident, self.handle)
+        """Once the rank has left its job, or in a forked child, there is nothing to do."""
+        rank_context = self.device_context.rank_context
+        if rank_context.refusal:
+            return
+        with rank_context.memory_lock:
+            Region.check(self)  # an import can be closed even after its exporter has freed it
+            self.is_ours = False
+            self.freed_at = rank_context.strings.caller()
+        if rank_context.sync_trace:
+            rank_context.sync_trace.free(self.freed_at, self.ident, self.handle)
+        self._give_back()
 
-    def _note_stale_use(self) -> None:
-        """A task has noted its accesses already; a refused call has not."""
+    def _give_back(self) -> None:
+        """The rest of ``free``. Only one thread gets here."""
+
+    def _trace_stale_use(self) -> None:
+        """A task has traced its accesses already; a refused call has not."""
         rank_context = self.device_context.rank_context
         if rank_context.sync_trace and rank_context.thread.actor is None:
             whole = MemoryRange(self.ident, self.handle, self.offset, self.offset + self.nbytes, READ)
@@ -89,110 +131,114 @@ class Region:
 class Allocation(Region):
     """Freed by ``free``, or once no buffer, queued task or export refers to it."""
 
-    _held = False
-
     def __init__(self, heap: Heap, nbytes: int, name: str) -> None:
-        faults = heap.device_context.rank_context.faults
-        for fault in (
-            faults.due(ALLOCATION, heap.device_context.device, name) if faults.waiting and not heap.internal else ()
-        ):
-            faults.fire(fault)
-            message = f"device {heap.device_context.device} is out of memory: the fault {fault.spec!r} was injected"
-            raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+        device_context = heap.device_context
+        rank_context = device_context.rank_context
+        if rank_context.faults.waiting and heap.kind is HeapKind.PROGRAM:
+            for fault in rank_context.faults.due(ALLOCATION, device_context.device, name):
+                rank_context.faults.fire(fault)
+                message = f"device {device_context.device} is out of memory: the fault {fault.spec!r} was injected"
+                raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+        block = heap.take(nbytes)
+        super().__init__(device_context, block.arena, block.offset, nbytes, name)
+        self.is_ours = True
         self._heap = heap
-        self._arena, offset = heap.take(nbytes)
-        super().__init__(heap.device_context, self._arena, offset, nbytes, name)
-        self._exports: dict[tuple[int, int, str], Export] = {}
+        self._exports: dict[tuple[int, int, str], Export] = {}  # by offset, length and dtype
         self._closed: list[Export] = []  # their importers must still learn of a free
-        self._held = self.is_ours = True
-        rank_context = heap.device_context.rank_context
-        if rank_context.sync_trace:
-            self.ident = rank_context.new_ident()
-        if heap.sparse:
+        if heap.kind is HeapKind.SPARSE:
             self._make_sparse()
-        if rank_context.sync_trace and (heap.sparse or not heap.internal):
-            self.arena.data[offset : offset + nbytes * (not heap.sparse)] = POISON
-            rank_context.sync_trace.created(
-                rank_context.strings.caller(),
-                "buffer",
-                self.ident,
-                name,
-                heap.device_context.device,
-                offset,
-                nbytes,
-            )
+        if sync_trace := rank_context.sync_trace:
+            self.ident = rank_context.new_ident()
+            if heap.kind is not HeapKind.INTERNAL:
+                site = rank_context.strings.caller()
+                sync_trace.created(site, "buffer", self.ident, name, device_context.device, block.offset, nbytes)
+        self._claim = _Claim(heap, block, self.ident)
+        self._token = token_for(self._claim.end)
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
-        self.check()
-        if export := self._exports.get((offset, nbytes, dtype)):
-            return export.extend(allow)
-        if len(self._exports) == MAX_EXPORTS:
-            raise EmuError(f"at most {MAX_EXPORTS} ranges of one allocation can be exported", AclCode.MEMORY_ALLOCATION)
-        real_name = self.arena.segment.name.encode()
-        record = _NAME_MAP.pack(
-            real_name,
-            b"",
-            nbytes,
-            1,
-            offset,
-            self.device_context.device,
-            self.ident,
-            dtype.encode(),
-            self.name.encode(),
-            self._heap.sparse,
-        )
-        export = self._exports[offset, nbytes, dtype] = Export(
-            self.device_context.rank_context, "memory", record, allow
-        )
-        struct.pack_into("106s", export.segment.bytes, _MAPPED_NAME_AT, export.segment.name.encode())
-        if (rank_context := self.device_context.rank_context).sync_trace:
-            rank_context.sync_trace.created(
-                rank_context.strings.caller(),
-                "exported buffer",
-                self.ident,
-                self.name,
-                self.device_context.device,
+        rank_context = self.device_context.rank_context
+        with rank_context.memory_lock:
+            self.check()
+            if export := self._exports.get((offset, nbytes, dtype)):
+                return export.extend(allow)
+            if len(self._exports) == MAX_EXPORTS:
+                message = f"at most {MAX_EXPORTS} ranges of one allocation can be exported"
+                raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+            name_map = _NameMap(
+                real_name=self.arena.name.encode(),
+                mapped_name=b"",
+                nbytes=nbytes,
+                is_valid=1,
+                offset=offset,
+                device=self.owner.device,
+                ident=self.ident,
+                dtype=dtype.encode(),
+                name=self.name.encode(),
+                is_sparse=self._heap.kind is HeapKind.SPARSE,
             )
-        self._heap.exported.add(self)
-        return export.key
+            export = Export(rank_context, "memory", _NAME_MAP.pack(*name_map), allow)
+            struct.pack_into("106s", export.segment.bytes, _MAPPED_NAME_AT, export.segment.name.encode())
+            self._exports[offset, nbytes, dtype] = export
+            self._heap.exported.add(self)
+            if rank_context.sync_trace:
+                site = rank_context.strings.caller()
+                rank_context.sync_trace.created(site, "exported buffer", self.ident, self.name, self.owner.device)
+            return export.key
 
     def withdraw(self, key: str) -> None:
         """Let nobody else open a key. Those who have can go on."""
-        for span, export in list(self._exports.items()):
-            if export.key == key:
-                export.close()
-                del self._exports[span]
-                if export.was_opened:
-                    self._closed = [*self._closed[1 - MAX_EXPORTS :], export]
-                else:
-                    export.revoke()
-
-    def free(self) -> None:
-        super().free()
-        for export in (*self._exports.values(), *self._closed):
-            export.segment.bytes[_VALID_FLAG_AT] = 0
-            export.revoke()
-        self._exports.clear()
-        self._closed = []
-        self._heap.exported.discard(self)
-        self.arena.rouse(self.offset, self.nbytes)
-        self._give_back()
+        with self.device_context.rank_context.memory_lock:
+            for span, export in list(self._exports.items()):
+                if export.key == key:
+                    export.close()
+                    del self._exports[span]
+                    if export.was_opened:
+                        self._closed = [*self._closed[1 - MAX_EXPORTS :], export]
+                    else:
+                        export.revoke()
 
     def _give_back(self) -> None:
-        # Not in a forked child or after leaving the job, where the memory is still in others' use.
-        if self._held and not self.device_context.rank_context.refusal:
-            self._held = False
-            if sync_trace := self.device_context.rank_context.sync_trace:
-                sync_trace.ended("buffer", self.ident)
-            self._heap.give_back(self._arena, self.offset, self.nbytes)
+        with self.device_context.rank_context.memory_lock:
+            exports = [*self._exports.values(), *self._closed]
+            self._exports = {}
+            self._closed = []
+        for export in exports:
+            export.segment.bytes[_VALID_FLAG_AT] = 0
+            export.revoke()
+        self._heap.exported.discard(self)
+        self.arena.wake_flag_waiters(self.offset, self.nbytes)
+        if any(export.was_opened_outside for export in exports):
+            self._claim.end(None)
+        else:
+            self._claim.end({self.owner.rank}.union(*(export.importers() for export in exports)))
 
-    __del__ = _give_back
+
+class _Claim:
+    """An allocation's hold on its block. It is apart from the allocation, so that it can outlive that."""
+
+    def __init__(self, heap: Heap, block: Block, ident: int) -> None:
+        self._heap = heap
+        self._block: Block | None = block
+        self._ident = ident
+
+    def end(self, ranks: Collection[int] | None = ()) -> None:
+        """``ranks`` may have tasks that use the memory, as for ``Heap.give_back``. Dropped memory has none."""
+        rank_context = self._heap.device_context.rank_context
+        block = self._block
+        self._block = None
+        # In a forked child, or after the rank has left, the memory may still be in other processes' use.
+        if block and not rank_context.refusal:
+            if rank_context.sync_trace:
+                rank_context.sync_trace.ended("buffer", self._ident)
+            self._heap.give_back(block, ranks)
 
 
 def exported_range(key: bytes, arena: Uid) -> tuple[int, int] | None:
     """From a copy of a key's segment: the start and end of its range, if that is in ``arena``."""
-    real_name, _, nbytes, _, offset, *_ = _NAME_MAP.unpack_from(key)
-    return (offset, offset + nbytes) if c_string(real_name).endswith(str(arena)) else None
+    name_map = _NameMap(*_NAME_MAP.unpack_from(key))
+    if not c_string(name_map.real_name).endswith(str(arena)):
+        return None
+    return name_map.offset, name_map.offset + name_map.nbytes
 
 
 class Imported(Region):
@@ -200,18 +246,21 @@ class Imported(Region):
 
     def __init__(self, device_context: DeviceContext, key: str) -> None:
         self._name_map = open_key(device_context.rank_context, "memory", key).bytes
-        real_name, _, nbytes, valid, offset, device, ident, dtype, name, sparse = _NAME_MAP.unpack_from(self._name_map)
-        uid = Uid.find(c_string(real_name))
+        name_map = _NameMap(*_NAME_MAP.unpack_from(self._name_map))
+        arena_name = c_string(name_map.real_name)
+        uid = Uid.find(arena_name)
         try:
-            if not valid:
+            if not name_map.is_valid:
                 raise MissingName(key)
-            super().__init__(device_context, Arena.open(c_string(real_name)), offset, nbytes, c_string(name))
+            arena = Arena.open(arena_name)
         except MissingName:
             raise withdrawn("memory", f"rank {uid.rank}") from None
-        self.owner = (uid.job, uid.rank, device)
-        self.ident, self.handle = ident, device_context.rank_context.new_ident()
-        self.dtype = c_string(dtype)
-        if sparse:
+        super().__init__(device_context, arena, name_map.offset, name_map.nbytes, c_string(name_map.name))
+        self.owner = Owner(uid.job, uid.rank, name_map.device)
+        self.ident = name_map.ident
+        self.handle = device_context.rank_context.new_ident()
+        self.dtype = c_string(name_map.dtype)
+        if name_map.is_sparse:
             self._make_sparse()
 
     @property
@@ -221,8 +270,8 @@ class Imported(Region):
     def check(self) -> None:
         super().check()
         if not self._name_map[_VALID_FLAG_AT]:
-            self._note_stale_use()
-            raise EmuError(f"{self} was freed by its exporter, rank {self.owner[1]}", AclCode.INVALID_HANDLE)
+            self._trace_stale_use()
+            raise EmuError(f"{self} was freed by its exporter, rank {self.owner.rank}", AclCode.INVALID_HANDLE)
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")

@@ -7,6 +7,7 @@ number. A lane's counts never fall, even when another stream takes it over.
 
 from __future__ import annotations
 
+import math
 import struct
 import time
 from collections.abc import Iterable
@@ -14,10 +15,11 @@ from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext, Handle
 from emu.core.exports import Export, open_key, withdrawn
+from emu.core.safepoints import api_call
 from emu.core.waits import ParkedWait
 from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
-from emu.evidence.sync_trace import RECENT, SyncTrace
+from emu.evidence.sync_trace import RECENT
 from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
 from emu.ipc.names import EVENT, MissingName, Uid, c_string
@@ -33,7 +35,7 @@ _SHARE_INFO = struct.Struct("<i36s38s2x")  # rt_event_share_info_stub_t
 _RECORD_STATUS = struct.Struct("<i")
 NOT_RECORDED, PENDING, COMPLETE = range(3)  # record_status, which the stub declares and never sets
 # Ours, in words.
-_IDENT, _PHYSICAL, _LATEST_LANE, _LATEST, _TIMESTAMP, _SEMAPHORE_TAKEN, _LANES = range(10, 17)
+_IDENT, _GLOBAL_ID, _LATEST_LANE, _LATEST, _TIMESTAMP, _SEMAPHORE_TAKEN, _LANES = range(10, 17)
 _RECORDER, _ISSUED, _COMPLETED, _FIRST_DROPPED, _LAST_DROPPED = range(5)
 _LANE_WORDS = 5
 
@@ -50,6 +52,16 @@ class Ticket(NamedTuple):
     def ordinal(self) -> int:
         return self.number * MAX_LANES + self.lane
 
+    @classmethod
+    def from_ordinal(cls, ordinal: int) -> Ticket:
+        return cls(ordinal % MAX_LANES, ordinal // MAX_LANES)
+
+
+class LatestRecord(NamedTuple):
+    ticket: Ticket  # its number is 0 if the event was never recorded
+    status: int
+    completed_at: int
+
 
 class SharedEvent:
     """The event's state. Handles and queued tasks keep it alive. It changes only under ``lot``."""
@@ -63,7 +75,7 @@ class SharedEvent:
         self.uid = Uid.find(segment.name)
         self.tag = 1 << 32 | self.uid.serial
         self.ident = self.words[_IDENT]
-        self.physical = self.words[_PHYSICAL]
+        self.global_id = self.words[_GLOBAL_ID]
         self.semaphore = semaphore
         self.lot = lot
         self.name = name
@@ -116,23 +128,22 @@ class SharedEvent:
             sleepers = self.lot.unpark(self.tag)
         wake(sleepers)
 
-    def note_seen(self, ticket: Ticket) -> None:
-        """This thread now comes after that record."""
+    def trace_acquire(self, ticket: Ticket) -> None:
+        """Tell --check that this thread now comes after that record."""
         if ticket.number and self.rank_context.sync_trace:
             self.rank_context.sync_trace.acquire((self.ident, ticket.ordinal), RECENT)
 
-    def latest(self) -> tuple[Ticket, int, int]:
-        """The latest record (number 0 if there is none), its status and when it completed."""
+    def latest(self) -> LatestRecord:
         with self.rank_context.holding(self.lot):
-            status = _RECORD_STATUS.unpack_from(self.segment.bytes)[0]
-            return Ticket(self.words[_LATEST_LANE], self.words[_LATEST]), status, self.words[_TIMESTAMP]
+            ticket = Ticket(self.words[_LATEST_LANE], self.words[_LATEST])
+            return LatestRecord(ticket, _RECORD_STATUS.unpack_from(self.segment.bytes)[0], self.words[_TIMESTAMP])
 
     def __str__(self) -> str:
         return f"event {self.name!r}" if self.name else "an event"
 
 
 class Event(Handle):
-    """A point in a stream that other streams and the host can wait for."""
+    """A point in a stream that other streams and the host can wait for. Any thread may use the handle."""
 
     def __init__(self, shared: SharedEvent, pins: set[Event] | None) -> None:
         self._shared: SharedEvent | None = shared
@@ -144,22 +155,28 @@ class Event(Handle):
     def name(self) -> str | None:
         return self._name or None
 
+    @api_call
     def query(self) -> bool:
         """Whether the latest record has run. True if there is none."""
         shared = self.checked_state()
         ticket, status, _ = shared.latest()
         if status != PENDING:
-            shared.note_seen(ticket)
+            shared.trace_acquire(ticket)
         return status != PENDING
 
+    @api_call
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the latest record has run."""
+        if self._shared and self._shared.rank_context.has_left and self._shared.latest().status != PENDING:
+            return  # a late finalizer has nothing to wait for
         shared = self.checked_state()
-        wait = EventWait(shared, shared.rank_context.strings.caller(), check_timeout(timeout, EventWait.timeout))
+        ticket = shared.latest().ticket
+        wait = EventWait(shared, ticket, shared.rank_context.strings.caller(), check_timeout(timeout, math.inf))
         wait.code = AclCode.EVENT_SYNC_TIMEOUT
         shared.rank_context.block(wait)
-        shared.note_seen(wait._ticket)
+        shared.trace_acquire(ticket)
 
+    @api_call
     def elapsed_time(self, end: Event) -> float:
         """Seconds from this event's latest record to ``end``'s."""
         if not isinstance(end, Event):
@@ -167,12 +184,14 @@ class Event(Handle):
         start = self.timestamp()
         return (end.timestamp() - start) / 1e9
 
+    @api_call
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open it. With ``allow``, only those pids may."""
         shared = self.checked_state()
         if self._pins is None:
             raise EmuError(f"{shared} was imported; only its owner can export it. Pass the owner's key on instead")
         with shared.rank_context.holding(shared.lot):
+            self.checked_state()  # another thread may have destroyed it meanwhile
             if self.key_export:
                 return self.key_export.extend(allow)
             record = _KEY_RECORD.pack(shared.segment.name.encode(), self._name.encode())
@@ -180,14 +199,19 @@ class Event(Handle):
             self._pins.add(self)
             return self.key_export.key
 
+    @api_call
     def destroy(self) -> None:
         """Close this handle. Queued tasks, and processes that have the event open, go on using it."""
-        self.checked_state()
-        self._shared = None
-        if self.key_export and self._pins:
-            self.key_export.revoke()
-            self.key_export = None
-            self._pins.discard(self)
+        if self._shared and self._shared.rank_context.refusal:
+            return
+        shared = self.checked_state()
+        with shared.rank_context.holding(shared.lot):
+            self.checked_state()  # another thread may have been first
+            self._shared = None
+            if self.key_export and self._pins:
+                self.key_export.revoke()
+                self.key_export = None
+                self._pins.discard(self)
 
     def timestamp(self) -> int:
         shared = self.checked_state()
@@ -199,12 +223,12 @@ class Event(Handle):
         return timestamp
 
     def checked_state(self) -> SharedEvent:
-        if self._shared is None:
-            raise EmuError(
-                f"{f'event {self._name!r}' if self._name else 'the event'} was destroyed", AclCode.INVALID_HANDLE
-            )
-        self._shared.rank_context.check()
-        return self._shared
+        shared = self._shared
+        if shared is None:
+            subject = f"event {self._name!r}" if self._name else "the event"
+            raise EmuError(f"{subject} was destroyed", AclCode.INVALID_HANDLE)
+        shared.rank_context.check()
+        return shared
 
     def __repr__(self) -> str:
         return f"<event {self._name!r}>" if self._name else "<event>"
@@ -216,7 +240,7 @@ def create_event(device_context: DeviceContext, lot: ParkingLot, name: str, pins
     semaphore = Semaphore.create(rank_context.new_uid())
     segment.on_last_close(f"sem.{semaphore.name}")
     _SHARE_INFO.pack_into(segment.bytes, 0, NOT_RECORDED, semaphore.name.encode(), lot.segment.name.encode())
-    segment.words[_IDENT], segment.words[_PHYSICAL] = rank_context.new_ident(), device_context.physical
+    segment.words[_IDENT], segment.words[_GLOBAL_ID] = rank_context.new_ident(), device_context.global_id
     return Event(SharedEvent(device_context, segment, semaphore, lot, name), pins)
 
 
@@ -235,16 +259,21 @@ def open_event(device_context: DeviceContext, key: str) -> Event:
 
 
 class EventWait(ParkedWait):
-    """Bound, when it is made, to the latest record. The first sleeper uses the event's semaphore, others their own."""
+    """For one record of an event. The first sleeper uses the event's semaphore, as in the stub; others their own."""
 
     kind = WaitKind.EVENT
 
-    def __init__(self, event: SharedEvent, site: int, timeout: float) -> None:
+    def __init__(self, event: SharedEvent, ticket: Ticket, site: int, timeout: float) -> None:
         self._event = event
-        self._ticket = event.latest()[0]
-        self.ordinal = self._ticket.ordinal
-        self.lot, self.tag, self.home, self.index = event.lot, event.tag, event.uid, self._ticket.lane
-        self.ident, self.name, self.site, self.timeout = event.ident, event.name_id, site, timeout
+        self._ticket = ticket
+        self.lot = event.lot
+        self.tag = event.tag
+        self.home = event.uid
+        self.index = ticket.lane
+        self.ident = event.ident
+        self.name = event.name_id
+        self.site = site
+        self.timeout = timeout
 
     def advance(self) -> list[Sleeper] | None:
         event, number = self._event, self._ticket.number
@@ -255,17 +284,11 @@ class EventWait(ParkedWait):
                 raise EmuError(f"the stream that was to record {event} stopped before it did", AclCode.STREAM_ABORT)
             return []
         # Another job's semaphore loses its name when that job ends, and then could not be posted.
-        if not self._parked and not event.words[_SEMAPHORE_TAKEN] and event.uid.job == event.rank_context.job.id:
+        if not self.is_parked and not event.words[_SEMAPHORE_TAKEN] and event.uid.job == event.rank_context.job.id:
             event.words[_SEMAPHORE_TAKEN] = 1
             self.shared_semaphore = event.semaphore
         self.target = number
         return None
-
-    def before(self, sync_trace: SyncTrace) -> None:
-        """A wait orders nothing until it is over."""
-
-    def after(self, sync_trace: SyncTrace) -> None:
-        self._event.note_seen(self._ticket)
 
     def withdraw(self) -> bool:
         if self.shared_semaphore:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from emu.core.device_context import DeviceContext, Handle
 from emu.core.exports import Export, open_key, withdrawn
+from emu.core.safepoints import api_call
 from emu.core.waits import ParkedWait
 from emu.errors import AclCode, EmuError
 from emu.evidence.job_events import add_job_event
 from emu.evidence.strings import MAX_NAME_BYTES
-from emu.evidence.sync_trace import SyncTrace
 from emu.evidence.wait_table import TimeoutSource, WaitKind
 from emu.ipc.names import Uid, c_string
 from emu.ipc.parking import Sleeper, wake
@@ -23,7 +23,10 @@ _IPC_NAME = struct.Struct(f"<128sQQ{MAX_NAME_BYTES}s")
 
 
 class Notify(Handle):
-    """One of a device's notifies. Streams of that device wait on it; any stream that has it can record it."""
+    """A handle on one of a device's notifies. Streams of that device wait on it; any stream that has it can record it.
+
+    Any thread may use the handle. The notify's state is in its pool, and changes only under the pool's lot.
+    """
 
     def __init__(
         self, device_context: DeviceContext, pool: Pool, slot: int, ident: int, name: str, *, owned: bool
@@ -31,15 +34,13 @@ class Notify(Handle):
         self.device_context = device_context
         self.pool = pool
         self._slot = slot
-        self._ident = ident
+        self.ident = ident
         self._name = name
-        self._name_id = device_context.rank_context.strings.intern(name)
+        self.name_id = device_context.rank_context.strings.intern(name)
         self._facts = pool.facts(slot)
         self._owned = owned
         self._destroyed = False
-        self.merges = (
-            device_context.rank_context.job.settings.notify_mode == "hardware"
-        )  # a record through it that finds it set
+        self.merges = device_context.rank_context.job.settings.notify_mode == "hardware"  # see NotifyRecord
         self.key_export: Export | None = None
         self._warned: set[tuple[int, int, int]] = set()
 
@@ -52,38 +53,42 @@ class Notify(Handle):
     def name(self) -> str | None:
         return self._name or None
 
+    @api_call
     def export(self, allow: Iterable[int] | None = None) -> str:
         """The key with which other processes open it. With ``allow``, only those pids may."""
-        self._check()
+        self.check()
         rank_context = self.device_context.rank_context
         if not self._owned:
             raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")
         with rank_context.holding(self.pool.lot):
             if self.key_export:
                 return self.key_export.extend(allow)
-            record = _IPC_NAME.pack(self.pool.segment.name.encode(), self._slot, self._ident, self._name.encode())
+            record = _IPC_NAME.pack(self.pool.segment.name.encode(), self._slot, self.ident, self._name.encode())
             self.key_export = Export(rank_context, "notify", record, allow)
             self._facts[layout.KEY] = 1 + self.key_export.uid.serial
             return self.key_export.key
 
+    @api_call
     def destroy(self) -> None:
         """Give the slot back, at once: tasks that still use it fail. On an importer, only close the handle."""
+        if self.device_context.rank_context.refusal:
+            return
         with self.device_context.rank_context.holding(self.pool.lot):
-            self._check()
+            self.check()
             self._destroyed = True
             if not self._owned:
-                if self._facts[IDENT] == self._ident:
+                if self._facts[IDENT] == self.ident:
                     self._facts[layout.OPENS] -= 1
                 return
             self.pool.release(self._slot)
+            self._publish_usage()
             sleepers = self.pool.lot.unpark(2 * self._slot) + self.pool.lot.unpark(2 * self._slot + 1)
         if self.key_export:
             self.key_export.revoke()
             self.key_export = None
         wake(sleepers)
         if sync_trace := self.device_context.rank_context.sync_trace:
-            sync_trace.ended("notify", self._ident)
-        self._publish_usage()
+            sync_trace.ended("notify", self.ident)
 
     def is_imported(self) -> bool:
         with self.device_context.rank_context.holding(self.pool.lot):
@@ -93,19 +98,19 @@ class Notify(Handle):
         """Clear the bit, now."""
         wait = NotifyWait(self, 0, 0, TimeoutSource.CALLER)
         with self.device_context.rank_context.holding(self.pool.lot):
-            self._check()
+            self.check()
             sleepers = wait.advance()
         if sleepers is not None:
             wake(sleepers)
             if sync_trace := self.device_context.rank_context.sync_trace:
-                wait.after(sync_trace)
+                sync_trace.notify_wait(self.ident)
 
     def _publish_usage(self) -> None:
         self.device_context.rank_context.wait_table.usage(self.device_context.device)[1] = (
             1 + self.pool.words[layout.REF_CNT]
         )
 
-    def _check(self) -> None:
+    def check(self) -> None:
         self.device_context.rank_context.check()
         if self._destroyed:
             raise EmuError(f"{self} was destroyed", AclCode.INVALID_HANDLE)
@@ -122,9 +127,9 @@ def create_notify(device_context: DeviceContext, pool: Pool, name: str) -> Notif
     ident, site = rank_context.new_ident(), rank_context.strings.caller()
     with rank_context.holding(pool.lot, site):
         notify = Notify(device_context, pool, pool.claim(ident), ident, name, owned=True)
-        notify._facts[layout.NAME] = notify._name_id
+        notify._facts[layout.NAME] = notify.name_id
         notify._facts[layout.SITE] = site
-    notify._publish_usage()
+        notify._publish_usage()
     if rank_context.sync_trace:
         rank_context.sync_trace.created(site, "notify", ident, name, device_context.device)
     return notify
@@ -156,19 +161,11 @@ class _NotifyUse(ParkedWait):
         self.lot = notify.pool.lot
         self.home = notify.pool.uid
         self.index = notify._slot
-        self.ident = notify._ident
-        self.name = notify._name_id
+        self.ident = notify.ident
+        self.name = notify.name_id
         self.site = site
         self.timeout = timeout
         self.timeout_source = timeout_source
-
-    def before(self, sync_trace: SyncTrace) -> None:
-        if self.kind == WaitKind.NOTIFY_CLEAR:
-            sync_trace.notify_record(self.site, self.ident, str(self._notify))
-
-    def after(self, sync_trace: SyncTrace) -> None:
-        if self.kind == WaitKind.NOTIFY:
-            sync_trace.notify_wait(self.ident)
 
     def _stale(self) -> EmuError:
         return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", AclCode.INVALID_HANDLE)
@@ -197,7 +194,7 @@ class NotifyWait(_NotifyUse):
 
 
 class NotifyRecord(_NotifyUse):
-    """Sets the bit. If it is still set, that waits in stub mode and merges in hardware mode."""
+    """Sets the bit. If it is still set, the two records merge; in stub mode, this one waits instead."""
 
     kind = WaitKind.NOTIFY_CLEAR
     _collided = False
@@ -229,16 +226,24 @@ class NotifyRecord(_NotifyUse):
         return self.lot.unpark(2 * slot)
 
     def _warn(self, merged: bool) -> None:
+        """Leave a job event for each new pair of lines whose records have collided."""
         notify = self._notify
-        pair = (notify._facts[RECORDER], notify._facts[RECORD_SITE], self.site)
-        if pair not in notify._warned:
-            notify._warned.add(pair)
-            add_job_event(
-                notify.device_context.rank_context.job, "lost-signal", notify=str(notify), ident=self.ident,
-                merged=merged,
-                owner=self.home[:2], device=notify.device_context.device,
-                records=[(*Recorder.unpack(pair[0]), pair[1]), (*Recorder.unpack(self.recorder), self.site)],
-            )  # fmt: skip
+        earlier_recorder = notify._facts[RECORDER]
+        earlier_site = notify._facts[RECORD_SITE]
+        pair = (earlier_recorder, earlier_site, self.site)
+        if pair in notify._warned:
+            return
+        notify._warned.add(pair)
+        add_job_event(
+            notify.device_context.rank_context.job,
+            "lost-signal",
+            notify=str(notify),
+            ident=self.ident,
+            merged=merged,
+            owner=self.home[:2],
+            device=notify.device_context.device,
+            records=[(*Recorder.unpack(earlier_recorder), earlier_site), (*Recorder.unpack(self.recorder), self.site)],
+        )
 
     def describe(self) -> str:
         return f"the previous record of {self._notify} to be consumed"

@@ -23,8 +23,8 @@ OCCUPIED_FLAG = 152 // 8
 RECORD_CNT = OCCUPIED_FLAG + NOTIFY_MAX
 # Ours.
 _LOT_SERIAL = RECORD_CNT + NOTIFY_MAX
-_PHYSICAL = _LOT_SERIAL + 1
-_FACTS = _PHYSICAL + 4
+_GLOBAL_ID = _LOT_SERIAL + 1
+_FACTS = _GLOBAL_ID + 4
 # A slot's facts. IDENT is new for each owner of the slot, and 0 while it is free.
 IDENT, RECORDS, WAITS, MERGED, RECORDER, RECORD_SITE, KEY, OUTSIDERS, NAME, SITE, OPENS, IMPORTERS = range(12)
 _FACT_WORDS = IMPORTERS + MAX_RANKS // 64
@@ -39,14 +39,14 @@ def open_lot(uid: Uid) -> ParkingLot:
 
 
 class Pool:
-    """Everything in the segment changes only under ``lot``."""
+    """A mapping of one device's notifies. Any thread of any process may change them, but only under ``lot``."""
 
     def __init__(self, uid: Uid, segment: Segment, lot: ParkingLot) -> None:
         self.uid = uid
         self.segment = segment
         self.words = segment.words
         self.lot = lot
-        self.physical = self.words[_PHYSICAL]
+        self.global_id = self.words[_GLOBAL_ID]
         self.device: int = _HEAD.unpack_from(segment.bytes)[0]
 
     @classmethod
@@ -56,7 +56,7 @@ class Pool:
         segment = Segment.create(f"{NOTIFY}{uid}", size, reserve=8 * _FACTS, lasting=True)
         _HEAD.pack_into(segment.bytes, 0, device_context.device, segment.name.encode(), 1)
         segment.words[_LOT_SERIAL] = Uid.find(lot.segment.name).serial
-        segment.words[_PHYSICAL] = device_context.physical
+        segment.words[_GLOBAL_ID] = device_context.global_id
         return cls(uid, segment, lot)
 
     @classmethod

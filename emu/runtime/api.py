@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Iterator
 from types import TracebackType
 from typing import TypeVar
 
+from emu.core.safepoints import api_call
 from emu.errors import EmuError
 from emu.evidence.sync_trace import OPTIONAL
 from emu.hang.native import NativeProgram
-from emu.hang.stacks import arm_dumps, current_frames
+from emu.hang.stacks import current_frames
 from emu.ipc import libc, namespace
 from emu.job.faults import FailedTask, Fault
 from emu.job.identity import identify
@@ -23,6 +24,7 @@ from emu.job.job import Job, Row, State
 from emu.job.settings import Settings, check_timeout
 from emu.report.text import plain, render, wants_colour
 from emu.runtime.device import Device
+from emu.runtime.finalizers import run_remaining_finalizers
 from emu.runtime.process import RankProcess
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ def other_threads() -> set[int]:
     return current_frames().keys() - {threading.get_ident()}
 
 
+@api_call
 def join(bystanders: Collection[int] = ()) -> RankProcess:
     """``bystanders`` are threads that will never use the emulator."""
     global _rank
@@ -49,39 +52,44 @@ def join(bystanders: Collection[int] = ()) -> RankProcess:
                 who = identify(os.environ)
                 if not who.launched and who.rank == 0:
                     namespace.sweep()
-                _rank = RankProcess(Job.join(who), who.rank, bystanders)
+                dumps_stacks = who.job is not None and not NativeProgram.embeds_python
+                _rank = RankProcess(Job.join(who), who.rank, bystanders, dumps_stacks=dumps_stacks)
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
-                if who.job is not None and not NativeProgram.embeds_python:
-                    arm_dumps(_rank.rank_context)
     return _rank
 
 
+@api_call
 def rank() -> int:
     """This process's rank in its job, from 0."""
     return current().rank_context.rank
 
 
+@api_call
 def world_size() -> int:
     """How many ranks the job has."""
     return current().rank_context.job.size
 
 
+@api_call
 def device(index: int | None = None) -> Device:
     """This thread's device: at first the rank's own. With ``index``, select another."""
     return current().device(index)
 
 
+@api_call
 def exchange(value: T, timeout: float | None = None) -> list[T]:
     """Every rank's ``value``, in rank order. All ranks must call it. It waits for no stream."""
     return current().exchange.all_gather(value, check_timeout(timeout, math.inf))
 
 
+@api_call
 def barrier(timeout: float | None = None) -> None:
     """Block until every rank has called it. It waits for no stream."""
     current().exchange.barrier(check_timeout(timeout, math.inf))
 
 
+@api_call
 def inject(fault: str, on_failure: Callable[[FailedTask], object] | None = None) -> Fault:
     """Arm a fault, such as ``"fail:type=memcpy"``, for what this rank does from now on."""
     armed = Fault(fault, on_failure)
@@ -89,12 +97,14 @@ def inject(fault: str, on_failure: Callable[[FailedTask], object] | None = None)
     return armed
 
 
+@api_call
 def happens_before(tag: object) -> None:
     """Tell --check that what this thread has done so far comes before every later ``happens_after(tag)``."""
     if sync_trace := current().rank_context.sync_trace:
         sync_trace.release(("declared", str(tag)), OPTIONAL)
 
 
+@api_call
 def happens_after(tag: object) -> None:
     """Call it after the outside wait, such as ``MPI_Barrier``, that makes that true. It does not block."""
     if sync_trace := current().rank_context.sync_trace:
@@ -145,7 +155,7 @@ def _hook_multiprocessing(own: RankProcess) -> None:
             fail(error)
             return
         threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
-        at_exit()
+        at_exit(runs_finalizers=False)  # os._exit runs none, and a forked child has its parent's objects
         if own.rank_context.row[Row.STATE] == State.FAILED:
             sys.stdout.flush()
             os._exit(1)
@@ -153,17 +163,26 @@ def _hook_multiprocessing(own: RankProcess) -> None:
     multiprocessing.util.Finalize(None, finish, exitpriority=0)
 
 
-def at_exit() -> None:
+def finish_streams_at_exit() -> bool:
+    """Whether the rank is still in its job. If a task has failed, it has left, and the process will exit with 1."""
     if _rank is None or _rank.rank_context.refusal:
-        return
+        return False
     try:
         _rank.drain()
     except (EmuError, KeyboardInterrupt) as error:
         sys.excepthook(type(error), error.with_traceback(None), None)
         _rank.leave(error)
         # An atexit function cannot set the status. This has libc call _exit(1) once Python has finished.
-        libc.quick["__cxa_atexit"](libc.quick._exit, ctypes.c_void_p(1), None)
-    else:
+        libc.quick["__cxa_atexit"](libc.quick["_exit"], ctypes.c_void_p(1), None)
+        return False
+    return True
+
+
+def at_exit(*, runs_finalizers: bool = True) -> None:
+    """The last thing before the interpreter stops our threads, after all exit functions."""
+    if runs_finalizers and finish_streams_at_exit():
+        run_remaining_finalizers()
+    if finish_streams_at_exit() and _rank:
         _leave_in_order(_rank)
 
 

@@ -9,6 +9,7 @@ import threading
 from numpy.typing import ArrayLike, DTypeLike
 
 from emu.core.device_context import DeviceContext, Handle, checked_name
+from emu.core.safepoints import api_call
 from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import WRITE
 from emu.ipc.parking import ParkingLot
@@ -16,7 +17,7 @@ from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
 from emu.memory.dtypes import as_dtype
 from emu.memory.flag import Flag
-from emu.memory.heap import Heap
+from emu.memory.heap import Heap, HeapKind
 from emu.notify.event import Event, create_event, open_event
 from emu.notify.notify import Notify, create_notify, open_notify
 from emu.notify.pool import Pool
@@ -28,10 +29,16 @@ MAX_STREAMS = 1984
 
 
 class Device(Handle):
-    """Makes the device's streams, buffers, notifies and events, and opens those of others."""
+    """Makes the device's streams, buffers, notifies and events, and opens those of others.
+
+    It owns the device's heaps, its notify pool and its list of streams. Any thread may use it.
+    """
 
     def __init__(self, device_context: DeviceContext) -> None:
         self.device_context = device_context
+        self.physical_id = device_context.device
+        self.internal_heap = Heap(device_context, HeapKind.INTERNAL)
+        self.sparse_heap = Heap(device_context, HeapKind.SPARSE)
         self._heap = Heap(device_context)
         self._lock = threading.RLock()
         self._streams: dict[Stream, None] = {}
@@ -41,83 +48,103 @@ class Device(Handle):
 
     @property
     def id(self) -> int:
-        return self.device_context.device
+        """The index that ``emu.device`` takes, which counts only visible devices."""
+        return self.device_context.logical_id
 
     @property
     def default_stream(self) -> Stream:
         """A stream like any other, made at first use, that cannot be destroyed."""
+        return self._default_stream or self._make_default_stream()
+
+    @api_call
+    def _make_default_stream(self) -> Stream:
         with self._lock:
             if self._default_stream is None:
                 self._default_stream = self.stream("default")
             return self._default_stream
 
+    @api_call
     def stream(self, name: str | None = None, *, stop_on_failure: bool = False) -> Stream:
         """A new stream. With ``stop_on_failure`` it halts for good at its first failed task."""
         self._check()
         with self._lock:
             if len(self._streams) == MAX_STREAMS:
-                message = f"device {self.id} has no stream left: all {MAX_STREAMS} are in use. destroy() gives one back"
+                message = f"device {self.physical_id} has no stream left: all {MAX_STREAMS} are in use"
+                message += ". destroy() gives one back"
                 raise EmuError(message, AclCode.NO_STREAM_RESOURCE)
             stream = Stream(self.device_context, checked_name(name), stop_on_failure, self.forget_stream)
             self._streams[stream] = None
             return stream
 
+    @api_call
     def empty(self, count: int, dtype: DTypeLike = "f4", *, name: str | None = None) -> Buffer:
-        """A buffer with undefined contents."""
+        """A buffer of garbage, which reads as NaN in every float type."""
         self._check()
         return allocate(self._heap, count, dtype, checked_name(name))
 
+    @api_call
     def zeros(self, count: int, dtype: DTypeLike = "f4", *, name: str | None = None) -> Buffer:
-        buffer = self.empty(count, dtype, name=name)
+        self._check()
+        buffer = allocate(self._heap, count, dtype, checked_name(name), poison=False)
         buffer.host_access(WRITE, "zeros()").view("u1").fill(0)
         return buffer
 
+    @api_call
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Buffer:
         """A buffer with a copy of ``values``, flattened."""
+        self._check()
         kind = None if dtype is None else as_dtype(dtype)
         host = host_values(values, kind)
-        buffer = self.empty(host.size, host.dtype if kind is None else kind, name=name)
+        buffer = allocate(self._heap, host.size, host.dtype if kind is None else kind, checked_name(name), poison=False)
         buffer.write(host)
         return buffer
 
+    @api_call
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""
         return self._heap.capacity - self._heap.used, self._heap.capacity
 
+    @api_call
     def notify(self, name: str | None = None) -> Notify:
         self._check()
         with self._lock:
             pool = self._pool
         return create_notify(self.device_context, pool, checked_name(name))
 
+    @api_call
     def event(self, name: str | None = None) -> Event:
         self._check()
         with self._lock:
             lot = self._lot
         return create_event(self.device_context, lot, checked_name(name), self._exported_events)
 
+    @api_call
     def queue_pair(self) -> QueuePair:
         self._check()
         with self._lock:
             if len(self._queue_pairs) == MAX_QUEUE_PAIRS:
-                message = f"device {self.id} has no queue pair left: all {MAX_QUEUE_PAIRS} are in use"
+                message = f"device {self.physical_id} has no queue pair left: all {MAX_QUEUE_PAIRS} are in use"
                 raise EmuError(message, AclCode.MEMORY_ALLOCATION)
             pair = QueuePair(self.device_context, self._queue_pairs.discard)
             self._queue_pairs.add(pair)
             return pair
 
+    @api_call
     def open_memory(self, key: str) -> Buffer:
         self._check()
         return open_memory(self.device_context, key)
 
+    @api_call
     def open_notify(self, key: str) -> Notify:
         self._check()
         return open_notify(self.device_context, key)
 
+    @api_call
     def open_event(self, key: str) -> Event:
         self._check()
         return open_event(self.device_context, key)
 
+    @api_call
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until every stream, and every non-blocking callback, has finished; raise the earliest error."""
         rank_context = self.device_context.rank_context
@@ -125,6 +152,8 @@ class Device(Handle):
         executors = self.executors()
         drain_all(executors, rank_context.strings.caller(), check_timeout(timeout, math.inf))
         raise_first(executors)
+
+    # Made at first use, under the lock.
 
     @functools.cached_property
     def _lot(self) -> ParkingLot:
@@ -134,18 +163,11 @@ class Device(Handle):
     def _pool(self) -> Pool:
         return Pool.create(self.device_context, self._lot)
 
-    @functools.cached_property
-    def internal_heap(self) -> Heap:
-        return Heap(self.device_context, internal=True)
-
-    @functools.cached_property
-    def sparse_heap(self) -> Heap:
-        return Heap(self.device_context, sparse=True)
+    # For the other APIs of the emulator.
 
     def new_flag(self, label: str, format: str = "Q") -> Flag:
         """A flag in the emulator's own memory. It starts at 0, and lasts while anything refers to it."""
-        with self._lock:
-            word = allocate(self.internal_heap, 1, "u8", label)
+        word = allocate(self.internal_heap, 1, "u8", label)
         word.array[0] = 0
         return Flag(word, label, format=format)
 
@@ -165,4 +187,4 @@ class Device(Handle):
             self.device_context.require_current("this call")
 
     def __repr__(self) -> str:
-        return f"<device {self.id} of rank {self.device_context.rank_context.rank}>"
+        return f"<device {self.physical_id} of rank {self.device_context.rank_context.rank}>"

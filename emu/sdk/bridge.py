@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import _cffi_backend
 
 from emu.acl.declarations import CALLS, VendorCall
+from emu.core.safepoints import api_call
 from emu.evidence import symbols
 from emu.evidence.strings import origin
 from emu.hang.native import Caller, NativeProgram
@@ -45,19 +46,24 @@ class _Bridge:
         self._shared.call = int(_ffi.cast("uintptr_t", self._callback))
 
     def _call(self, name: int, slots: int, caller: int) -> int:
+        try:
+            return self._dispatch(name, slots, caller)
+        except KeyboardInterrupt:  # it cannot pass through C, so it is raised again afterwards
+            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_SetInterrupt, None)
+            return _FAILED
+
+    @api_call
+    def _dispatch(self, name: int, slots: int, caller: int) -> int:
+        if not name:
+            api.at_native_exit()
+            return 0
         outer = origin.site
         try:
-            if not name:
-                api.at_native_exit()
-                return 0
             address = _code_address(caller)
             origin.site = address and f"{address}:0"
             NativeProgram.callers[threading.get_ident()] = Caller(threading.get_native_id(), address)
             self._before()
             return _entry(name)(slots)
-        except KeyboardInterrupt:  # it cannot pass through C, so it is raised again afterwards
-            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_SetInterrupt, None)
-            return _FAILED
         finally:
             origin.site = outer
 

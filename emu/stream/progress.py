@@ -16,41 +16,47 @@ if TYPE_CHECKING:
 # After a wait has timed out, the waits behind it may each take as long. Synchronize does not sit those out: it
 # raises once the stream has been blocked again for this long.
 _STALL_NS = 100_000_000
+_WAITS_OF_TASKS = (WaitKind.ORDER, WaitKind.FENCE, WaitKind.BLOCK)
 
 
 class StreamWait(Wait):
-    """Until a stream has finished so many tasks."""
+    """Until a stream of this process has finished ``count`` tasks."""
 
-    code = AclCode.STREAM_SYNC_TIMEOUT
+    _stalled_turn = -1  # the worker's wait, and when we first saw it
+    _stalled_since = 0
 
     def __init__(self, executor: StreamExecutor, kind: WaitKind, count: int, site: int, timeout: float) -> None:
-        self.executor, self._count = executor, count
-        self.kind, self.site, self.timeout, self.index = kind, site, timeout, executor.actor.index
+        self._executor = executor
+        self._count = count
+        self.kind = kind
+        self.code = AclCode.TASK_TIMEOUT if kind in _WAITS_OF_TASKS else AclCode.STREAM_SYNC_TIMEOUT
+        self.site = site
+        self.timeout = timeout
         self.home = executor.uid
-        if kind in (WaitKind.ORDER, WaitKind.FENCE, WaitKind.BLOCK):
-            self.code = AclCode.TASK_TIMEOUT
-        self._stalled = (-1, 0)  # the worker's turn, and when we first saw it
+        self.index = executor.actor.index
 
     def attempt(self, semaphore: Semaphore) -> bool:
-        executor = self.executor
-        executor._sleepers[semaphore] = self._count  # before the check, or the worker could finish unseen in between
-        timed_out = self.kind == WaitKind.STREAM and executor.error and executor.error.code == AclCode.TASK_TIMEOUT
-        if executor.counts[DONE] >= self._count or (timed_out and self._is_stalled()):
-            self.abandon(semaphore)
+        executor = self._executor
+        executor.sleepers[semaphore] = self._count  # before the check, or the worker could finish unseen in between
+        error = executor.error
+        has_timed_out = error and error.code == AclCode.TASK_TIMEOUT and self.kind == WaitKind.STREAM
+        if executor.counts[DONE] >= self._count or (has_timed_out and self._is_stalled()):
+            executor.sleepers.pop(semaphore, None)
             return True
-        self.target = 0 if timed_out else self._count
+        self.target = 0 if has_timed_out else self._count
         return False
 
     def _is_stalled(self) -> bool:
-        turn, now = self.executor.actor.turn, monotonic_ns()
-        if turn != self._stalled[0]:
-            self._stalled = (turn, now)
-        return bool(turn & 1) and now - self._stalled[1] > _STALL_NS
+        actor = self._executor.actor
+        if actor.turn != self._stalled_turn:
+            self._stalled_turn = actor.turn
+            self._stalled_since = monotonic_ns()
+        return actor.is_waiting and monotonic_ns() - self._stalled_since > _STALL_NS
 
     def abandon(self, semaphore: Semaphore) -> bool:
-        self.executor._sleepers.pop(semaphore, None)
+        self._executor.sleepers.pop(semaphore, None)
         return False
 
     def describe(self) -> str:
-        left = self._count - self.executor.counts[DONE]
-        return f"{self.executor} to finish {left} more task{'s' * (left != 1)}"
+        left = self._count - self._executor.counts[DONE]
+        return f"{self._executor} to finish {left} more {'task' if left == 1 else 'tasks'}"

@@ -1,41 +1,44 @@
-"""The public stream: it checks arguments, and turns calls into tasks."""
+"""The public stream: it checks arguments, and turns calls into operations."""
 
 from __future__ import annotations
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 
 from emu.core.device_context import DeviceContext, Handle
+from emu.core.safepoints import api_call
 from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
 from emu.evidence.wait_table import TimeoutSource
 from emu.job.settings import check_timeout
-from emu.job.task_types import TaskType
 from emu.memory.buffer import Buffer, check_buffer, check_pair
-from emu.memory.flag import Flag, FlagWait
+from emu.memory.flag import Flag
 from emu.memory.reduce import combiner
-from emu.notify.event import Event, EventWait
-from emu.notify.notify import Notify, NotifyRecord, NotifyWait
-from emu.stream import tasks
+from emu.notify.event import Event
+from emu.notify.notify import Notify
+from emu.stream import operations
 from emu.stream.executor import StreamExecutor
 from emu.stream.options import QosConfig, QosEngineType, QosStreamType, checked_attributes, describe_qos, timeout_of
-from emu.stream.rdma import RdmaSend, WorkRequest
+from emu.stream.rdma import RdmaSend, WorkRequest, check_request
+from emu.stream.submit import submit
 
 
 class Stream(Handle):
-    """Tasks run in order on the stream's own thread, never in the call that enqueues them."""
+    """A queue of tasks, which run in order on the stream's own thread, never in the call that enqueues them.
+
+    Any thread whose device is the stream's may enqueue. Any thread at all may wait for the stream.
+    """
 
     def __init__(
         self, device_context: DeviceContext, name: str, stop_on_failure: bool, on_destroy: Callable[[Stream], None]
     ) -> None:
         self.device_context = device_context
+        self.executor = StreamExecutor(device_context, name, stop_on_failure=stop_on_failure)
         self._rank_context = device_context.rank_context
         self._settings = device_context.rank_context.job.settings
         self._on_destroy = on_destroy
-        self.executor = StreamExecutor(device_context, name, stop_on_failure=stop_on_failure)
         self._callbacks: StreamExecutor | None = None  # runs the non-blocking ones
         self._starting_callbacks = threading.Lock()
 
@@ -56,51 +59,50 @@ class Stream(Handle):
     def enabled(self, enabled: bool) -> None:
         self.executor.enabled = bool(enabled)
 
+    @api_call
     def copy(self, dst: Buffer, src: Buffer) -> None:
         """Copy ``src`` to ``dst``, which has the same length and type."""
-        site = self._enter()
+        site = self.begin_call()
         check_pair("copy", dst, src)
-        self.executor.push(tasks.Copy(dst, src), site)
+        submit(self.executor, operations.Copy(site, dst, src))
 
+    @api_call
     def reduce(self, dst: Buffer, src: Buffer, op: str = "sum") -> None:
         """Combine ``src`` into ``dst``, element by element. Concurrent reductions lose no update."""
-        site = self._enter()
+        site = self.begin_call()
         check_pair("reduce", dst, src)
-        self.executor.push(tasks.Reduce(dst, src, combiner(op, dst.dtype)), site)
+        submit(self.executor, operations.Reduce(site, dst, src, combiner(op, dst.dtype)))
 
+    @api_call
     def record(self, signal: Notify | Event) -> None:
         """Set a notify, or mark this point of the stream with an event."""
-        site = self._enter()
+        site = self.begin_call()
         if isinstance(signal, Notify):
-            signal._check()
+            signal.check()
             seconds = self._timeout(None, self._settings.notify_timeout)
-            record = NotifyRecord(signal, site, seconds, TimeoutSource.NOTIFY, self.executor.recorder)
-            self.executor.push(tasks.Blocking(TaskType.NOTIFY_RECORD, record), site)
+            submit(self.executor, operations.RecordNotify(site, signal, seconds, TimeoutSource.NOTIFY))
         else:
-            event = _event("record", signal).checked_state()
-            kind = TaskType.RECORD if event.physical == self.device_context.physical else TaskType.MULTIDEV_RECORD
-            self.executor.push(tasks.EventRecord(kind, event), site)
+            submit(self.executor, operations.RecordEvent(site, _event("record", signal).checked_state()))
 
+    @api_call
     def wait(self, signal: Notify | Event, timeout: float | None = None) -> None:
         """Hold the stream until a notify is set, and clear it; or until an event's latest record has run."""
-        site = self._enter()
-        is_notify = isinstance(signal, Notify)
-        seconds = self._timeout(timeout, self._settings.notify_timeout if is_notify else math.inf)
-        if isinstance(signal, Notify):
-            signal._check()
-            if signal.pool.physical != self.device_context.physical:
-                raise EmuError(
-                    f"{self.executor} is on device {self.device_context.device} and cannot wait on {signal!r}: "
-                    "the owner waits, and importers record"
-                )
-            task = tasks.Blocking(
-                TaskType.NOTIFY_WAIT,
-                NotifyWait(signal, site, seconds, TimeoutSource.NOTIFY if timeout is None else TimeoutSource.CALLER),
+        site = self.begin_call()
+        if not isinstance(signal, Notify):
+            seconds = self._timeout(timeout, math.inf)
+            submit(self.executor, operations.WaitEvent(site, _event("wait", signal).checked_state(), seconds))
+            return
+        seconds = self._timeout(timeout, self._settings.notify_timeout)
+        signal.check()
+        if signal.pool.global_id != self.device_context.global_id:
+            raise EmuError(
+                f"{self.executor} is on device {self.device_context.device} and cannot wait on {signal!r}: "
+                "the owner waits, and importers record"
             )
-        else:
-            task = tasks.Blocking(TaskType.WAIT, EventWait(_event("wait", signal).checked_state(), site, seconds))
-        self.executor.push(task, site)
+        source = TimeoutSource.NOTIFY if timeout is None else TimeoutSource.CALLER
+        submit(self.executor, operations.WaitNotify(site, signal, seconds, source))
 
+    @api_call
     def launch(
         self,
         kernel: Callable[..., object],
@@ -110,41 +112,48 @@ class Stream(Handle):
         attributes: Mapping[str, float] | None = None,
     ) -> None:
         """Run ``kernel(*reads, *writes)`` on NumPy views of the buffers. Those of ``reads`` are read-only."""
-        site = self._enter()
-        task = tasks.Kernel(kernel, _buffers("reads", reads), _buffers("writes", writes))
-        task.name = self.name_of(kernel)
-        if attributes is not None:
-            checked = checked_attributes(attributes)
-            task.timeout, task.trace_args = timeout_of(checked), self._rank_context.strings.intern_json(**checked)
-        self.executor.push(task, site)
+        site = self.begin_call()
+        checked = checked_attributes(attributes)
+        operation = operations.Kernel(
+            site,
+            kernel,
+            _buffers("reads", reads),
+            _buffers("writes", writes),
+            self.name_of(kernel),
+            timeout_of(checked),
+            self._rank_context.strings.intern_json(**checked),
+        )
+        submit(self.executor, operation)
 
+    @api_call
     def sleep(self, seconds: float) -> None:
-        site = self._enter()
+        site = self.begin_call()
         if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
             raise EmuError(f"sleep takes a finite number of seconds from 0, not {seconds!r:.60}")
-        self.executor.push(tasks.Sleep(float(seconds)), site)
+        submit(self.executor, operations.Sleep(site, float(seconds)))
 
+    @api_call
     def callback(self, function: Callable[[], object], blocking: bool = True) -> None:
         """Call ``function`` when the stream gets here. If not ``blocking``, the stream goes on meanwhile."""
-        site = self._enter()
-        task = tasks.Callback(function)
-        task.name = self.name_of(function)
+        site = self.begin_call()
+        operation = operations.Callback(site, function, self.name_of(function))
         if blocking:
-            self.executor.push(task, site)
+            submit(self.executor, operation)
             return
         with self._starting_callbacks:
             if self._callbacks is None:
                 self._check()
-                self._callbacks = StreamExecutor(
-                    self.device_context, f"callbacks of stream {self.id}", stop_on_failure=False, is_helper=True
-                )
-        self.executor.push(tasks.HandOver(task, self._callbacks), site)
+                self._callbacks = StreamExecutor(self.device_context, f"callbacks of stream {self.id}", is_helper=True)
+        submit(self.executor, operations.HandOver(site, operation, self._callbacks))
 
+    @api_call
     def rdma_send(self, request: WorkRequest) -> None:
         """Ring the doorbell for a posted request."""
-        site = self._enter()
-        self.executor.push(RdmaSend(request, self.device_context), site)
+        site = self.begin_call()
+        check_request(request, self.device_context)
+        submit(self.executor, RdmaSend(site, request))
 
+    @api_call
     def set_qos(
         self, config: QosConfig, stream_type: int = QosStreamType.STREAM_OTHERS, engine_type: int = QosEngineType.AI
     ) -> None:
@@ -152,50 +161,75 @@ class Stream(Handle):
         self._check()
         self.executor.qos = self._rank_context.strings.intern_json(qos=describe_qos(config, stream_type, engine_type))
 
+    @api_call
     def query(self) -> bool:
         """Whether every task has finished."""
         self._check()
-        drained = self.executor.is_drained
-        if drained:
-            self.executor.note_done()
-        return drained
+        is_drained = self.executor.is_drained
+        if is_drained:
+            self.executor.trace_join()
+        return is_drained
 
+    @api_call
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the tasks enqueued so far have finished, and raise the first error among them."""
         executor = self.executor
         if executor.closed or self._rank_context.refusal:
+            if self._rank_context.has_left and executor.is_drained:  # a late finalizer has nothing to wait for
+                return
             self._check()
         executor.drain(None, math.inf if timeout is None else check_timeout(timeout, math.inf))
         if executor.error or self._callbacks:
             raise_first(self.executors())
 
+    @api_call
     def destroy(self, force: bool = False) -> None:
         """Finish the queued tasks, or with ``force`` drop them, and end the stream's thread."""
+        if self._rank_context.refusal:
+            return
         self._check()
-        site = self._enter()
-        executors = self.executors()
-        if any(self._rank_context.thread.actor is executor.actor for executor in executors):
+        site = self.begin_call()
+        if any(executor.is_own_thread() for executor in self.executors()):
             raise EmuError(f"a task of {self.executor} cannot destroy its own stream")
         if not force:
-            drain_all(executors, site, math.inf)
+            drain_all(self.executors(), site, math.inf)
         self._on_destroy(self)
         try:
             if not force:
-                raise_first([executor for executor in executors if not executor.error_was_raised])
+                raise_first([executor for executor in self.executors() if not executor.error_was_raised])
         finally:
             try:
                 self.executor.close()
             finally:
-                if self._callbacks:
-                    self._callbacks.close()
+                with self._starting_callbacks:  # another thread may just be making that helper
+                    callbacks = self._callbacks
+                if callbacks:
+                    callbacks.close()
 
-    def push(self, task: tasks.Task) -> None:
-        self.executor.push(task, self._enter())
+    # For the other APIs of the emulator.
+
+    def begin_call(self) -> int:
+        """Check that the calling thread may enqueue here, and return the site of the program's call."""
+        rank_context = self._rank_context
+        if rank_context.thread.device != self.device_context.device or rank_context.refusal:
+            self.device_context.require_current(str(self.executor))
+        return rank_context.strings.caller()
 
     def wait_for_flag(self, flag: Flag, until: Until, wanted: int, timeout: float, *, clears: bool = False) -> None:
-        wait = FlagWait(flag, until, wanted, self._enter(), self._timeout(timeout, math.inf), clears=clears)
-        wait.name = self._rank_context.strings.intern(str(flag))
-        self.executor.push(tasks.Blocking(TaskType.FLAG_WAIT, wait), wait.site)
+        site = self.begin_call()
+        submit(self.executor, operations.WaitFlag(site, flag, until, wanted, self._timeout(timeout, math.inf), clears))
+
+    def write_flag(self, flag: Flag, change: Callable[[int], int], *, releases: bool = True) -> None:
+        submit(self.executor, operations.WriteFlag(self.begin_call(), flag, change, releases))
+
+    def executors(self) -> list[StreamExecutor]:
+        """The stream's own, and that of its non-blocking callbacks."""
+        return [self.executor, self._callbacks] if self._callbacks else [self.executor]
+
+    def name_of(self, function: Callable[..., object]) -> int:
+        if not callable(function):
+            raise EmuError(f"expected a function, not {function!r:.60}")
+        return self._rank_context.strings.intern(str(getattr(function, "__name__", type(function).__name__)))
 
     def _timeout(self, timeout: float | None, default: float) -> float:
         seconds = check_timeout(timeout, default)
@@ -203,25 +237,10 @@ class Stream(Handle):
             raise EmuError("a stream's wait needs a timeout above 0; math.inf means never")
         return math.inf if self._settings.timeouts_suspended else seconds
 
-    def executors(self) -> list[StreamExecutor]:
-        return [self.executor, self._callbacks] if self._callbacks else [self.executor]
-
     def _check(self) -> None:
         self._rank_context.check()
         if self.executor.closed:
             raise EmuError(f"{self.executor} was destroyed", AclCode.INVALID_HANDLE)
-
-    def _enter(self) -> int:
-        """Check the calling thread, and return the user's line."""
-        rank_context = self._rank_context
-        if rank_context.thread.device != self.device_context.device or rank_context.refusal:
-            self.device_context.require_current(str(self.executor))
-        return rank_context.strings.caller()
-
-    def name_of(self, function: Callable[..., object]) -> int:
-        if not callable(function):
-            raise EmuError(f"expected a function, not {function!r:.60}")
-        return self._rank_context.strings.intern(str(getattr(function, "__name__", type(function).__name__)))
 
     def __repr__(self) -> str:
         return f"<{self.executor} of device {self.device_context.device}>"
@@ -229,12 +248,16 @@ class Stream(Handle):
 
 def drain_all(executors: Sequence[StreamExecutor], site: int, timeout: float) -> None:
     """Wait for several streams, within one timeout."""
-    deadline = time.monotonic() + timeout
+    if not executors:
+        return
+    clock = executors[0].rank_context.clock
+    deadline = clock.now() + timeout
     for executor in executors:
         executor.drain(site, timeout)
-        if executor.error and executor.error.code == AclCode.TASK_TIMEOUT and not executor.error_was_raised:
+        error = executor.error
+        if error and error.code == AclCode.TASK_TIMEOUT and not executor.error_was_raised:
             return  # the others may be stuck behind the same thing
-        timeout = max(0.0, deadline - time.monotonic())
+        timeout = max(0.0, deadline - clock.now())
 
 
 def raise_first(executors: Sequence[StreamExecutor]) -> None:

@@ -6,6 +6,7 @@ import signal
 import threading
 from enum import IntEnum
 
+from emu.core.safepoints import claim_thread
 from emu.errors import AclCode, EmuError
 from emu.ipc import libc
 
@@ -21,10 +22,11 @@ class ThreadState(IntEnum):
 
 
 class EmulatorThread(threading.Thread):
-    """Marks a thread as not the user's."""
+    """A thread of our own. No finalizer starts on it, and diagnosis does not count it as the program's."""
 
     def _bootstrap(self) -> None:
         libc.ignore_leaks()  # before threading allocates anything
+        claim_thread()
         super()._bootstrap()  # type: ignore[misc]
 
 

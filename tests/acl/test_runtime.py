@@ -27,7 +27,7 @@ def hold(stream):
 
 
 def is_blocked(stream):
-    return acl.state.runtime().queue(stream).stream.executor.actor.turn & 1
+    return acl.state.runtime().queue(stream).stream.executor.actor.is_waiting
 
 
 def in_thread(function):
@@ -94,7 +94,7 @@ def test_visible_devices(monkeypatch, text, count):
     assert rt.set_device(count) == 107001
     if count:
         ok(rt.set_device(0))
-        assert (ok(rt.get_device()), emu.device().id) == (0, int(text[0]))
+        assert (ok(rt.get_device()), emu.device().id, emu.device().physical_id) == (0, 0, int(text[0]))
 
 
 def test_error_text_and_code_are_per_thread_and_consumed():
@@ -379,7 +379,7 @@ def test_an_enqueue_that_an_abort_catches_fails(stream):
         ok(rt.wait_and_reset_notify(notify, stream, 0))
     waiter = threading.Thread(target=lambda: codes.extend([rt.set_context(context), rt.record_notify(notify, stream)]))
     waiter.start()
-    until(lambda: acl.state.runtime().queue(stream).stream.executor._sleepers)
+    until(lambda: acl.state.runtime().queue(stream).stream.executor.sleepers)
     ok(rt.stream_abort(stream))
     waiter.join()
     assert codes == [0, 107023]

@@ -107,7 +107,7 @@ def test_two_wraps_of_the_tag():
 
 @pytest.mark.ranks([3, 4], soc="910_93")
 def test_random_cases_in_place_and_in_rounds(monkeypatch):
-    monkeypatch.setattr(aiv.workspace, "DATA_BYTES", 4096)
+    monkeypatch.setattr(aiv.buffers, "DATA_BYTES", 4096)
     comm, rng = emu.world(expansion_mode="AIV_ONLY"), np.random.default_rng(0)
     for seed, operation in enumerate(sorted(KERNELS) * 6):
         dtype, op = rng.choice(["int8", "float16", "float32"]), rng.choice(["sum", "max", "min"])
@@ -119,7 +119,7 @@ def test_random_cases_in_place_and_in_rounds(monkeypatch):
 @pytest.mark.ranks(3, check=True)
 @pytest.mark.parametrize("small", [False, True])
 def test_the_kernels_themselves_are_clean_under_check(monkeypatch, small):
-    monkeypatch.setattr(aiv.workspace, "DATA_BYTES", 2048)
+    monkeypatch.setattr(aiv.buffers, "DATA_BYTES", 2048)
     comm, dev = emu.world(), emu.device()
     workspace, count = aiv.Workspace(comm), 8 if small else 600
     send, recv = dev.zeros(3 * count), dev.zeros(3 * count)

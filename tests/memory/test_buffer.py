@@ -69,7 +69,7 @@ def test_views_and_overlapping_copies_match_numpy():
 @pytest.mark.ranks(1)
 def test_allocations_never_overlap_and_give_their_pages_back():
     dev = emu.device()
-    dev.empty(1)
+    dev.empty(1).free()
     idle = backed_bytes()
 
     @given(st.lists(st.tuples(st.integers(0, 20_000), st.integers(0, 5)), max_size=40))
@@ -81,6 +81,7 @@ def test_allocations_never_overlap_and_give_their_pages_back():
             slots[slot][1].write(np.full(size, mark, "u1"))
         assert all((buffer.numpy() == mark).all() for mark, buffer in slots.values())
         slots.clear()
+        assert dev.memory_info()[0] == dev.memory_info()[1]
         assert backed_bytes() == idle
 
     check()

@@ -98,7 +98,7 @@ def test_data_sent_before_a_record_is_there_after_the_wait():
     emu.barrier()
 
 
-@pytest.mark.ranks(8, expect="lost-signal")
+@pytest.mark.ranks(8, expect="lost-signal", notify_mode="stub")
 def test_in_stub_mode_no_record_from_many_ranks_is_lost():
     dev = emu.device()
     s, n = dev.stream(), dev.notify()
@@ -119,7 +119,7 @@ def test_a_second_record_waits_or_merges(program, mode, expected):
     path = program("""
         dev = emu.device(); a, b, n = dev.stream(), dev.stream(), dev.notify()
         def outcome(stream):
-            while not (stream.query() or stream._engine.actor.turn & 1):
+            while not (stream.query() or stream.executor.actor.is_waiting):
                 time.sleep(0.001)
             return "passes" if stream.query() else "blocks"
         a.record(n); a.record(n)

@@ -1,11 +1,14 @@
 import concurrent.futures
 import sys
+from pathlib import Path
 
 import pytest
 from support import EMURUN, names_of, refused, run
 
 import emu
+from emu import acl
 
+PROGRAMS = Path(__file__).parent / "programs"
 STARTERS = pytest.mark.parametrize("starter", [[sys.executable], [EMURUN]], ids=["alone", "emurun"])
 
 
@@ -84,7 +87,7 @@ def test_an_exception_ends_the_rank_while_another_thread_is_blocked(program, sta
     path = program("""
         dev = emu.device(); s = dev.stream(); s.wait(dev.notify(), timeout=math.inf)
         threading.Thread(target=s.synchronize).start()
-        while not s._engine._sleepers: time.sleep(0.01)
+        while not s.executor.sleepers: time.sleep(0.01)
         1 / 0
     """)
     assert run(*starter, path).returncode == 1
@@ -116,3 +119,34 @@ def test_streams_and_locks_survive_interrupts_that_the_program_catches(program):
     """)
     done = run(sys.executable, path)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(("starter", "ranks"), [([sys.executable], 1), ([EMURUN, "-n", 2], 2)], ids=["alone", "emurun"])
+def test_finalizers_and_earlier_exit_functions_can_make_any_call_at_exit(starter, ranks):
+    done = run(*starter, PROGRAMS / "finalizers_at_exit.py")
+    expected = ["earlier exit function: 7", f"loss: {ranks}.0 log is open: True", "released"]
+    assert (done.returncode, sorted(done.stdout.splitlines()), done.stderr) == (0, sorted(expected * ranks), "")
+
+
+def test_after_a_failure_finalizers_release_things_quietly():
+    done = run(sys.executable, PROGRAMS / "finalizers_at_exit.py", "fails")
+    assert (done.returncode, done.stdout) == (1, "released\n")
+    assert "Trainer.__del__" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("visible", "physical"),
+    [("4,5", [4, 5]), ("0,1,6", [0, 1]), ("1,2,3", [1, 2]), ("3", [3, 3])],
+)
+def test_a_ranks_device_is_among_the_visible_ones(visible, physical, monkeypatch):
+    def main():
+        dev = emu.device()
+        assert emu.device(dev.id) is dev and acl.rt.set_device(dev.id) == 0
+        pointer = acl.rt.malloc(64, 0)[0]
+        assert dev.memory_info()[0] < dev.memory_info()[1] and acl.rt.free(pointer) == 0  # both APIs mean one device
+        with refused(107001, "ASCEND_RT_VISIBLE_DEVICES"):
+            emu.device(visible.count(",") + 1)
+        return dev.physical_id
+
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
+    assert emu.run(main, 2) == physical

@@ -107,7 +107,7 @@ def test_a_wait_removed_from_the_ring_is_caught(tmp_path):
     source = (ROOT / "examples/ring_allreduce.py").read_text()
     path = tmp_path / "ring.py"
     path.write_text(source.replace("    s.record(right_arrived)\n    s.wait(arrived)\n", ""))
-    assert checked(tmp_path, "-n", 3, path, "--mib", 0.01)[1][0]["kind"] == "race"
+    assert checked(tmp_path, "-n", 3, "--notify-mode", "stub", path, "--mib", 0.01)[1][0]["kind"] == "race"
 
 
 @pytest.mark.parametrize(("removed", "kind"), [("ready", "race"), ("join", "race"), ("done", "lost-signal")])

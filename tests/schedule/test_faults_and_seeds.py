@@ -119,7 +119,7 @@ def test_one_of_two_paired_seeds_exposes_a_missing_wait_and_neither_harms_the_tw
 
 def test_a_hold_lasts_while_a_peer_leaves_a_barrier_between_two_looks():
     def with_slow_steps():
-        from emu.core.exchange import _Round
+        from emu.core.exchange import _RoundWait
         from emu.schedule import seeded
 
         def slowed(function, seconds):
@@ -127,12 +127,12 @@ def test_a_hold_lasts_while_a_peer_leaves_a_barrier_between_two_looks():
 
         seeded._HOLD_FOR_HOST = seeded._HOLD_AT_MOST = 60
         if emu.rank() == 0:
-            seeded.Observer.snapshot, emu.barrier = (
-                slowed(seeded.Observer.snapshot, 0.03),
+            seeded.JobReader.snapshot, emu.barrier = (
+                slowed(seeded.JobReader.snapshot, 0.03),
                 slowed(emu.barrier, 0.05),
             )
         else:
-            _Round.advance, emu.Stream.copy = slowed(_Round.advance, 0.015), slowed(emu.Stream.copy, 0.05)
+            _RoundWait.advance, emu.Stream.copy = slowed(_RoundWait.advance, 0.015), slowed(emu.Stream.copy, 0.05)
         return hand_over(waits=False)
 
     assert sorted(emu.run(with_slow_steps, 2, seed=seed)[1] for seed in (0, 1)) == [0, 7]

@@ -142,7 +142,7 @@ def test_a_full_queue_blocks_the_enqueuer():
 
     thread = threading.Thread(target=enqueue)
     thread.start()
-    until(lambda: s.executor._sleepers)
+    until(lambda: s.executor.sleepers)
     assert count[0] == 2047
     release()
     thread.join()
@@ -216,4 +216,4 @@ def test_streams_give_everything_back():
         return threading.active_count(), len(os.listdir("/proc/self/fd"))
 
     assert len({cycle() for _ in range(100)}) == 1
-    assert len(names_of(os.environ["EMU_JOB"])) < 12
+    assert len(names_of(os.environ["EMU_JOB"])) < 16  # and not some for each cycle

@@ -5,27 +5,35 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from emu.acl.declarations import rt
 from emu.acl.state import AclRuntime, runtime
+from emu.core.safepoints import at_safe_point
 from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
+from emu.evidence.task_log import TaskLabel
 from emu.job.task_types import TaskType
 from emu.memory.flag import Flag, FlagWait
 from emu.runtime.device import Device
-from emu.stream.executor import StreamExecutor
-from emu.stream.tasks import Task
+from emu.stream.submit import submit
+from emu.stream.task import Operation, Task
 
 MAX_SUBSCRIBERS = 1024
 Function = Callable[[Any], object]
+
+
+class _DueCallback(NamedTuple):
+    function: Callable[[], object]
+    finished: Flag | None  # to set afterwards, if its stream waits for it
 
 
 class _Subscriber:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.streams: set[int] = set()
-        self.due: collections.deque[_Report] = collections.deque()
+        self.due: collections.deque[_DueCallback] = collections.deque()
         self.posted = device.new_flag("the number of callbacks that are due")
 
 
@@ -33,22 +41,30 @@ class _Subscribers(dict[int, _Subscriber]):
     """By thread."""
 
 
-class _Report(Task):
+@dataclass(frozen=True, eq=False)
+class _PostCallback(Operation):
     """Hands a callback to its thread. A blocking one then holds the stream."""
 
-    type = TaskType.CALLBACK_FUNC
+    subscriber: _Subscriber
+    function: Callable[[], object]
+    blocks: bool
 
-    def __init__(self, subscriber: _Subscriber, function: Callable[[], object], finished: Flag | None) -> None:
-        self._subscriber, self.function, self.finished = subscriber, function, finished
+    is_skipped_when_disabled = False
 
-    def run(self, executor: StreamExecutor) -> None:
-        self._subscriber.posted.update(self._post, self.site)
-        if self.finished:
-            executor.rank_context.block(FlagWait(self.finished, Until.EQUAL, 1, self.site, math.inf))
+    def label(self) -> TaskLabel:
+        return TaskLabel(TaskType.CALLBACK_FUNC)
 
-    def _post(self, count: int) -> int:
-        self._subscriber.due.append(self)
-        return count + 1
+    def run(self, task: Task) -> None:
+        subscriber = self.subscriber
+        finished = subscriber.device.new_flag("aclrtProcessReport's runs of its callback") if self.blocks else None
+
+        def post(count: int) -> int:
+            subscriber.due.append(_DueCallback(self.function, finished))
+            return count + 1
+
+        subscriber.posted.update(post, self.site)
+        if finished:
+            task.executor.rank_context.block(FlagWait(finished, Until.EQUAL, 1, self.site, math.inf))
 
 
 def bound(function: Function, data: Any) -> Callable[[], object]:
@@ -71,7 +87,7 @@ def subscribe_report(thread: int, handle: int) -> None:
         if queue.subscriber:
             raise EmuError(f"{queue.stream.executor} already has a thread", AclCode.STREAM_SUBSCRIBE)
         if subscriber.device is not queue.context.device:
-            raise EmuError(f"that thread serves device {subscriber.device.id}", AclCode.THREAD_SUBSCRIBE)
+            raise EmuError(f"that thread serves device {subscriber.device.physical_id}", AclCode.THREAD_SUBSCRIBE)
         if thread not in subscribers and len(subscribers) == MAX_SUBSCRIBERS:
             raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", AclCode.THREAD_SUBSCRIBE)
         subscriber.streams.add(queue.handle)
@@ -91,7 +107,7 @@ def unsubscribe_report(thread: int, handle: int) -> None:
 
 def _live(state: AclRuntime) -> _Subscribers:
     """Without the threads that have nothing left to serve."""
-    subscribers = state.rank.part(_Subscribers)
+    subscribers = state.rank_context.part(_Subscribers)
     with state.lock:
         for thread, subscriber in list(subscribers.items()):
             if not (subscriber.due or any(stream in state.objects for stream in subscriber.streams)):
@@ -112,8 +128,7 @@ def launch_callback(function: Function, data: Any, blocks: int, handle: int) -> 
     stream, subscriber = state.stream(handle), state.queue(handle).subscriber
     if not isinstance(subscriber, _Subscriber):
         raise EmuError(f"{stream.executor} has no thread; aclrtSubscribeReport gives it one", AclCode.STREAM_NO_CB_REG)
-    finished = subscriber.device.new_flag("aclrtProcessReport's runs of its callback") if blocks else None
-    stream.push(_Report(subscriber, bound(function, data), finished))
+    submit(stream.executor, _PostCallback(stream.begin_call(), subscriber, bound(function, data), bool(blocks)))
 
 
 @rt("aclError aclrtProcessReport(int32_t timeout)")
@@ -134,10 +149,12 @@ def process_report(milliseconds: int) -> None:
     if not subscriber.due:
         raise EmuError("no callback is due", AclCode.REPORT_TIMEOUT)
     for _ in range(len(subscriber.due)):
+        if not subscriber.due:  # a callback has processed the rest itself
+            break
         report = subscriber.due.popleft()
-        subscriber.posted.note_seen()
+        subscriber.posted.trace_acquire()
         try:
-            report.function()
+            at_safe_point(report.function)
         finally:
             if report.finished:
                 report.finished.update(lambda _: 1, site)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from emu.acl.calls.devices import physical, set_device
+from emu.acl.calls.devices import set_device
 from emu.acl.calls.groups import run_or_defer
 from emu.acl.declarations import hccl_comm
 from emu.acl.state import AclRuntime, runtime
@@ -61,7 +61,7 @@ def _options(config: Config | None) -> dict[str, Any]:
     config = config or {}
     if "reserved" in config and int.from_bytes(config["reserved"][8:12], "little") != _MAGIC:
         raise EmuError("the config was not set up with HcclCommConfigInit", HcclCode.PARA)
-    options: dict[str, Any] = {"deterministic": runtime().rank.part(_Settings).deterministic}
+    options: dict[str, Any] = {"deterministic": runtime().rank_context.part(_Settings).deterministic}
     for option, field in (
         ("buffer_size", "hcclBufferSize"), ("deterministic", "hcclDeterministic"), ("name", "hcclCommName"),
         ("exec_timeout", "hcclExecTimeOut"), ("algorithm", "hcclAlgo"),
@@ -131,7 +131,7 @@ def comm_init_cluster_info_config(path: str, rank: int, config: Config | None) -
 def comm_init_all(devices: list[int]) -> list[int]:
     state, handles = runtime(), []
     before = state.current.context
-    for made in Communicator.for_devices([physical(state, each) for each in devices], **_options(None)):
+    for made in Communicator.for_devices(devices, **_options(None)):
         comm = Comm()
         comm.made = made
         handles.append(state.add(comm))
@@ -220,11 +220,11 @@ def set_config(kind: int, value: int) -> None:
     if kind or value not in (0, 1, 2):
         raise EmuError("it sets HCCL_DETERMINISTIC to 0, 1 or 2", HcclCode.PARA)
     if not getenv("HCCL_DETERMINISTIC"):
-        runtime().rank.part(_Settings).deterministic = value
+        runtime().rank_context.part(_Settings).deterministic = value
 
 
 @hccl_comm("HcclResult HcclGetConfig(HcclConfig config, OUT HcclConfigValue *configValue)")
 def get_config(kind: int) -> int:
     if kind:
         raise EmuError("it gets HCCL_DETERMINISTIC", HcclCode.PARA)
-    return determinism(runtime().rank.part(_Settings).deterministic)
+    return determinism(runtime().rank_context.part(_Settings).deterministic)

@@ -1,6 +1,7 @@
 """Copying, filling and reducing."""
 
 import math
+from dataclasses import dataclass
 
 from numpy.lib.stride_tricks import as_strided
 
@@ -11,12 +12,14 @@ from emu.acl.pointers import is_pinned
 from emu.acl.state import AclRuntime, runtime
 from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import READ, WRITE, MemoryRange, SyncTrace
+from emu.evidence.task_log import TaskLabel
 from emu.job.task_types import TaskType
 from emu.memory import host
 from emu.memory.buffer import Buffer, finish
 from emu.memory.reduce import Array
-from emu.stream.executor import StreamExecutor
-from emu.stream.tasks import Fill, Task
+from emu.stream.operations import Fill
+from emu.stream.submit import submit
+from emu.stream.task import Operation, Task
 
 _KINDS = 6
 _MAX_WIDTH, _MAX_HEIGHT, _MAX_SUM_BYTES = 5_000_000, 5_242_880, 4 << 30
@@ -35,7 +38,7 @@ class _Side:
             raise null(argument)
         self.address, self.pitch, self.width, self.height = address, pitch, width, height
         self.buffer = state.pointers.find(address, pitch * (height - 1) + width)
-        self.device = None if self.buffer is None or is_pinned(self.buffer) else self.buffer.region.owner[2]
+        self.device = None if self.buffer is None or is_pinned(self.buffer) else self.buffer.region.owner.device
 
     def rows(self) -> Array:
         assert self.buffer is not None
@@ -48,24 +51,27 @@ class _Side:
         return [MemoryRange(ident, handle, at, at + self.width, mode) for at in range(start, end, self.pitch)]
 
 
-class _Rows(Task):
-    type = TaskType.MEMCPY
-    moves_data = True
+@dataclass(frozen=True, eq=False)
+class _CopyRows(Operation):
+    dst: _Side
+    src: _Side
 
-    def __init__(self, dst: _Side, src: _Side) -> None:
-        self._dst, self._src, self.nbytes = dst, src, dst.width * dst.height
+    def label(self) -> TaskLabel:
+        return TaskLabel(TaskType.MEMCPY, nbytes=self.dst.width * self.dst.height)
 
-    def run(self, executor: StreamExecutor | None) -> None:
-        dst, src = self._dst, self._src
+    def run(self, task: Task | None) -> None:
+        """A synchronous copy calls this and ``trace_start`` itself, with no task."""
+        dst = self.dst
+        src = self.src
         if dst.buffer is not None and src.buffer is not None:
             dst.rows()[...] = src.rows()
         else:
             for row in range(dst.height):
                 host.move(dst.address + row * dst.pitch, src.address + row * src.pitch, dst.width)
-        finish(*([each.buffer] if each.buffer is not None else [] for each in (dst, src)))
+        finish([] if dst.buffer is None else [dst.buffer], [] if src.buffer is None else [src.buffer])
 
-    def before(self, sync_trace: SyncTrace) -> None:
-        sync_trace.access(self.site, "a copy", self._src.ranges(READ) + self._dst.ranges(WRITE))
+    def trace_start(self, task: Task | None, sync_trace: SyncTrace) -> None:
+        sync_trace.access(self.site, "a copy", self.src.ranges(READ) + self.dst.ranges(WRITE))
 
 
 def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, handle: int | None) -> None:
@@ -82,16 +88,15 @@ def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int,
         raise EmuError(f"a copy from device {pair[1]} to device {pair[0]} needs aclrtDeviceEnablePeerAccess first")
     if stream and pair == (None, None):
         raise EmuError("a stream cannot copy from host memory to host memory", AclCode.FEATURE_NOT_SUPPORT)
-    task = _Rows(target, source)
+    operation = _CopyRows(state.rank_context.strings.caller(), target, source)
     if stream and target.buffer is not None and source.buffer is not None:
-        stream.push(task)
+        submit(stream.executor, operation)
         return
     if handle is not None:  # with pageable memory, the call blocks
         synchronize(state.queue(handle), math.inf)
     if state.rank_context.sync_trace:
-        task.site = state.rank_context.strings.caller()
-        task.before(state.rank_context.sync_trace)
-    task.run(None)
+        operation.trace_start(None, state.rank_context.sync_trace)
+    operation.run(None)
 
 
 def _linear(dst: int, room: int, src: int, count: int, kind: int, handle: int | None) -> None:
@@ -169,9 +174,10 @@ def memset(address: int, room: int, value: int, count: int) -> None:
 
 
 @rt("aclError aclrtMemsetAsync(void *devPtr, size_t maxCount, int32_t value, size_t count, aclrtStream stream)")
-def memset_async(address: int, room: int, value: int, count: int, stream: int) -> None:
+def memset_async(address: int, room: int, value: int, count: int, handle: int) -> None:
     if count:
-        runtime().stream(stream).push(Fill(_to_fill(address, room, count), value & 0xFF))
+        stream = runtime().stream(handle)
+        submit(stream.executor, Fill(stream.begin_call(), _to_fill(address, room, count), value & 0xFF))
 
 
 @rt(

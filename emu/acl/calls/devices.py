@@ -1,58 +1,37 @@
 """Devices, contexts and access between devices."""
 
-import itertools
-
 from emu.acl.declarations import rt
 from emu.acl.state import AclContext, AclRuntime, host_timeout, runtime
 from emu.errors import AclCode, EmuError
-from emu.ipc.libc import getenv
+from emu.runtime import visibility
 from emu.stream.stream import drain_all, raise_first
 
-_VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 _CORES = {"910": (32, 0), "310P3": (8, 7), "910B": (24, 48), "910_93": (24, 48), "950": (32, 64)}  # cube, vector
 
 
-def _visible(state: AclRuntime) -> list[int]:
-    """The physical id of each logical one."""
-    count, text = state.rank.device_count, getenv(_VISIBLE)
-    if text is None:
-        return list(range(count))
-    items = itertools.takewhile(lambda item: item.isdecimal() and len(item) < 10 and int(item) < count, text.split(","))
-    ids = list(map(int, items))
-    return ids if ids == sorted(set(ids)) else []
-
-
-def _hint() -> str:
-    return "" if (text := getenv(_VISIBLE)) is None else f", with {_VISIBLE}={text!r}, which must list rising ids"
-
-
 def logical_of(state: AclRuntime, device: int) -> int:
-    ids = _visible(state)
-    return ids.index(device) if device in ids else device
+    return visibility.logical_id(state.rank_context.job.topology, device)
 
 
 def physical(state: AclRuntime, logical: int) -> int:
-    ids = _visible(state)
-    if not 0 <= logical < len(ids):
-        raise EmuError(f"there is no device {logical}: this process sees {len(ids)}{_hint()}", AclCode.INVALID_DEVICEID)
-    return ids[logical]
+    return visibility.physical_id(state.rank_context.job.topology, logical)
 
 
 @rt("aclError aclrtGetDeviceCount(OUT uint32_t *count)")
 def get_device_count() -> int:
-    if count := len(_visible(runtime())):
+    if count := len(visibility.visible_devices(runtime().rank_context.job.topology)):
         return count
-    raise EmuError(f"no device is visible{_hint()}", AclCode.NO_DEVICE)
+    raise EmuError(f"no device is visible{visibility.hint()}", AclCode.NO_DEVICE)
 
 
 @rt("aclError aclrtSetDevice(int32_t deviceId)")
 def set_device(logical: int) -> None:
     state = runtime()
-    device = state.rank.device(physical(state, logical))
+    device = state.rank.device(logical)
     with state.lock:
-        if device.id not in state.defaults:
-            state.defaults[device.id] = AclContext(state, device, logical, is_default=True)
-        context = state.current.context = state.defaults[device.id]
+        if device.physical_id not in state.defaults:
+            state.defaults[device.physical_id] = AclContext(state, device, logical, is_default=True)
+        context = state.current.context = state.defaults[device.physical_id]
         context.references += 1
 
 
@@ -105,7 +84,7 @@ def synchronize_device_with_timeout(milliseconds: int) -> None:
 @rt("aclError aclrtCreateContext(OUT aclrtContext *context, int32_t deviceId)")
 def create_context(logical: int) -> int:
     state = runtime()
-    context = AclContext(state, state.rank.device(physical(state, logical)), logical, is_default=False)
+    context = AclContext(state, state.rank.device(logical), logical, is_default=False)
     state.current.context = context
     return context.handle
 

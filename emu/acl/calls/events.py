@@ -12,7 +12,6 @@ from emu.evidence.wait_table import DONE, ENQUEUED
 from emu.memory.flag import Flag
 from emu.notify.event import NOT_RECORDED, Event
 from emu.stream.executor import StreamExecutor
-from emu.stream.tasks import FlagWrite
 
 _SYNC, _PROGRESS, _TIME_LINE, _DEVICE_USE_ONLY, _EXTERNAL, _IPC = 1, 2, 8, 0x10, 0x20, 0x40
 
@@ -31,7 +30,7 @@ class _Event:
 
     @property
     def was_recorded(self) -> bool:
-        return self.event.checked_state().latest()[1] != NOT_RECORDED
+        return self.event.checked_state().latest().status != NOT_RECORDED
 
     def require_waitable(self) -> None:
         if not self.flags & ~(_PROGRESS | _TIME_LINE):
@@ -91,7 +90,7 @@ def destroy_event(handle: int) -> None:
 def record_event(handle: int, stream_handle: int) -> None:
     event, stream = _get(handle), runtime().stream(stream_handle)
     if event.latch:
-        stream.push(FlagWrite(event.latch, lambda _: 1))
+        stream.write_flag(event.latch, lambda _: 1)
     stream.record(event.event)
     event.context = runtime().context()
 
@@ -102,7 +101,7 @@ def reset_event(handle: int, stream_handle: int) -> None:
     event.refuse_ex()
     event.require_waitable()
     if event.latch:
-        stream.push(FlagWrite(event.latch, lambda _: 0, releases=False))
+        stream.write_flag(event.latch, lambda _: 0, releases=False)
 
 
 @rt("aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event)")
@@ -169,7 +168,7 @@ def query_event_wait_status(handle: int) -> int:
     if any(executor.counts[DONE] < count and not executor.closed for executor, count in event.waits.items()):
         return 1
     for executor in event.waits:
-        executor.note_done()
+        executor.trace_join()
     return 0
 
 

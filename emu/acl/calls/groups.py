@@ -1,7 +1,6 @@
 """``HcclGroupStart`` and ``HcclGroupEnd``: calls that are put off, and then made together."""
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from emu.acl.declarations import hccl_comm
 from emu.acl.state import runtime
 from emu.collective.communicator import Communicator
+from emu.core.safepoints import at_safe_point, claim_thread
 from emu.errors import EmuError, HcclCode
 from emu.evidence.strings import origin
 from emu.ipc import libc
@@ -96,6 +96,7 @@ def _concurrently(calls: list[_Deferred]) -> None:
     def run(call: _Deferred) -> None:
         assert callable(call.work)
         libc.ignore_leaks()
+        claim_thread()
         try:
             with _as_when_made(call):
                 call.work()
@@ -103,8 +104,10 @@ def _concurrently(calls: list[_Deferred]) -> None:
             errors.append(error)
 
     threads = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
-    for step, thread in itertools.product(("start", "join"), threads):
-        getattr(thread, step)()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        at_safe_point(thread.join)
     if errors:
         raise errors[0]
 

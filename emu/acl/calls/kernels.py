@@ -11,8 +11,9 @@ from emu.core.device_context import checked_name
 from emu.errors import EmuError
 from emu.memory.buffer import Buffer
 from emu.runtime import api
+from emu.stream.operations import Kernel
 from emu.stream.options import ATTRIBUTES, checked_attributes, timeout_of
-from emu.stream.tasks import Kernel
+from emu.stream.submit import submit
 
 _INTERVALS = 254
 _DEFAULT_SECONDS = {"910": 68, "310P3": 547}
@@ -54,13 +55,16 @@ def launch_kernel_with_attrs(
 ) -> None:  # fmt: skip
     state = runtime()
     stream, given = state.stream(handle), checked_attributes(dict(map(_attribute, attributes)))
-    task = Kernel(lambda *_: kernel(arguments), _buffers(state, reads), _buffers(state, writes))
-    task.name, task.trace_args = (
+    operation = Kernel(
+        stream.begin_call(),
+        lambda *_: kernel(arguments),
+        _buffers(state, reads),
+        _buffers(state, writes),
         state.rank_context.strings.intern(checked_name(name)),
+        timeout_of(given, state.kernel_timeout or math.inf),
         state.rank_context.strings.intern_json(**given),
     )
-    task.timeout = timeout_of(given, state.kernel_timeout or math.inf)
-    stream.push(task)
+    submit(stream.executor, operation)
 
 
 def _attribute(attribute: dict[str, Any]) -> tuple[str, float]:

@@ -105,7 +105,7 @@ def pointer_get_attributes(address: int) -> dict[str, Any]:
         raise null("ptr")
     buffer = runtime().pointers.find(address, 0)
     kind = _UNREGISTERED if buffer is None else _ON_HOST if is_pinned(buffer) else _ON_DEVICE
-    device = logical_of(runtime(), buffer.region.owner[2]) if buffer is not None and kind == _ON_DEVICE else 0
+    device = logical_of(runtime(), buffer.region.owner.device) if buffer is not None and kind == _ON_DEVICE else 0
     return {"location": {"id": device, "type": kind}, "pageSize": PAGE}
 
 
@@ -120,13 +120,13 @@ def ipc_mem_get_export_key(address: int, size: int, length: int, flags: int) -> 
     if not size or flags not in (0, _ANY_PID):
         raise EmuError(f"size must be above 0; and flags 0, or {_ANY_PID} to let any process import it")
     key = buffer.export(None if flags else [])
-    state.rank.part(_Keys).exports[key] = (buffer, not flags)
+    state.rank_context.part(_Keys).exports[key] = (buffer, not flags)
     return key
 
 
 @rt("aclError aclrtIpcMemSetImportPid(const char *key, int32_t pid[num], size_t num)")
 def ipc_mem_set_import_pid(key: str, pids: list[int]) -> None:
-    export = runtime().rank.part(_Keys).exports.get(key)
+    export = runtime().rank_context.part(_Keys).exports.get(key)
     if not (pids and export):
         raise EmuError("it takes at least one pid, and a key that this process has exported")
     if export[1]:
@@ -143,15 +143,15 @@ def ipc_mem_import_by_key(key: str, flags: int) -> int:
     device = state.context().device
     region = device.open_memory(key).region
     if flags:
-        state.peers.add((device.id, region.owner[2]))
-    state.rank.part(_Keys).imports.setdefault(key, []).append(region)
+        state.peers.add((device.physical_id, region.owner.device))
+    state.rank_context.part(_Keys).imports.setdefault(key, []).append(region)
     return state.pointers.add(region)
 
 
 @rt("aclError aclrtIpcMemClose(const char *key)")
 def ipc_mem_close(key: str) -> None:
     state = runtime()
-    keys = state.rank.part(_Keys)
+    keys = state.rank_context.part(_Keys)
     if regions := keys.imports.get(key):
         region = regions.pop()
         if not regions:

@@ -11,7 +11,6 @@ from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
 from emu.memory.flag import Flag
 from emu.notify.notify import Notify
-from emu.stream.tasks import FlagWrite
 
 KEY_BYTES = 65
 _ANY_PID = _PEER_ACCESS = 2
@@ -57,7 +56,7 @@ def create_notify(flags: int) -> int:
     if flags > 1:
         raise EmuError(f"flag must be ACL_NOTIFY_DEFAULT or ACL_NOTIFY_DEVICE_USE_ONLY, not {flags}")
     state = runtime()
-    device, lingering = state.context().device, state.rank.part(_Extras).lingering
+    device, lingering = state.context().device, state.rank_context.part(_Extras).lingering
     for notify in [each for each in lingering if not each.is_imported()]:
         with state.lock:
             if notify not in lingering:
@@ -73,7 +72,7 @@ def destroy_notify(handle: int) -> None:
     state.remove(handle)
     if notify.key_export and notify.is_imported():
         notify.key_export.close()
-        state.rank.part(_Extras).lingering.append(notify)
+        state.rank_context.part(_Extras).lingering.append(notify)
     else:
         notify.destroy()
 
@@ -134,7 +133,7 @@ def notify_import_by_key(key: str, flags: int) -> int:
     device = state.context().device
     notify = device.open_notify(key)
     if flags:
-        state.peers.add((device.id, notify.pool.device))
+        state.peers.add((device.physical_id, notify.pool.device))
     return _add(state, notify)
 
 
@@ -144,7 +143,7 @@ def cnt_notify_create(flags: int) -> int:
     state.require(("950",), "count notify")
     if flags:
         raise EmuError(f"flag must be 0, not {flags}")
-    number = next(state.rank.part(_Extras).count_ids)
+    number = next(state.rank_context.part(_Extras).count_ids)
     return state.add(_Count(state.context().device.new_flag(f"count notify {number}", "I"), number))
 
 
@@ -165,7 +164,7 @@ def cnt_notify_get_id(handle: int) -> int:
 
 @rt("aclError aclrtCntNotifyReset(aclrtCntNotify cntNotify, aclrtStream stream)")
 def cnt_notify_reset(handle: int, stream: int) -> None:
-    runtime().stream(stream).push(FlagWrite(_count(handle).flag, lambda _: 0, releases=False))
+    runtime().stream(stream).write_flag(_count(handle).flag, lambda _: 0, releases=False)
 
 
 @rt("aclError aclrtCntNotifyRecord(aclrtCntNotify cntNotify, aclrtStream stream, aclrtCntNotifyRecordInfo *info)")
@@ -173,7 +172,7 @@ def cnt_notify_record(handle: int, stream: int, info: dict[str, int]) -> None:
     change, value = _COUNT_CHANGES.get(info.get("mode", 0)), operator.index(info.get("value", 0))
     if change is None:
         raise EmuError(f"{info['mode']} is not an aclrtCntNotifyRecordMode")
-    runtime().stream(stream).push(FlagWrite(_count(handle).flag, lambda count: change(count, value)))
+    runtime().stream(stream).write_flag(_count(handle).flag, lambda count: change(count, value))
 
 
 @rt(
@@ -199,7 +198,7 @@ def _word(address: int) -> Flag:
 def value_write(address: int, value: int, flags: int, stream: int) -> None:
     if flags:
         raise EmuError(f"flag must be 0, not {flags}")
-    runtime().stream(stream).push(FlagWrite(_word(address), lambda _: value))
+    runtime().stream(stream).write_flag(_word(address), lambda _: value)
 
 
 @rt("aclError aclrtValueWait(void *devAddr, uint64_t value, uint32_t flag, aclrtStream stream)")

@@ -259,7 +259,9 @@ def thread_join(thread: int, seconds: int) -> None:
 def _named(name: str) -> Comm:
     state = runtime()
     known = [each for each in list(state.objects.values()) if isinstance(each, Comm) and each.made]
-    named = {each.made.checked_state().device.id: each for each in known if each.made and each.made.name == name}
+    named = {
+        each.made.checked_state().device.physical_id: each for each in known if each.made and each.made.name == name
+    }
     if not named:
         raise EmuError(f"there is no communicator named {name!r}", HcclCode.NOT_FOUND)
     return named.get(state.rank_context.thread.device or 0) or next(iter(named.values()))

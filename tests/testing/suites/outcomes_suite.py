@@ -106,7 +106,7 @@ def test_failed_in_a_task_of_the_teardown(bad_teardown):
     pass
 
 
-@pytest.mark.ranks(1, expect="lost-signal")
+@pytest.mark.ranks(1, expect="lost-signal", notify_mode="stub")
 def test_failed_with_more_than_expected():
     s, n = emu.device().stream(), emu.device().notify()
     s.record(n)

@@ -1,0 +1,143 @@
+"""Getting deferred work done while the program makes no calls, and so reaches no safe point by itself."""
+
+import ctypes
+import gc
+import threading
+import time
+from collections.abc import Callable
+
+from emu.core import safepoints
+from emu.core.collector import collector
+from emu.ipc import libc
+from emu.ipc.lifetime import run_cleanups
+
+_MAIN_THREAD_ANSWERS_WITHIN = 0.02  # seconds, if it is running Python
+_FINISHED_TASKS_WAIT = 1.0  # seconds, for a thread of the program's to drop them
+_THRESHOLDS_OF_OUR_GARBAGE = 20  # how much garbage of kernels and callbacks may wait for such a thread
+_COLLECTION_WAIT = 2.0
+
+
+class _MainThreadPrompt:
+    """Python's main thread runs a *pending call* between two bytecodes, where it could also have collected.
+
+    The pending call is ``PyObject_IsTrue`` on this object. Unlike a ctypes callback, that lets the exception of a
+    signal handler through to the program.
+    """
+
+    def __init__(self) -> None:
+        self.sent_at: float | None = None  # until it is answered
+        self.young_objects = 0  # when it was sent
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # a pending call holds no reference
+
+    def send(self) -> None:
+        if self.sent_at is None:
+            self.sent_at = time.monotonic()
+            self.young_objects = gc.get_count()[0]
+            if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self)):
+                self.sent_at = None  # the queue is full
+
+    def __bool__(self) -> bool:
+        try:
+            safepoints.wrap_handlers_if_able()
+            safepoints.run_deferred()
+        finally:
+            # Only now: under a debugger or coverage, Python 3.11 spins for ever on a call that pends during another.
+            self.sent_at = None
+        return False
+
+
+class _StandIn(threading.Thread):
+    """Runs finalizers when no thread of the program's can, so that memory stays bounded.
+
+    It holds no lock and no stream depends on it. In every other way it counts as a thread of the program's.
+    """
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        super().__init__(name="emu finalizers", daemon=True)
+        self._work = work
+
+    def run(self) -> None:
+        libc.ignore_leaks()
+        self._work()
+
+
+class ThreadSelection(threading.local):
+    """What a thread has selected, such as its device. A stand-in starts with what the main thread has."""
+
+    __slots__ = ("_of_main_thread",)  # unlike other attributes, a slot is shared by all threads
+
+    def __init__(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            self._of_main_thread = vars(self)
+        elif isinstance(threading.current_thread(), _StandIn):
+            vars(self).update(getattr(self, "_of_main_thread", {}))
+
+
+_prompt = _MainThreadPrompt()
+
+
+class Prompter:
+    """Only the rank's agent thread uses it."""
+
+    def __init__(self) -> None:
+        self._stand_in: _StandIn | None = None
+        self._drops = -1  # how often finished tasks had been dropped, when that count was last seen to change
+        self._drops_seen_at = 0.0
+
+    def prompt(self, *, other_threads_run: bool) -> None:
+        """Have somebody do the deferred work: the main thread if it can, else a sleeper, else a stand-in.
+
+        ``other_threads_run`` says that the program has threads beside the main one.
+        """
+        run_cleanups()
+        collector.refresh()
+        has_work = safepoints.has_finished_tasks() or safepoints.has_signals() or collector.is_due()
+        if not safepoints.wrap_handlers_if_able():
+            _prompt.send()
+        if not has_work:
+            _prompt.young_objects = 0
+            return
+        sleepers = safepoints.sleepers.copy()
+        if main := sleepers.get(threading.main_thread().ident or 0):
+            main.wake()
+            return
+        _prompt.send()
+        sent_at = _prompt.sent_at
+        if sent_at is None or time.monotonic() - sent_at < _MAIN_THREAD_ANSWERS_WITHIN:
+            return
+        if sleepers:
+            sleepers.popitem()[1].wake()
+        elif self._is_overdue(other_threads_run) and not (self._stand_in and self._stand_in.is_alive()):
+            _prompt.young_objects = 0
+            self._stand_in = _start_stand_in(safepoints.run_deferred)
+
+    def _is_overdue(self, other_threads_run: bool) -> bool:
+        drops = safepoints.drops_so_far()
+        if drops != self._drops or not safepoints.has_finished_tasks():
+            self._drops = drops
+            self._drops_seen_at = time.monotonic()
+        elif time.monotonic() - self._drops_seen_at > _FINISHED_TASKS_WAIT:
+            return True
+        allowed = collector.due_above * (1 if other_threads_run else _THRESHOLDS_OF_OUR_GARBAGE)
+        return gc.isenabled() and gc.get_count()[0] - _prompt.young_objects > allowed
+
+
+def collect_everything() -> None:
+    """For a device that is out of memory: dropped buffers may be waiting in finished tasks or in reference cycles.
+
+    The caller must hold none of our locks.
+    """
+    if not safepoints.is_our_thread():
+        safepoints.at_safe_point(gc.collect)
+    elif stand_in := _start_stand_in(lambda: safepoints.at_safe_point(gc.collect)):
+        stand_in.join(_COLLECTION_WAIT)  # not for ever, since a finalizer may be waiting for this thread's stream
+    run_cleanups()
+
+
+def _start_stand_in(work: Callable[[], object]) -> _StandIn | None:
+    stand_in = _StandIn(work)
+    try:
+        stand_in.start()
+    except RuntimeError:  # the process can have no more threads, or is ending
+        return None
+    return stand_in

@@ -1,0 +1,62 @@
+"""Keeping freed addresses out of use for as long as a task might still write to them.
+
+A kernel is host code, and cannot be stopped; nor can a peer's copy that has begun. A compiled kernel need not even say
+which memory it uses. So addresses that the program frees are handed out again only when every task that was unfinished
+at that moment has finished, in every rank that could reach them.
+"""
+
+import collections
+import threading
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from emu.evidence.wait_table import TaskCounts, WaitTableCopy
+from emu.job.job import Job
+
+
+class _Held(NamedTuple):
+    unfinished: dict[int, dict[int, TaskCounts]]  # by rank, and by slot of its wait table
+    release: Callable[[], object]
+
+
+class Quarantine:
+    """A rank has one. Any thread may use it; ``release`` functions are called without its lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: collections.deque[_Held] = collections.deque()
+
+    def hold(self, job: Job, ranks: Iterable[int], release: Callable[[], object]) -> bool:
+        """Arrange for ``release`` to be called once these ranks' present tasks are done. False if they have none."""
+        self.release_expired(job)
+        unfinished = {rank: streams for rank in ranks if (streams := _busy_streams(job, rank))}
+        if unfinished:
+            self._held.append(_Held(unfinished, release))
+        return bool(unfinished)
+
+    def release_expired(self, job: Job) -> None:
+        if not self._held:
+            return
+        expired = []
+        with self._lock:
+            # Tables are read after the entries that they judge were made, and so are never older than those.
+            oldest_first = range(len(self._held))
+            now: dict[int, dict[int, TaskCounts]] = {}
+            for _ in oldest_first:
+                unfinished = self._held[0].unfinished
+                now.update({rank: _busy_streams(job, rank) for rank in unfinished.keys() - now.keys()})
+                if not all(_have_finished(streams, now[rank]) for rank, streams in unfinished.items()):
+                    break
+                expired.append(self._held.popleft())
+        for each in expired:
+            each.release()
+
+
+def _busy_streams(job: Job, rank: int) -> dict[int, TaskCounts]:
+    streams = WaitTableCopy.read(job.file(f"waits-{rank}")).busy_streams()
+    return streams if streams and job.is_alive(rank) else {}
+
+
+def _have_finished(then: dict[int, TaskCounts], now: dict[int, TaskCounts]) -> bool:
+    """If a slot has gone to a new stream meanwhile, this can only wait longer than it must."""
+    return all(slot not in now or now[slot].done >= counts.enqueued for slot, counts in then.items())

@@ -1,0 +1,74 @@
+"""The program's last finalizers.
+
+The interpreter stops our threads before it finalizes the objects that are still alive at exit. A ``__del__`` that then
+enqueued a task would wait for ever. So those finalizers are run a moment earlier, while the rank is still in its job.
+As after a collection, each runs only once, and finds every other object intact.
+"""
+
+import ctypes
+import gc
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType, FunctionType, ModuleType
+
+from emu.hang.stacks import current_frames
+from emu.stream.worker import EmulatorThread
+
+_SHARED_BY_ALL = (type, ModuleType, FunctionType, FrameType)  # through these, everything refers to everything
+
+
+def run_remaining_finalizers() -> None:
+    if not _objects_with_finalizers():
+        return
+    gc.collect()  # as the interpreter does first
+    visited: set[int] = set()
+    in_use = _referents_first(_variables_of_other_threads(), visited)  # the interpreter would leave these alone too
+    candidates = _objects_with_finalizers()
+    wanted = set(map(id, candidates))
+    # An object goes before those that it refers to, as it would by reference counts; otherwise the oldest goes first.
+    ordered = [each for each in _referents_first(reversed(candidates), visited) if id(each) in wanted]
+    del in_use
+    for each in reversed(ordered):
+        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
+
+
+def _objects_with_finalizers() -> list[object]:
+    objects = gc.get_objects()
+    kinds = set(filter(_has_programs_finalizer, set(map(type, objects))))
+    return [each for each in objects if type(each) in kinds and not gc.is_finalized(each)] if kinds else []
+
+
+def _has_programs_finalizer(kind: type) -> bool:
+    """The standard library's finalizers do not call the emulator, and ours is the one that is running."""
+    method = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+    if not isinstance(method, FunctionType):
+        return False
+    package = str(method.__module__).partition(".")[0]
+    return package != "emu" and package not in sys.stdlib_module_names
+
+
+def _variables_of_other_threads() -> list[object]:
+    ours = {thread.ident for thread in threading.enumerate() if isinstance(thread, EmulatorThread)}
+    variables: list[object] = []
+    for ident, innermost in current_frames().items():
+        frame: FrameType | None = None if ident in ours or ident == threading.get_ident() else innermost
+        while frame:
+            variables += [*frame.f_locals.values(), frame.f_globals]
+            frame = frame.f_back
+    return variables
+
+
+def _referents_first(roots: Iterable[object], visited: set[int]) -> list[object]:
+    """What the roots reach that is not yet ``visited``, each object after all that it refers to, cycles apart."""
+    ordered = []
+    path: list[tuple[object, Iterator[object]]] = [(None, iter(roots))]
+    while path:
+        for each in path[-1][1]:
+            if id(each) not in visited and gc.is_tracked(each) and not issubclass(type(each), _SHARED_BY_ALL):
+                visited.add(id(each))
+                path.append((each, iter(gc.get_referents(each))))
+                break
+        else:
+            ordered.append(path.pop()[0])
+    return ordered

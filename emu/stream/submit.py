@@ -1,0 +1,24 @@
+"""The one way onto a stream. Every API comes through here, and so gets evidence, faults, seeds and checking."""
+
+import math
+
+from emu.stream.executor import StreamExecutor
+from emu.stream.task import Operation
+
+
+def submit(executor: StreamExecutor, operation: Operation, room_timeout: float = math.inf) -> None:
+    """Bind ``operation`` to tasks and queue them, in one step. If the stream's queue is full, first wait for room."""
+    rank_context = executor.rank_context
+    while True:
+        with rank_context.submit_lock:
+            if executor.has_room():
+                for task in operation.bind(executor):
+                    stream = task.executor  # a collective's schedule also uses streams of its own
+                    if rank_context.faults.waiting and not stream.is_helper:
+                        name = rank_context.strings.text(task.label.name)
+                        task.faults = rank_context.faults.due(task.label.type.name.lower(), stream.device, name)
+                    if rank_context.schedule:
+                        task.hold = rank_context.schedule.hold_for(task.label.type, stream.id, operation.site)
+                    stream.enqueue(task)
+                return
+        executor.wait_for_room(operation.site, room_timeout)
