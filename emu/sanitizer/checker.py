@@ -291,10 +291,14 @@ class Checker:
         if notify is None:
             notify = self._notifies[record.notify] = _Notify(record.label)
         step = actor.step(record.site, "records")
-        if notify.unconsumed or (notify.last_wait and not actor.comes_after(notify.last_wait)):
+        is_lost = notify.unconsumed or (notify.last_wait and not actor.comes_after(notify.last_wait))
+        if is_lost:
             self._found(Hazard("lost-signal", record.label, notify.last_record, step))
         notify.unconsumed = notify.last_record = step
-        notify.past = notify.past.merged(actor.publish())
+        past = actor.publish()
+        if is_lost:  # or else this record comes after the last wait, and so after the earlier records
+            past = past.merged(notify.past)
+        notify.past = past
         notify.surplus += 1
 
     def _notify_wait(self, actor: _Actor, record: NotifyWait) -> None:

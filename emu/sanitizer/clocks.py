@@ -74,10 +74,11 @@ class _PerActor(Generic[_Value]):
         if self.shift > other.shift:
             return self.merged(other.as_branch())
         mine, theirs = self.entries, other.entries
+        # No ``strict=False`` in this file: a keyword more than doubles the cost of ``zip``.
         if self.shift:
-            entries = [a if a is b else _cached_merge(a, b) for a, b in zip(mine, theirs, strict=False)]
+            entries = [a if a is b else _cached_merge(a, b) for a, b in zip(mine, theirs)]  # noqa: B905
         else:
-            entries = [a if a > b else b for a, b in zip(mine, theirs, strict=False)]
+            entries = [a if a > b else b for a, b in zip(mine, theirs)]  # noqa: B905
         if len(mine) != len(theirs):
             entries += mine[len(entries) :] or theirs[len(entries) :]
         if entries == theirs:

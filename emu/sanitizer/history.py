@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import operator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from emu.evidence.sync_trace import SIGNAL, WRITE
 from emu.sanitizer.clocks import NO_ACCESSES, RIVALS_KEPT, Access, Clock, LastAccesses
@@ -16,7 +15,8 @@ _ByMode = dict[int, LastAccesses]
 _start_of = operator.attrgetter("start")
 
 
-class Verdict(NamedTuple):
+@dataclass(slots=True)
+class Verdict:
     rivals: list[Access]  # the earlier accesses that this one races with
     reads_unwritten: bool
 
@@ -41,6 +41,19 @@ class _Span:
     def section(self, start: int, end: int, level: int) -> _Span:
         """A span for some of these bytes, which remembers the accesses that covered them all."""
         return _Span(start, end, level, self.is_written, self.last_write, self.covering.copy())
+
+    def cover(self, access: Access) -> None:
+        """Note an access to all of the span."""
+        if access.mode == WRITE:
+            self.is_written = True
+            self.last_write = access
+            self.covering = {}
+            self.within = {}
+            self.parts = []
+        else:
+            _note(self.covering, access)
+            if access.mode == SIGNAL:
+                self.is_written = True
 
     def cut_at(self, offset: int) -> int:
         """Make a part begin at ``offset``, which is within this span of level 1 or at its end. Returns its index."""
@@ -82,6 +95,11 @@ class History:
         """Note an access by an actor whose clock is ``clock``."""
         root = self._root
         rivals: list[Access] = []
+        first = root.parts[0]
+        if access.start == first.start and access.end == first.end:  # the usual case, of a buffer that is used whole
+            _find_rivals(first, access, clock, rivals, is_covered=True)
+            first.cover(access)
+            return Verdict(rivals, not first.is_written)
         is_written = _add_to_parts(root, access, clock, rivals)
         if len(root.parts) > _MAX_PARTS:
             self._root = _Span(root.start, root.end, root.level + 1, parts=root.halves())
@@ -126,15 +144,12 @@ def _add_to_parts(span: _Span, access: Access, clock: Clock, rivals: list[Access
         if not is_covered:
             is_written &= _add_within(part, access, clock, rivals)
             updated += part.halves() if len(part.parts) > _MAX_PARTS else [part]
-        elif access.mode != WRITE:
-            _note(part.covering, access)
-            part.is_written |= access.mode == SIGNAL
-            is_written &= part.is_written
-            updated.append(part)
-        elif updated and updated[-1].last_write is access:
+        elif updated and updated[-1].last_write is access:  # a write makes one span of those that it covers
             updated[-1].end = part.end
         else:
-            updated.append(_Span(part.start, part.end, part.level, True, access))
+            part.cover(access)
+            is_written &= part.is_written
+            updated.append(part)
     parts[first:stop] = updated
     return is_written
 
@@ -161,9 +176,15 @@ def _find_rivals(span: _Span, access: Access, clock: Clock, rivals: list[Access]
     write = span.last_write
     if write and write.actor != access.actor and not clock.has_seen(write):
         rivals.append(write)
-    for by_mode in (span.covering, span.within) if is_covered else (span.covering,):
-        for mode, accesses in by_mode.items():
-            if mode != access.mode or mode == WRITE:  # two reads, two reductions or two signals do not conflict
-                for other in accesses.unseen_by(clock):
-                    if other.actor != access.actor:
-                        rivals.append(other)
+    if span.covering:
+        _find_conflicts(span.covering, access, clock, rivals)
+    if span.within and is_covered:
+        _find_conflicts(span.within, access, clock, rivals)
+
+
+def _find_conflicts(by_mode: _ByMode, access: Access, clock: Clock, rivals: list[Access]) -> None:
+    for mode, accesses in by_mode.items():
+        if mode != access.mode or mode == WRITE:  # two reads, two reductions or two signals do not conflict
+            for other in accesses.unseen_by(clock):
+                if other.actor != access.actor:
+                    rivals.append(other)
