@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 from emu.collective import direct
 from emu.collective.calls import CollectiveCall, compare
@@ -15,12 +14,6 @@ from emu.memory.dtypes import as_dtype
 from emu.report.findings import Finding, Site
 
 _AGREEMENTS_KEPT = 64
-
-
-class FinishedCall(NamedTuple):
-    number: int
-    operation: str
-    site: int
 
 
 class Agreement:
@@ -49,7 +42,7 @@ class Agreements:
     def __init__(self, comm_state: CommState) -> None:
         self._comm_state = comm_state
         self._known: dict[bytes, Agreement] = {}  # a loop makes the same calls again
-        self.last_finished: FinishedCall | None = None
+        self.last_finished: CollectiveCall | None = None
 
     def current(self) -> Agreement:
         """Of the calls that are published now. If those differ, this reports that and raises."""
@@ -80,6 +73,8 @@ class Agreements:
     def _compare(self, calls: list[CollectiveCall]) -> Finding | None:
         comm_state = self._comm_state
 
+        number = comm_state.header[roster.PHASE] // 2 + 1
+
         def site_of(index: int) -> Site:
             return comm_state.site_of(index, calls[index].site, calls[index].stream, f"calls {calls[index]}")
 
@@ -87,6 +82,6 @@ class Agreements:
             last = self.last_finished
             if last is None:
                 return ""
-            return f"call {last.number}, {last.operation} at {comm_state.rank_context.strings.line(last.site)}"
+            return f"call {number - 1}, {last.operation} at {comm_state.rank_context.strings.line(last.site)}"
 
-        return compare(comm_state.name, comm_state.header[roster.PHASE] // 2 + 1, calls, site_of, describe_last)
+        return compare(comm_state.name, number, calls, site_of, describe_last)

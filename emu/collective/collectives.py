@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from emu.collective.agreement import Agreement, Agreements, FinishedCall
+from emu.collective.agreement import Agreement, Agreements
 from emu.collective.calls import STREAM, CollectiveCall
 from emu.collective.order import Order
 from emu.collective.staged import StagedAlgorithm, Step
@@ -110,12 +110,12 @@ class Collective(Operation):
         comm_state = self.owner.comm_state
         try:
             self.check_buffers()
-            Rendezvous(comm_state, _Participant(self, task)).attend()
+            _CollectiveRendezvous(self, task).attend()
             self.check_buffers()
         except Exception as error:
             comm_state.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
             raise
-        self.owner.agreements.last_finished = FinishedCall(task.sequence, self.cached.call.operation, self.site)
+        self.owner.agreements.last_finished = self.cached.call
 
     def discard(self, task: Task) -> None:
         self.owner.comm_state.abandon()
@@ -170,26 +170,28 @@ def _block_ranges(buffer: Buffer, counts: Sequence[int], displs: Sequence[int], 
     return [buffer[start : start + count].trace_range(mode) for count, start in zip(counts, displs, strict=True)]
 
 
-class _Participant:
-    """A running ``Collective``, as its rendezvous sees it."""
-
+class _CollectiveRendezvous(Rendezvous):
     _agreement: Agreement | None = None
 
     def __init__(self, collective: Collective, task: Task) -> None:
+        comm_state = collective.owner.comm_state
+        super().__init__(comm_state, collective.site)
         self._collective = collective
-        self._stream = task.executor.id
+        self._task = task
         self.number = task.sequence
-        self.site = collective.site
-        self.name = task.label.name
-        self.ident = task.label.ident
+        self.tag = comm_state.index
+
+    def before_posting(self) -> None:
+        super().before_posting()
+        self.name = self._task.label.name
+        self.ident = self._task.label.ident
 
     def publish(self) -> None:
-        owner = self._collective.owner
         cached = self._collective.cached
-        owner.published[:] = cached.record + STREAM.pack(self._stream)
+        self._collective.owner.published[:] = cached.record + STREAM.pack(self._task.executor.id)
         if vectors := cached.call.vectors:
             words = array("Q", [word for part in vectors for word in part])
-            owner.comm_state.roster.counts(owner.comm_state.index, to_write=True)[:] = words
+            self.comm_state.roster.counts(self.comm_state.index, to_write=True)[:] = words
 
     def decide(self) -> int:
         self._agreement = self._collective.owner.agreements.current()

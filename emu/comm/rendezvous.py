@@ -7,48 +7,35 @@ call is done. If the work is little, the last one does it on the spot.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Protocol
 
-from emu.comm.state import CommState
 from emu.comm.waits import CommWait
 from emu.evidence.roster import ARRIVALS, ARRIVED, BROKEN_BY, PHASE, WORKED, WORKERS, WORKING
 from emu.evidence.wait_table import WaitKind
 from emu.ipc.parking import Sleeper, wake
 
 
-class Participant(Protocol):
-    """One member's call, as the rendezvous needs to know it."""
-
-    number: int  # of the call on its communicator, from 1
-    site: int
-    name: int
-    ident: int
-
-    def publish(self) -> None:
-        """With the lot locked: write this member's call where the others can read it."""
-
-    def decide(self) -> int:
-        """With the lot locked, once all have published: how many members are to work. With 0, this one does it all."""
-
-    def work(self) -> None:
-        """Do this member's share."""
-
-
 class Rendezvous(CommWait):
     """One member's way through one call, on its stream's worker. A member's calls come here one at a time.
 
     The counter is the communicator's phase: 2n - 1 once all have arrived at call n, and 2n once that call is done.
+    A subclass sets ``number``, sets ``tag`` to the member's index, and supplies the next three methods.
     """
 
     kind = WaitKind.COLLECTIVE
+    number: int  # of the call on its communicator, from 1
     _has_share = False
 
-    def __init__(self, comm_state: CommState, participant: Participant) -> None:
-        super().__init__(comm_state, participant.site)
-        self._participant = participant
-        self.name = participant.name
-        self.ident = participant.ident
-        self.tag = comm_state.index
+    def publish(self) -> None:
+        """With the lot locked: write this member's call where the others can read it."""
+        raise NotImplementedError
+
+    def decide(self) -> int:
+        """With the lot locked, once all have published: how many members are to work. With 0, this one does it all."""
+        raise NotImplementedError
+
+    def work(self) -> None:
+        """Do this member's share."""
+        raise NotImplementedError
 
     def attend(self) -> None:
         """Return once the call is done."""
@@ -56,14 +43,14 @@ class Rendezvous(CommWait):
         rank_context.block(self)
         if self._has_share:
             self._has_share = False
-            self._participant.work()
+            self.work()
             self._finish_share()
             rank_context.block(self)
 
     def advance(self) -> list[Sleeper] | None:
         comm_state = self.comm_state
         header = comm_state.header
-        number = self._participant.number
+        number = self.number
         if header[PHASE] >= 2 * number:
             return []
         if header[BROKEN_BY]:
@@ -85,31 +72,30 @@ class Rendezvous(CommWait):
         """With the lot locked. Returns whom to wake."""
         comm_state = self.comm_state
         header = comm_state.header
-        participant = self._participant
-        participant.publish()
-        comm_state.row[ARRIVED] = participant.number
+        self.publish()
+        comm_state.row[ARRIVED] = self.number
         header[ARRIVALS] += 1
         if header[ARRIVALS] < comm_state.size:
             return []
-        workers = participant.decide()
+        workers = self.decide()
         header[ARRIVALS] = 0
         header[WORKERS] = header[WORKING] = workers
         if workers:
-            header[PHASE] = 2 * participant.number - 1
+            header[PHASE] = 2 * self.number - 1
             return self.lot.unpark_range(0, workers)
-        participant.work()
-        header[PHASE] = 2 * participant.number
+        self.work()
+        header[PHASE] = 2 * self.number
         return self.lot.unpark_range(0, comm_state.size)
 
     def _finish_share(self) -> None:
         comm_state = self.comm_state
         header = comm_state.header
         with comm_state.rank_context.holding(self.lot, self.site):
-            comm_state.row[WORKED] = self._participant.number
+            comm_state.row[WORKED] = self.number
             header[WORKING] -= 1
             if header[WORKING]:
                 return
-            header[PHASE] = 2 * self._participant.number
+            header[PHASE] = 2 * self.number
             sleepers = self.lot.unpark_range(0, comm_state.size)
         wake(sleepers)
 
@@ -117,7 +103,7 @@ class Rendezvous(CommWait):
         return range(self.comm_state.size)
 
     def describe(self) -> str:
-        number = self._participant.number
+        number = self.number
         text = f"call {number} on communicator {self.comm_state.name!r}"
         late = [index for index, arrived in enumerate(self.comm_state.roster.column(ARRIVED)) if arrived < number]
         return f"{text}, to which its rank {late[0]} has not come" if late else text

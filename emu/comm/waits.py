@@ -10,7 +10,6 @@ from emu.core.waits import ParkedWait
 from emu.errors import HcclCode
 from emu.evidence.wait_table import TimeoutSource, WaitKind
 from emu.ipc.parking import Sleeper
-from emu.ipc.semaphore import Semaphore
 
 if TYPE_CHECKING:
     from emu.comm.state import CommState
@@ -21,38 +20,38 @@ _HEARTBEAT_NS = 1_000_000_000
 
 
 class CommWait(ParkedWait):
-    """A wait on the communicator's state. It fails if that breaks, or if a peer of another job has gone."""
+    """A wait on the communicator's state. It fails if the communicator breaks, or if a peer of another job has gone."""
 
     timeout_source = TimeoutSource.EXEC
-    _since = 0
+    _posted_at = 0
 
     def __init__(self, comm_state: CommState, site: int) -> None:
         self.comm_state = comm_state
-        self.lot, self.home, self.index, self.timeout, self.site = (
-            comm_state.lot,
-            comm_state.roster.uid,
-            comm_state.index,
-            comm_state.timeout,
-            site,
-        )
+        self.lot = comm_state.lot
+        self.timeout = comm_state.timeout
+        self.site = site
 
     def awaited(self) -> Iterable[int]:
         """The members that it waits for."""
         raise NotImplementedError
 
-    def attempt(self, semaphore: Semaphore) -> bool:
-        if super().attempt(semaphore):
-            return True
-        now = time.monotonic_ns()
-        if not self._since:
-            self._since = now
-        elif now - self._since > _HEARTBEAT_NS:
+    def before_posting(self) -> None:
+        self.home = self.comm_state.roster.uid
+        self.index = self.comm_state.index
+        self._posted_at = time.monotonic_ns()
+
+    def check_peers(self) -> None:
+        if time.monotonic_ns() - self._posted_at > _HEARTBEAT_NS:
             self.comm_state.check_heartbeats(self.awaited())
-        return False
 
 
 class ConnectWait(CommWait):
-    kind, code, timeout_source, tag = WaitKind.CONNECT, HcclCode.TIMEOUT, TimeoutSource.CONNECT, CONNECT_TAG
+    """Until one of the header's counters has counted every member. ``code`` is the vendor's for its timeout."""
+
+    kind = WaitKind.CONNECT
+    code = HcclCode.TIMEOUT
+    timeout_source = TimeoutSource.CONNECT
+    tag = CONNECT_TAG
 
     def __init__(self, comm_state: CommState, code: str, counter: int) -> None:
         self._counter = counter

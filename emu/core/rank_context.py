@@ -31,6 +31,7 @@ from emu.job.task_types import TaskType
 
 T = TypeVar("T")
 _YIELD_NS = 100_000
+_NAP = 0.02  # seconds
 _VERDICTS = int(Shared.VERDICTS)
 
 
@@ -125,22 +126,31 @@ class RankContext:
         """
         stream_actor = self.thread.actor
         actor = stream_actor or self.wait_table.take()
+        semaphore = actor.semaphore
         try:
             if wait.looks_blocked():
                 _yield_briefly(actor, wait)
-            if wait.attempt(actor.semaphore):
+            if wait.attempt(semaphore):
                 return
-            if stream_actor is None:
-                actor.introduce()
+            # Most waits end within a nap. Those are not worth posting, since no watchdog looks at so young a wait.
+            if wait.target and wait.timeout > 1.0 and not (self.schedule or actor.interruption):
+                actor.sleeps_on = wait.shared_semaphore or semaphore
+                actor.sleeps_on.sleep(min(_NAP, wait.backstop))
+                if wait.attempt(semaphore):
+                    return
             self._sleep(actor, wait)
         except BaseException:
-            wait.abandon(actor.semaphore)
+            wait.abandon(semaphore)
             raise
         finally:
             if stream_actor is None:
                 self.wait_table.give_back(actor)
 
     def _sleep(self, actor: ActorSlot, wait: Wait) -> None:
+        """Post the wait, and sleep until it ends."""
+        wait.before_posting()
+        if self.thread.actor is None:
+            actor.introduce()
         is_safe_point = wait.is_safe_point and not safepoints.is_our_thread()
         outer_wait = safepoints.begin_wait(actor) if is_safe_point else None
         job_words = self.job.words
@@ -172,6 +182,7 @@ class RankContext:
                         raise error
                 if wait.attempt(actor.semaphore):
                     return
+                wait.check_peers()
                 if deadline < math.inf:
                     left = deadline - self.clock.now()
                 if left <= 0 and (error := self._timeout_error(actor, wait, since)):
@@ -235,7 +246,7 @@ class RankContext:
             # Nobody else would end the blocked host threads, and they keep the process alive.
             self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.INVALID_HANDLE))
         self.job.space.leave()
-        safepoints.stop()
+        safepoints.stop(self.sync_trace)
 
 
 def _yield_briefly(actor: ActorSlot, wait: Wait) -> None:

@@ -17,6 +17,7 @@ The end of every call is a safe point. ``prompter.py`` sees to a program that ma
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import os
 import signal
@@ -50,10 +51,11 @@ class _Process:
     handlers_are_wrapped = False
     drops = 0  # how often finished tasks have been dropped
     signalled_thread = 0  # the main thread, once a handler has been deferred
-    sync_traces: list[SyncTrace | None] = []  # noqa: RUF012 (one for each rank that the process is, the current last)
+    sync_trace: SyncTrace | None = None  # of the current rank
 
 
 _thread = _Thread()
+_ranks: list[SyncTrace | None] = []  # a test's rank can be nested in another; the current one is last
 _signals: dict[int, Handler] = {}
 _finished: collections.deque[tuple[int, object]] = collections.deque()  # each with the id of the stream that had it
 
@@ -85,16 +87,18 @@ def api_call(function: Callable[P, T]) -> Callable[P, T]:
 
 def start(sync_trace: SyncTrace | None) -> None:
     """The process has become a rank."""
-    _Process.sync_traces.append(sync_trace)
+    _ranks.append(sync_trace)
+    _Process.sync_trace = sync_trace
     collector.take_over()
     lifetime.is_deferring = True
     wrap_handlers_if_able()
 
 
-def stop() -> None:
+def stop(sync_trace: SyncTrace | None) -> None:
     """The rank has left its job. Handlers stay wrapped, which does no harm."""
-    _Process.sync_traces.pop()
-    if not _Process.sync_traces:
+    _ranks.remove(sync_trace)
+    _Process.sync_trace = _ranks[-1] if _ranks else None
+    if not _ranks:
         collector.hand_back()
         lifetime.is_deferring = False
 
@@ -141,25 +145,20 @@ def run_deferred() -> None:
 
 def _finalize() -> None:
     _Process.drops += 1
-    batch = []
-    try:
-        for _ in range(len(_finished)):
-            batch.append(_finished.popleft())
-    except IndexError:  # another thread has taken the rest
-        pass
-    sync_trace = next(reversed(_Process.sync_traces), None)
-    if sync_trace is None:
-        _drop_and_collect(batch)
-        return
-    with sync_trace.finalizing({stream for stream, _ in batch} - {NO_STREAM}):
-        _drop_and_collect(batch)
-
-
-def _drop_and_collect(batch: list[tuple[int, object]]) -> None:
-    batch.reverse()  # a list drops its items from the end
-    batch.clear()
-    if collector.is_due():
-        collector.collect()
+    sync_trace = _Process.sync_trace
+    for _ in range(len(_finished)):
+        try:
+            stream, thing = _finished.popleft()
+        except IndexError:  # another thread has taken the rest
+            break
+        if sync_trace is None:
+            del thing
+            continue
+        with sync_trace.finalizing([] if stream == NO_STREAM else [stream]):
+            del thing
+    if get_count()[0] > collector.due_above and collector.is_due():
+        with sync_trace.finalizing([]) if sync_trace else contextlib.nullcontext():
+            collector.collect()
 
 
 def at_safe_point(function: Callable[[], T]) -> T:
@@ -241,8 +240,9 @@ def _reset_in_child() -> None:
     """A forked child has none of our threads, and is no rank."""
     _signals.clear()
     sleepers.clear()
-    if _Process.sync_traces:
-        _Process.sync_traces.clear()
+    if _ranks:
+        _ranks.clear()
+        _Process.sync_trace = None
         collector.hand_back()
         lifetime.is_deferring = False
     if _thread.is_ours:  # a callback has forked, and its thread is now the child's main one

@@ -57,6 +57,12 @@ class Wait:
         """Undo what the attempts arranged. True if it is too late for that, because the wait has succeeded."""
         return False
 
+    def before_posting(self) -> None:
+        """Most waits end before they are posted. A subclass may put off until now what only diagnosis needs."""
+
+    def check_peers(self) -> None:
+        """Called after each failed attempt of a posted wait. Raise if whoever is to end the wait has gone unnoticed."""
+
     def describe(self) -> str:
         """What is waited for, to follow "waiting for"."""
         raise NotImplementedError

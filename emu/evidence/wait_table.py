@@ -130,6 +130,7 @@ class ActorSlot:
         self.sleeps_on = semaphore
         self.yields_failed = 0  # in a row
         self.yields_to_skip = 0
+        self._is_introduced = False
         self.interruption: EmuError | None = None
         at = _SLOTS_AT + index * _SLOT
         self._bytes = segment.bytes[at : at + _SLOT]
@@ -150,6 +151,7 @@ class ActorSlot:
         self, stream: int = -1, device: int = -1, name: int = 0, log: int = 0, block: int = -1, parent: int = -1
     ) -> None:
         """Say that the calling thread is this actor."""
+        self._is_introduced = True
         _OWNER.write(
             self._bytes,
             _OWNER_AT,
@@ -181,7 +183,7 @@ class ActorSlot:
     def _vacate(self) -> None:
         self._bytes[_OWNER_AT:_WAIT_AT] = bytes(_WAIT_AT - _OWNER_AT)
         self.words[ENQUEUED] = self.words[DONE] = self.words[ERROR_TEXT] = 0
-        self.interruption = None
+        self._is_introduced = False
         self.clear()
 
 
@@ -214,12 +216,13 @@ class WaitTable:
             return actor
 
     def give_back(self, actor: ActorSlot) -> None:
-        actor._vacate()
+        if actor._is_introduced:
+            actor._vacate()
         self._free.append(actor)
 
     def interrupt_hosts(self, error: EmuError) -> None:
         for actor in self._actors:
-            if actor.is_waiting and not actor.words[ENQUEUED]:
+            if not actor.words[ENQUEUED]:
                 actor.interrupt(error)
 
     def publish_census(self, fingerprint: int, free_threads: int) -> None:

@@ -110,7 +110,7 @@ def _semaphore(rank: int, packed: int) -> Semaphore:
 def wake(sleepers: Iterable[Sleeper]) -> None:
     for sleeper in sleepers:
         try:  # noqa: SIM105 (suppress() would double the cost of a wake-up)
-            _semaphore(*sleeper).give()
+            _semaphore(*sleeper).post()
         except MissingName:  # the sleeper's job has ended
             pass
 

@@ -8,6 +8,7 @@ import fcntl
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import posix_ipc
@@ -33,6 +34,7 @@ class Semaphore:
         self.name = f"{SEMAPHORE}{uid}"
         with explaining_posix_ipc(self.name, exclusive=bool(flags)):
             self._semaphore = posix_ipc.Semaphore("/" + self.name, flags, files.MODE, value)
+        self.post: Callable[[], None] = self._semaphore.release  # ``give``, without a Python frame
         # posix_ipc does not give out the semaphore's address, which our waits need.
         self._address = ctypes.c_void_p(libc.blocking.sem_open(b"/" + self.name.encode(), 0))
         code = ctypes.get_errno()
@@ -60,8 +62,16 @@ class Semaphore:
     def sleep(self, seconds: float) -> bool:
         """Take a token if one comes within ``seconds``. A signal ends the sleep early, and its handler runs."""
         if _clockwait:
-            return not _clockwait(self._address, time.CLOCK_MONOTONIC, libc.timespec_in(seconds, time.CLOCK_MONOTONIC))
+            whole, nanoseconds = divmod(time.monotonic_ns() + int(seconds * 1e9), 1_000_000_000)
+            return not _clockwait(self._address, time.CLOCK_MONOTONIC, libc.timespec(whole, nanoseconds))
         return not libc.blocking.sem_timedwait(self._address, libc.timespec_in(seconds, time.CLOCK_REALTIME))
+
+    def sleep_until_posted(self) -> None:
+        """Cheaper than ``sleep``, since the kernel sets no timer. A signal ends this sleep too."""
+        try:  # noqa: SIM105 (suppress() would cost as much as is saved)
+            self._semaphore.acquire()
+        except posix_ipc.SignalError:
+            pass
 
     def take(self, timeout: float = math.inf) -> bool:
         """Take a token; false if none came in ``timeout`` seconds."""

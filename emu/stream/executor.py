@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext
 from emu.core.safepoints import drop_later
-from emu.core.waits import BACKSTOP
 from emu.errors import AclCode, EmuError, FailedAt
 from emu.evidence.job_events import add_job_event
 from emu.evidence.sync_trace import ONCE
@@ -135,7 +134,7 @@ class StreamExecutor(Worker):
         self._tasks.append(task)
         if self._is_idle:
             self._is_idle = False
-            self.actor.semaphore.give()
+            self.actor.semaphore.post()
 
     def wait_for_room(self, site: int, timeout: float) -> None:
         if self.is_own_thread():
@@ -162,10 +161,8 @@ class StreamExecutor(Worker):
         rank_context = self.rank_context
         count = self.counts[ENQUEUED]
         if self.counts[DONE] < count and not self.closed:
-            if self.is_own_thread():
+            if rank_context.thread.actor is self.actor:
                 raise EmuError(f"a task of {self} cannot wait for its own stream")
-            if site is None:
-                site = rank_context.strings.caller()
             rank_context.block(StreamWait(self, WaitKind.STREAM, count, site, timeout))
         if rank_context.sync_trace:
             self.trace_join()
@@ -242,7 +239,7 @@ class StreamExecutor(Worker):
         while self.interval or tasks:
             self._is_idle = True  # before looking, so that whoever adds a task after the look wakes us
             if not tasks and self.interval:
-                self.actor.semaphore.sleep(BACKSTOP)
+                self.actor.semaphore.sleep_until_posted()
             self._is_idle = False
             while tasks:
                 if self._unlogged:
@@ -332,7 +329,7 @@ class StreamExecutor(Worker):
             for semaphore, target in self.sleepers.copy().items():
                 if target <= done or code:
                     self.sleepers.pop(semaphore, None)
-                    semaphore.give()
+                    semaphore.post()
 
     def _fail(self, task: Task, cause: BaseException) -> int:
         """Keep a task's error for the next synchronize. Returns its code."""

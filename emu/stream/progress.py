@@ -25,13 +25,18 @@ class StreamWait(Wait):
     _stalled_turn = -1  # the worker's wait, and when we first saw it
     _stalled_since = 0
 
-    def __init__(self, executor: StreamExecutor, kind: WaitKind, count: int, site: int, timeout: float) -> None:
+    def __init__(self, executor: StreamExecutor, kind: WaitKind, count: int, site: int | None, timeout: float) -> None:
+        """Without a ``site``, the wait is at the calling line of the program."""
         self._executor = executor
         self._count = count
         self.kind = kind
-        self.code = AclCode.TASK_TIMEOUT if kind in _WAITS_OF_TASKS else AclCode.STREAM_SYNC_TIMEOUT
-        self.site = site
+        self._site = site
         self.timeout = timeout
+
+    def before_posting(self) -> None:
+        executor = self._executor
+        self.code = AclCode.TASK_TIMEOUT if self.kind in _WAITS_OF_TASKS else AclCode.STREAM_SYNC_TIMEOUT
+        self.site = executor.rank_context.strings.caller() if self._site is None else self._site
         self.home = executor.uid
         self.index = executor.actor.index
 
