@@ -109,3 +109,10 @@ def hold(stream):
 def is_blocked(stream):
     """Whether the wait board shows the stream in a wait."""
     return bool(stream.executor.actor.is_waiting)
+
+
+def backed_bytes():
+    """How much of /dev/shm this job's device memory takes."""
+    return sum(
+        os.stat(f"/dev/shm/{name}").st_blocks * 512 for name in names_of(os.environ["EMU_JOB"]) if "dmem" in name
+    )

@@ -109,31 +109,41 @@ class JobEventReader:
         self._name = job.file("events")
         self._offset = 0
         self._by_kind: dict[str, list[JobEvent]] = {}
+        self._verdicts: list[VerdictEvent] = []
+        self._verdicts_by_wait: dict[WaitId, list[VerdictEvent]] = {}
         self._lock = threading.Lock()
 
     def read(self, kind: str) -> list[JobEvent]:
         """All events of a kind so far, as they were written. Other threads see the same dicts: do not change them."""
         with self._lock:
-            whole, newline, _ = files.read(self._name, self._offset).rpartition(b"\n")
-            self._offset += len(whole + newline)
-            for line in filter(None, whole.split(b"\n")):
-                with contextlib.suppress(ValueError):  # its writer died in the middle of the line
-                    event = json.loads(line)
-                    self._by_kind.setdefault(event["kind"], []).append(event)
+            self._catch_up()
             return list(self._by_kind.get(kind, ()))
 
-    def verdicts(self) -> list[VerdictEvent]:
-        return [
-            VerdictEvent(
-                id=event["verdict"],
-                at=event["at"],
-                proved=event["proved"],
-                findings=event["findings"],
-                warnings=event["warnings"],
-                waits=[WaitId(*wait) for wait in event["waits"]],
-            )
-            for event in self.read("verdict")
-        ]
+    def verdicts(self, start: int = 0) -> list[VerdictEvent]:
+        """Without the first ``start``."""
+        with self._lock:
+            self._catch_up()
+            return self._verdicts[start:]
+
+    def verdicts_on(self, wait: WaitId) -> list[VerdictEvent]:
+        with self._lock:
+            self._catch_up()
+            return list(self._verdicts_by_wait.get(wait, ()))
+
+    def _catch_up(self) -> None:
+        whole, newline, _ = files.read(self._name, self._offset).rpartition(b"\n")
+        self._offset += len(whole + newline)
+        for line in filter(None, whole.split(b"\n")):
+            try:
+                event = json.loads(line)
+            except ValueError:  # its writer died in the middle of the line
+                continue
+            self._by_kind.setdefault(event["kind"], []).append(event)
+            if event["kind"] == "verdict":
+                verdict = _verdict(event)
+                self._verdicts.append(verdict)
+                for wait in verdict.waits:
+                    self._verdicts_by_wait.setdefault(wait, []).append(verdict)
 
     def failures(self) -> dict[int, FailureEvent]:
         """By rank."""
@@ -156,6 +166,17 @@ class JobEventReader:
 
     def fired_faults(self) -> list[FaultEvent]:
         return [FaultEvent(event["spec"], event["rank"]) for event in self.read("fault-fired")]
+
+
+def _verdict(event: JobEvent) -> VerdictEvent:
+    return VerdictEvent(
+        id=event["verdict"],
+        at=event["at"],
+        proved=event["proved"],
+        findings=event["findings"],
+        warnings=event["warnings"],
+        waits=[WaitId(*wait) for wait in event["waits"]],
+    )
 
 
 def _failure(event: JobEvent) -> FailureEvent:

@@ -72,7 +72,7 @@ class HangHandler:
         return error
 
     def _diagnose(self, actor: ActorSlot, wait: Wait) -> EmuError | None:
-        watchdog = Watchdog(self._rank_context.job, time.sleep)
+        watchdog = Watchdog(self._rank_context.job, time.sleep, self._job_events)
         snapshot = watchdog.inspect()
         own_actors = snapshot.ranks[self._rank_context.rank].actors
         expired = next((other for other in own_actors if other.slot == actor.index), None)
@@ -91,10 +91,10 @@ class HangHandler:
     def _published_error(self, actor: ActorSlot, wait: Wait, *, expired: bool) -> EmuError | None:
         """The error from the latest verdict that covers this wait, and that may end it now."""
         this_wait = WaitId(self._rank_context.rank, actor.index, actor.turn)
-        for verdict in reversed(self._job_events.verdicts()):
+        for verdict in reversed(self._job_events.verdicts_on(this_wait)):
             ends_at_once = verdict.proved and not self._rank_context.job.launcher_pid  # a launcher ends the whole job
             explains_timeout = expired and time.monotonic_ns() - verdict.at < _FRESH_NS
-            if (ends_at_once or explains_timeout) and this_wait in verdict.waits:
+            if ends_at_once or explains_timeout:
                 return _error(verdict, wait)
         return None
 

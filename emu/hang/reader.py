@@ -37,9 +37,10 @@ class JobReader:
     refers to. So only one thread at a time may use it.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, job_events: JobEventReader | None = None) -> None:
+        """With ``job_events``, what that has read need not be read again."""
         self.job = job
-        self.job_events = JobEventReader(job)
+        self.job_events = job_events or JobEventReader(job)
         self._wait_tables = [job.file(f"waits-{rank}") for rank in range(job.size)]
         self._rows = [job.row(rank) for rank in range(job.size)]
         self._last: list[WaitTableCopy | None] = [None] * job.size

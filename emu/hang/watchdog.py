@@ -7,7 +7,7 @@ import math
 import time
 from typing import NamedTuple
 
-from emu.evidence.job_events import LostSignalEvent, NotifyRecord
+from emu.evidence.job_events import JobEventReader, LostSignalEvent, NotifyRecord
 from emu.evidence.snapshot import Actor, Phase, Snapshot
 from emu.evidence.strings import StringTableReader
 from emu.evidence.wait_table import WaitKind
@@ -51,9 +51,9 @@ class Watchdog:
     launcher's, a rank's agent, that of ``emu status``, or a thread whose wait has timed out and that makes its own.
     """
 
-    def __init__(self, job: Job, nap: Nap) -> None:
+    def __init__(self, job: Job, nap: Nap, job_events: JobEventReader | None = None) -> None:
         self.job = job
-        self.reader = JobReader(job)
+        self.reader = JobReader(job, job_events)
         self.interval = 0.1  # seconds until the next ``check``
         self._nap = nap
         self._unproved: list[_RankOutline] | None = None

@@ -129,6 +129,7 @@ class _Supervisor:
         self._plan = plan
         self._job = job
         self._announce = announce
+        self._verdicts_announced = 0
         self._announced: set[object] = set()
         self._children = Children(job.size, output, self._on_exit, plan.debug_rank)
         self._watchdog = Watchdog(job, self._nap)
@@ -228,10 +229,11 @@ class _Supervisor:
         return None
 
     def _announce_timeouts(self) -> None:
-        for job_event in self._watchdog.reader.job_events.read("verdict"):
-            if time.monotonic_ns() - job_event["at"] <= _ANNOUNCE_AFTER_NS:
-                continue  # the job may still end of this timeout
-            for finding in job_event["findings"]:
+        for verdict in self._watchdog.reader.job_events.verdicts(self._verdicts_announced):
+            if time.monotonic_ns() - verdict.at <= _ANNOUNCE_AFTER_NS:
+                break  # the job may still end of this timeout
+            self._verdicts_announced += 1
+            for finding in verdict.findings:
                 key = (finding["kind"], *finding["culprits"])
                 if key not in self._announced:
                     self._announced.add(key)

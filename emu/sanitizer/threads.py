@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from emu.core.safepoints import api_call
 from emu.evidence.sync_trace import ONCE, SyncTrace
 from emu.stream.worker import EmulatorThread
 
@@ -54,7 +55,7 @@ def wrap_thread_methods() -> None:
         join(thread, timeout)
         sync_trace = _watched_trace()
         if sync_trace and not thread.is_alive() and (actor := sync_trace.hosts.get(thread)) is not None:
-            sync_trace.join(actor)
+            api_call(sync_trace.join)(actor)
 
     threading.Thread.start = traced_start  # type: ignore[method-assign, assignment]
     threading.Thread.join = traced_join  # type: ignore[method-assign, assignment]
@@ -68,7 +69,7 @@ def _start_after_this_thread(
     attributes = vars(thread)
     had_own_run = "run" in attributes
     run = thread.run
-    key = sync_trace.hand_over()
+    key = api_call(sync_trace.hand_over)()
 
     def traced_run() -> None:
         # Undo the replacement, or the thread and its arguments would stay alive in a reference cycle.
@@ -76,7 +77,7 @@ def _start_after_this_thread(
             attributes["run"] = run
         else:
             attributes.pop("run", None)
-        sync_trace.acquire(key, ONCE)
+        api_call(sync_trace.acquire)(key, ONCE)
         run()
 
     attributes["run"] = traced_run

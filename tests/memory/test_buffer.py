@@ -1,12 +1,11 @@
 import ctypes
-import os
 import resource
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
-from support import EMURUN, hold, names_of, refused, run, with_own_shm
+from support import EMURUN, backed_bytes, hold, refused, run, with_own_shm
 
 import emu
 
@@ -20,12 +19,6 @@ class NameMap(ctypes.Structure):
         ("mem_size", ctypes.c_uint64),
         ("valid_flag", ctypes.c_int32),
         ("offset", ctypes.c_uint64),
-    )
-
-
-def backed_bytes():
-    return sum(
-        os.stat(f"/dev/shm/{name}").st_blocks * 512 for name in names_of(os.environ["EMU_JOB"]) if "dmem" in name
     )
 
 

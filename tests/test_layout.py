@@ -1,0 +1,49 @@
+"""Rules of the source's layout that no linter checks."""
+
+import ast
+import collections
+
+from support import ROOT
+
+MODULES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "emu").rglob("*.py"))}
+# Of the standard library and pytest, which have no public way to do the same.
+FOREIGN = {
+    "_asdict", "_replace", "_make", "_fields", "_exit", "_getframe", "_current_frames", "_shutdown", "_run_exitfuncs",
+    "_run_module_as_main", "_option_string_actions", "_report_sections", "_tmp_path_factory", "_threading_atexits",
+}  # fmt: skip
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def own_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def used_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("emu"):
+            yield from (alias.name for alias in node.names)
+
+
+def test_no_module_uses_anothers_private_names():
+    uses = {
+        str(path.relative_to(ROOT)): names
+        for path, tree in MODULES.items()
+        if (names := set(filter(is_private, used_names(tree))) - set(own_names(tree)) - FOREIGN)
+    }
+    assert uses == {}
+
+
+def test_no_two_classes_share_a_name():
+    classes = [node.name for tree in MODULES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(classes).items() if count > 1 and not is_private(name)] == []
