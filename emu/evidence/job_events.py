@@ -63,7 +63,7 @@ class ReturnedError(NamedTuple):
     verdict: str
 
 
-class NotifyRecord(NamedTuple):
+class RecordOrigin(NamedTuple):
     """Who recorded a notify."""
 
     job: int
@@ -80,8 +80,8 @@ class LostSignalEvent(NamedTuple):
     owner_rank: int
     merged: bool  # false if the later record waited
     device: int  # of the later record
-    earlier: NotifyRecord
-    later: NotifyRecord
+    earlier: RecordOrigin
+    later: RecordOrigin
 
 
 class FaultEvent(NamedTuple):
@@ -202,6 +202,6 @@ def _lost_signal(event: JobEvent) -> LostSignalEvent:
         owner_rank=owner_rank,
         merged=event["merged"],
         device=event["device"],
-        earlier=NotifyRecord(*earlier),
-        later=NotifyRecord(*later),
+        earlier=RecordOrigin(*earlier),
+        later=RecordOrigin(*later),
     )

@@ -75,13 +75,13 @@ class JoinHosts(NamedTuple):
     """A ``Join`` of every host thread that the rank has, or ever had."""
 
 
-class NotifyRecord(NamedTuple):
+class NotifyRecorded(NamedTuple):
     site: int
     notify: int
     label: str
 
 
-class NotifyWait(NamedTuple):
+class NotifyConsumed(NamedTuple):
     """A wait has consumed a record of the notify."""
 
     notify: int
@@ -137,8 +137,8 @@ Record = (
     | Acquire
     | Join
     | JoinHosts
-    | NotifyRecord
-    | NotifyWait
+    | NotifyRecorded
+    | NotifyConsumed
     | Created
     | Ended
     | Free
@@ -217,10 +217,10 @@ class SyncTrace:
         self._add(Join, actor)
 
     def notify_record(self, site: int, notify: int, label: str) -> None:
-        self._add(NotifyRecord, site, notify, label)
+        self._add(NotifyRecorded, site, notify, label)
 
     def notify_wait(self, notify: int) -> None:
-        self._add(NotifyWait, notify)
+        self._add(NotifyConsumed, notify)
 
     def created(
         self, site: int, kind: str, ident: int, name: str, device: int, offset: int = 0, length: int = 0

@@ -7,7 +7,7 @@ import math
 import time
 from typing import NamedTuple
 
-from emu.evidence.job_events import JobEventReader, LostSignalEvent, NotifyRecord
+from emu.evidence.job_events import JobEventReader, LostSignalEvent, RecordOrigin
 from emu.evidence.snapshot import Actor, Phase, Snapshot
 from emu.evidence.strings import StringTableReader
 from emu.evidence.wait_table import WaitKind
@@ -178,7 +178,7 @@ class Watchdog:
         return [self._collision(event, strings) for event in events]
 
     def _collision(self, event: LostSignalEvent, strings: list[StringTableReader]) -> Collision:
-        def site_of(record: NotifyRecord, what: str) -> Site:
+        def site_of(record: RecordOrigin, what: str) -> Site:
             line = strings[record.rank].line(record.site)
             return Site(
                 rank=record.rank,

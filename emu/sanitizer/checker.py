@@ -22,8 +22,8 @@ from emu.evidence.sync_trace import (
     Join,
     JoinHosts,
     MemoryAccess,
-    NotifyRecord,
-    NotifyWait,
+    NotifyConsumed,
+    NotifyRecorded,
     RankLeft,
     Record,
     Release,
@@ -171,8 +171,8 @@ class Checker:
             Acquire: self._acquire,
             Join: self._join,
             JoinHosts: self._join_hosts,
-            NotifyRecord: self._notify_record,
-            NotifyWait: self._notify_wait,
+            NotifyRecorded: self._notify_record,
+            NotifyConsumed: self._notify_wait,
             Created: self._created,
             Ended: self._ended,
             Free: self._free,
@@ -286,7 +286,7 @@ class Checker:
         if write and not actor.comes_after(write):  # a copy or a kernel may have set the flag
             actor.learn(self._actors[self.actors[write.actor]].publish())
 
-    def _notify_record(self, actor: _Actor, record: NotifyRecord) -> None:
+    def _notify_record(self, actor: _Actor, record: NotifyRecorded) -> None:
         notify = self._notifies.get(record.notify)
         if notify is None:
             notify = self._notifies[record.notify] = _Notify(record.label)
@@ -301,7 +301,7 @@ class Checker:
         notify.past = past
         notify.surplus += 1
 
-    def _notify_wait(self, actor: _Actor, record: NotifyWait) -> None:
+    def _notify_wait(self, actor: _Actor, record: NotifyConsumed) -> None:
         notify = self._notifies.get(record.notify)
         if notify is None or not notify.surplus:
             raise _OrderUnknown(

@@ -16,7 +16,7 @@ _start_of = operator.attrgetter("start")
 
 
 @dataclass(slots=True)
-class Verdict:
+class Conflicts:
     rivals: list[Access]  # the earlier accesses that this one races with
     reads_unwritten: bool
 
@@ -91,7 +91,7 @@ class History:
     def __init__(self, start: int, end: int) -> None:
         self._root = _Span(start, end, level=1, parts=[_Span(start, end, level=0)])
 
-    def add(self, access: Access, clock: Clock) -> Verdict:
+    def add(self, access: Access, clock: Clock) -> Conflicts:
         """Note an access by an actor whose clock is ``clock``."""
         root = self._root
         rivals: list[Access] = []
@@ -99,11 +99,11 @@ class History:
         if access.start == first.start and access.end == first.end:  # the usual case, of a buffer that is used whole
             _find_rivals(first, access, clock, rivals, is_covered=True)
             first.cover(access)
-            return Verdict(rivals, not first.is_written)
+            return Conflicts(rivals, not first.is_written)
         is_written = _add_to_parts(root, access, clock, rivals)
         if len(root.parts) > _MAX_PARTS:
             self._root = _Span(root.start, root.end, root.level + 1, parts=root.halves())
-        return Verdict(rivals, not is_written)
+        return Conflicts(rivals, not is_written)
 
     def unordered_uses(self, free: Access, clock: Clock) -> list[Access]:
         """The accesses, to any of the bytes, that do not happen before a free by an actor whose clock is ``clock``."""

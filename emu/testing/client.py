@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from emu.errors import AclCode, EmuError
 from emu.ipc.names import explain
-from emu.testing.channel import Channel, OwnedDescriptor
+from emu.testing.pipe import MessagePipe, OwnedDescriptor
 from emu.testing.protocol import SERVER_FDS_VARIABLE, JobReply, JobRequest, Written
 
 OnLines = Callable[[int, int, str], None]  # takes a rank, STDOUT or STDERR, and whole lines
@@ -41,7 +41,7 @@ class ForkServer:
         except OSError as error:
             self._close_descriptors()
             raise explain(error, "the fork server", verb="start") from None
-        self._channel.send(setup)
+        self._pipe.send(setup)
 
     def _start(self, module: str, cwd: str | None) -> None:
         with contextlib.ExitStack() as servers_ends:
@@ -49,8 +49,8 @@ class ForkServer:
             servers_ends.enter_context(servers_socket)
             for end in (our_socket, servers_socket):
                 end.setblocking(True)  # whatever default timeout the program has set
-            self._channel = Channel(our_socket.detach())
-            self._descriptors.append(self._channel)
+            self._pipe = MessagePipe(our_socket.detach())
+            self._descriptors.append(self._pipe)
             lifeline, lifeline_writer = os.pipe()  # the server ends when the writer is closed
             servers_ends.callback(os.close, lifeline)
             self._descriptors.append(OwnedDescriptor(lifeline_writer))
@@ -79,7 +79,7 @@ class ForkServer:
         """Have the server run a job, and block until the job has ended."""
         try:
             self._wait_until_ready()
-            self._channel.send(request)
+            self._pipe.send(request)
             answer = self._pass_output_on(on_lines)
         except (EOFError, ConnectionError):
             log = self._end_of_log()
@@ -95,16 +95,16 @@ class ForkServer:
     def _wait_until_ready(self) -> None:
         if not self._is_ready:
             # Second by second, so that a long stop of the process counts as one.
-            if not any(self._channel.wait_for_message(1) for _ in range(_START_WITHIN)):
+            if not any(self._pipe.wait_for_message(1) for _ in range(_START_WITHIN)):
                 raise EmuError(f"the fork server did not start within {_START_WITHIN} s; does an import block?")
-            self._channel.receive()
+            self._pipe.receive()
             self._is_ready = True
 
     def _pass_output_on(self, on_lines: OnLines) -> JobReply | EmuError:
         """Returns the first message that is not output."""
         unfinished: dict[tuple[int, int], bytes] = {}  # the last, partial line, by rank and descriptor
         while True:
-            message: Written | JobReply | EmuError = self._channel.receive()
+            message: Written | JobReply | EmuError = self._pipe.receive()
             if not isinstance(message, Written):
                 return message
             data = unfinished.pop((message.rank, message.fd), b"") + message.data

@@ -13,7 +13,7 @@ from emu.launch.programs import executable_for
 from emu.runtime import api
 from emu.testing import functions
 from emu.testing.protocol import JobRequest
-from emu.testing.server import Ended, Entry, Report, Server, live_as_rank
+from emu.testing.server import Entry, JobEnded, Report, Server, live_as_rank
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def _call(work: bytes, report: Report) -> None:
         threading._shutdown()  # type: ignore[attr-defined]  # as at the end of a program
         api.current().drain()
         report(cloudpickle.dumps(result))
-    except Ended:
+    except JobEnded:
         raise
     except BaseException as error:
         with contextlib.suppress(Exception):  # not every exception can be pickled

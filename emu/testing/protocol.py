@@ -16,7 +16,7 @@ from emu.job.settings import Settings, check_timeout
 from emu.report.findings import Finding
 from emu.topology.model import MAX_RANKS
 
-SERVER_FDS_VARIABLE = "EMU_SERVER_FDS"  # the server's ends of the channel and of the lifeline
+SERVER_FDS_VARIABLE = "EMU_SERVER_FDS"  # the server's ends of the pipe and of the lifeline
 
 
 @dataclass

@@ -21,7 +21,7 @@ from emu.testing.client import python_command
 from emu.testing.launcher import RankResult, RankWarning, Setup, names_of
 from emu.testing.plugin import IN_RANK
 from emu.testing.protocol import JobRequest
-from emu.testing.server import Ended, Entry, Report, Server, live_as_rank
+from emu.testing.server import Entry, JobEnded, Report, Server, live_as_rank
 
 _HANDOVER_VARIABLE = "EMU_TEST_RANK"
 # Options for what only the user's own pytest may do, with the values that turn them off.
@@ -163,7 +163,7 @@ class _Runner:
         try:
             if self._run_phase(item, "setup", lambda: item.ihook.pytest_runtest_setup(item=item)):
                 self._run_phase(item, "call", lambda: self._call(item))
-        except Ended as ended:
+        except JobEnded as ended:
             api.fail(ended)  # so that a teardown cannot block in the emulator
             with contextlib.suppress(Exception):
                 item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
@@ -202,7 +202,7 @@ class _Runner:
         self, item: pytest.Item, when: Literal["setup", "call", "teardown"], action: Callable[[], object]
     ) -> bool:
         """Run ``action`` and record how it went. Returns whether it raised nothing."""
-        info = pytest.CallInfo.from_call(action, when, reraise=Ended)
+        info = pytest.CallInfo.from_call(action, when, reraise=JobEnded)
         report = item.ihook.pytest_runtest_makereport(item=item, call=info)
         result = self._result
         result.sections = [(title.removeprefix("Captured "), text) for title, text in report.sections]

@@ -21,7 +21,7 @@ from emu.launch.forked import refresh_after_fork
 from emu.launch.programs import Program
 from emu.launch.supervisor import JobPlan, run_job
 from emu.runtime import api
-from emu.testing.channel import Channel
+from emu.testing.pipe import MessagePipe
 from emu.testing.protocol import SERVER_FDS_VARIABLE, JobReply, JobRequest, Written
 from emu.testing.threads import is_pool_worker
 
@@ -31,35 +31,35 @@ Entry = Callable[[], NoReturn]  # what a new process calls to become a rank
 EntryFor = Callable[[JobRequest, str], Entry]  # takes a request, and the path of the file for its results
 
 
-class Ended(BaseException):
+class JobEnded(BaseException):
     """The launcher is ending the job. Raised in a rank, so that its ``finally`` blocks and fixtures can clean up."""
 
 
 class Server:
-    """The server process's main loop. It owns the channel to the client, and is the ``Output`` of each job."""
+    """The server process's main loop. It owns the pipe to the client, and is the ``Output`` of each job."""
 
     def __init__(self) -> None:
         channel_fd, self._lifeline = map(int, os.environ.pop(SERVER_FDS_VARIABLE).split())
-        self._channel = Channel(channel_fd)
+        self._pipe = MessagePipe(channel_fd)
         for fd in (channel_fd, self._lifeline):
             os.set_inheritable(fd, False)
         # The kernel sends us SIGTERM when the client's end of this pipe closes, however the client ends.
         fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGTERM)
         fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        self.setup = self._channel.receive()
+        self.setup = self._pipe.receive()
         self.gives_up: Callable[[], bool] = lambda: False
 
     def serve(self, entry_for: EntryFor) -> NoReturn:
         """Run the client's jobs until the client goes."""
         with contextlib.suppress(EOFError, ConnectionError):
-            self._channel.send("ready")
+            self._pipe.send("ready")
             while True:
-                request = self._channel.receive()
+                request = self._pipe.receive()
                 try:
-                    self._channel.send(self._run(request, entry_for))
+                    self._pipe.send(self._run(request, entry_for))
                 except EmuError as error:
-                    self._channel.send(error)
+                    self._pipe.send(error)
         os._exit(0)
 
     def _run(self, request: JobRequest, entry_for: EntryFor) -> JobReply:
@@ -82,13 +82,13 @@ class Server:
 
     def _enter(self, entry: Entry) -> NoReturn:
         """Runs in the forked rank."""
-        self._channel.close()
+        self._pipe.close()
         os.close(self._lifeline)
         refresh_after_fork()
         entry()
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
-        self._channel.send(Written(rank, fd, data))
+        self._pipe.send(Written(rank, fd, data))
 
     def idle(self) -> None:
         """Nothing to do, because the client passes on whole lines only."""
@@ -110,7 +110,7 @@ def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
     def on_sigterm(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not rank.rank_context.refusal:  # otherwise the rank is already on its way out
-            raise Ended
+            raise JobEnded
 
     faulthandler.disable()  # pytest's handler would write to the server's log
     # The threads that importing the tests has started never use the emulator, except that a pool runs what it is given.
@@ -118,13 +118,13 @@ def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
     rank = api.join(bystanders=api.other_threads() - pool_workers)
     status = 1
     try:
-        with _measured(request.coverage), contextlib.suppress(Ended):
+        with _measured(request.coverage), contextlib.suppress(JobEnded):
             signal.signal(signal.SIGTERM, on_sigterm)
             body(report)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             status = 1 if rank.rank_context.refusal else 0
             rank.leave()
-    except Ended:
+    except JobEnded:
         pass
     os._exit(status)
 

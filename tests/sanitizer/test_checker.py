@@ -21,8 +21,8 @@ from emu.evidence.sync_trace import (
     JoinHosts,
     MemoryAccess,
     MemoryRange,
-    NotifyRecord,
-    NotifyWait,
+    NotifyConsumed,
+    NotifyRecorded,
     Release,
     TraceEntry,
 )
@@ -65,9 +65,9 @@ class Oracle:
         self.last_step[actor] = step
         if isinstance(record, Release):
             self.releases[record.key].append(step)
-        elif isinstance(record, NotifyRecord):
+        elif isinstance(record, NotifyRecorded):
             self.records[record.notify].append(step)
-        elif isinstance(record, NotifyWait):
+        elif isinstance(record, NotifyConsumed):
             self.waits[record.notify] += 1
         elif isinstance(record, Free):
             self._use(step, WRITE, range(len(self.uses)))
@@ -90,7 +90,7 @@ class Oracle:
         causes = [self.last_step[each] for each in actors if each in self.last_step]
         if isinstance(record, Acquire):
             causes += self.releases[record.key]
-        elif isinstance(record, NotifyWait):
+        elif isinstance(record, NotifyConsumed):
             causes += self.records[record.notify]
         return causes
 
@@ -144,7 +144,9 @@ def generate(seed, shape):
         choice = rng.randrange(12)
         if choice == 0:
             can_wait = len(oracle.records[which]) > oracle.waits[which]
-            oracle.add(actor, NotifyWait(which) if can_wait and rng.random() < 0.7 else NotifyRecord(0, which, "n"))
+            oracle.add(
+                actor, NotifyConsumed(which) if can_wait and rng.random() < 0.7 else NotifyRecorded(0, which, "n")
+            )
         elif choice == 1:
             oracle.add(actor, Release(which, KEPT))
         elif choice == 2 and oracle.releases[which]:
@@ -208,12 +210,14 @@ def test_one_unjoined_reader_among_many_is_found(forgotten):
 @pytest.mark.parametrize("waits", [1, 2], ids=["merged", "both_consumed"])
 def test_a_lost_signal_does_not_spoil_later_uses_of_the_notify(waits):
     sender, receiver, notify = 0, 1, 9
-    trace = [TraceEntry(0, sender, each) for each in (allocation(8), *(NotifyRecord(at, notify, "n") for at in (1, 2)))]
-    trace += [TraceEntry(0, receiver, NotifyWait(notify))] * waits
-    trace += [
-        TraceEntry(0, sender, each) for each in (Join(receiver), access(3, WRITE, 0, 8), NotifyRecord(4, notify, "n"))
+    trace = [
+        TraceEntry(0, sender, each) for each in (allocation(8), *(NotifyRecorded(at, notify, "n") for at in (1, 2)))
     ]
-    trace += [TraceEntry(0, receiver, each) for each in (NotifyWait(notify), access(5, READ, 0, 8))]
+    trace += [TraceEntry(0, receiver, NotifyConsumed(notify))] * waits
+    trace += [
+        TraceEntry(0, sender, each) for each in (Join(receiver), access(3, WRITE, 0, 8), NotifyRecorded(4, notify, "n"))
+    ]
+    trace += [TraceEntry(0, receiver, each) for each in (NotifyConsumed(notify), access(5, READ, 0, 8))]
     checker = Checker().run(trace)
     assert [(each.kind, each.first.site, each.second.site) for each in checker.hazards.values()] == [
         ("lost-signal", 1, 2)

@@ -35,7 +35,7 @@ class OwnedDescriptor:
         self._status = None
 
 
-class Channel(OwnedDescriptor):
+class MessagePipe(OwnedDescriptor):
     """One end of a socket pair that carries pickled messages. One thread uses it at a time."""
 
     def send(self, message: object) -> None:
