@@ -35,16 +35,20 @@ _FLAG_BYTES = 4 * FLAG_WORDS
 
 
 class Hardware:
-    """What a core keeps from one kernel to the next."""
+    """What a core keeps from one kernel to the next. Only the block's thread touches it."""
 
     def __init__(self, executor: StreamExecutor) -> None:
         self.local = Private(executor.device_context, LOCAL_BYTES, f"local buffer of block {executor.block}")
         self.local.arena.data.fill(POISON)
-        self.pipes = Pipes(sync_trace, executor) if (sync_trace := executor.rank_context.sync_trace) else None
+        sync_trace = executor.rank_context.sync_trace
+        self.pipes = Pipes(sync_trace, executor) if sync_trace else None
 
 
 class Core(Handle):
-    """One block of a launch. A kernel is called with one for each block, all at the same time."""
+    """One block of a launch. A kernel is called with one for each block, all at the same time.
+
+    It lasts for one call of the kernel, and hands out the core's local buffer. Only the block's thread may use it.
+    """
 
     def __init__(self, running: "RunningLaunch", executor: StreamExecutor, hardware: Hardware) -> None:
         launch = running.launch
@@ -81,7 +85,8 @@ class Core(Handle):
 
     def local(self, count: int, dtype: DTypeLike = "f4") -> Buffer:
         """Room in this core's own buffer, until the kernel returns."""
-        kind, start = as_dtype(dtype), self._local_used
+        kind = as_dtype(dtype)
+        start = self._local_used
         nbytes = operator.index(count) * kind.itemsize
         if not 0 <= nbytes <= LOCAL_BYTES - start:
             message = f"{nbytes} bytes do not fit the local buffer: {start} of its {LOCAL_BYTES} are in use"
@@ -92,15 +97,22 @@ class Core(Handle):
     def copy(self, dst: Buffer, src: Buffer, op: str | None = None) -> None:
         """Into the local buffer on MTE2, out of it on MTE3, or within it on V. Going out, ``op`` makes it atomic."""
         check_pair("copy", dst, src)
-        pipe = {(True, False): "MTE2", (False, True): "MTE3", (True, True): "V"}.get((self._has(dst), self._has(src)))
-        if pipe is None or (op and pipe != "MTE3"):
+        to_local = self._is_local(dst)
+        from_local = self._is_local(src)
+        if not (to_local or from_local) or (op and to_local):
             raise EmuError("a copy has the local buffer on one side, and only one out of it takes op=; see move()")
+        if to_local and from_local:
+            pipe = "V"
+        elif to_local:
+            pipe = "MTE2"
+        else:
+            pipe = "MTE3"
         self.move_unchecked(dst, src, self._atomic(op, dst), pipe, pipe)
 
     def move(self, dst: Buffer, src: Buffer, op: str | None = None) -> None:
         """Within device memory: copies in on MTE2, and out on MTE3, that need no room in the local buffer."""
         check_pair("move", dst, src)
-        if self._has(dst) or self._has(src):
+        if self._is_local(dst) or self._is_local(src):
             raise EmuError("move() is for device memory; copy() reaches the local buffer")
         self.move_unchecked(dst, src, self._atomic(op, dst), "MTE2", "MTE3")
 
@@ -108,15 +120,13 @@ class Core(Handle):
         self, function: Callable[..., object], reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()
     ) -> None:
         """On V: ``function(*reads, *writes)``, with NumPy views of parts of the local buffer."""
-        site, ins, outs = self.begin_instruction(), list(reads), list(writes)
-        if not all(isinstance(each, Buffer) and self._has(each) for each in ins + outs):
+        site = self.begin_instruction()
+        ins = list(reads)
+        outs = list(writes)
+        if not all(isinstance(each, Buffer) and self._is_local(each) for each in ins + outs):
             raise EmuError("compute() works on the local buffer only")
-        self.trace_access(
-            "V",
-            site,
-            "a computation",
-            [each.trace_range(READ) for each in ins] + [each.trace_range(WRITE) for each in outs],
-        )
+        ranges = [each.trace_range(READ) for each in ins] + [each.trace_range(WRITE) for each in outs]
+        self.trace_access("V", site, "a computation", ranges)
         function(*map(buffer.read_only, ins), *(each.checked_array().view() for each in outs))
 
     # Order between the pipes.
@@ -144,13 +154,14 @@ class Core(Handle):
         """Write a flag. With ``local``, its eight words are written, after ``value`` (if any) is put in the first."""
         words = [0] * FLAG_WORDS
         if local is not None:
-            if not (self._has(self._words(local)) and local.size == FLAG_WORDS):
+            if not (self._is_local(self._words(local)) and local.size == FLAG_WORDS):
                 raise EmuError("local= is eight int32 of the local buffer")
             if value is not None:
                 local[:1].write([_int32(value)])
             self.trace_access(FLAGS, self.begin_instruction(), "a signal", [local.trace_range(READ)])
             words = local.checked_array().tolist()
-        words[0] = words[0] if value is None and local is not None else _int32(value)
+        if value is not None or local is None:
+            words[0] = _int32(value)
         self._write(flag, lambda _: words, TAGGED if self._is_tag(words[0]) else SET)
 
     def add_signal(self, flag: Buffer, value: int) -> None:
@@ -163,7 +174,8 @@ class Core(Handle):
         """``SetFlagBatchValue``: up to eight adjacent flags, from the start of ``flags``."""
         if not 0 < count <= FLAG_WORDS:
             raise EmuError(f"a batch has 1 to {FLAG_WORDS} flags, not {count!r:.60}")
-        region, start = self._words(flags).region, flags.offset
+        region = self._words(flags).region
+        start = flags.offset
         if start + count * _FLAG_BYTES > region.offset + region.nbytes:
             raise EmuError(f"{count} flags from there run past the end of {region}")
         for at in range(start, start + count * _FLAG_BYTES, _FLAG_BYTES):
@@ -186,6 +198,8 @@ class Core(Handle):
         self.wait_for_flag(flag, Until.AT_LEAST, expected, writer)
         return expected
 
+    # For the emulator's own kernels, and for the calls above.
+
     def begin_instruction(self) -> int:
         """Before each instruction. Returns its line."""
         self._check_time()
@@ -201,7 +215,7 @@ class Core(Handle):
             raise EmuError(f"the communicator has ranks 0 to {self.size - 1}, not {rank!r:.60}")
         return rank
 
-    def _has(self, memory: Buffer) -> bool:
+    def _is_local(self, memory: Buffer) -> bool:
         if isinstance(memory.region, Private) and memory.region is not self._local:
             raise EmuError(f"block {self.block} cannot reach {memory.region}")
         return memory.region is self._local
@@ -239,7 +253,7 @@ class Core(Handle):
 
     def _flag(self, memory: Buffer) -> Flag:
         region = self._words(memory).region
-        if self._has(memory):
+        if self._is_local(memory):
             raise EmuError("a flag is in device memory, not in the local buffer")
         label = f"flag {(memory.offset - region.offset) // _FLAG_BYTES} in {region.name or 'a buffer'}"
         flag = Flag(memory, label, format="i")
@@ -248,7 +262,9 @@ class Core(Handle):
         return flag
 
     def _write(self, flag: Buffer, change: Callable[[list[int]], list[int]], how: int) -> None:
-        word, site, words = self._flag(flag), self.begin_instruction(), flag.array[:FLAG_WORDS]
+        word = self._flag(flag)
+        site = self.begin_instruction()
+        words = flag.array[:FLAG_WORDS]
 
         def rewrite(_: int) -> int:
             first, *words[1:] = change(words.tolist())
@@ -268,7 +284,7 @@ class Core(Handle):
             wanted,
             self.begin_instruction(),
             round(max(0.001, self._running.seconds_left()), 3),
-            writer=None if writer is None else self._running.job_ranks[self._checked_rank(writer)],
+            writer=None if writer is None else self._launch.buffers.rank_in_job(self._checked_rank(writer)),
             is_tag=not label and self._is_tag(wanted),
         )
         wait.timeout_source = TimeoutSource.LAUNCH

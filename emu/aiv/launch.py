@@ -23,6 +23,7 @@ from emu.stream.submit import submit
 from emu.stream.task import Operation, Task
 
 Kernel = Callable[[Core], object]
+# In flags, which have 32 bytes each.
 _CLEARED_FLAGS = (1 << 20) // 32
 _BARRIER_FLAGS_AT = (2 << 20) // 32
 
@@ -68,7 +69,7 @@ class RunningLaunch:
         buffers = launch.buffers
         self._rank_context = rank_context = task.executor.rank_context
         self.launch = launch
-        self.job_ranks = buffers.connect()
+        buffers.connect()
         self.topo = buffers.topo_args()
         self.resource = buffers.resource_args(launch.blocks, task.sequence)
         self.errors: list[EmuError] = []

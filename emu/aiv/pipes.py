@@ -1,6 +1,6 @@
 """A core's pipes, as ``--check`` sees them. Instructions really run one by one, in the order of their issue.
 
-Each pipe is an actor of the journal. The scalar unit issues every instruction, so all come after what it has done or
+Each pipe is an actor in the sync trace. The scalar unit issues all instructions, so they follow what it has done or
 waited for. A flag goes out through MTE3, but may overtake the copies that are still in that pipe; so flags have an
 actor of their own, which comes after only what MTE3 has been made to wait for.
 """
@@ -25,25 +25,31 @@ def checked_pipe(name: str, *others: str) -> str:
 
 
 class Pipes:
+    """The order among one core's pipes. Only the block's thread touches it."""
+
     def __init__(self, sync_trace: SyncTrace, executor: StreamExecutor) -> None:
         self._sync_trace = sync_trace
         self._actors = {pipe: executor.id + at * _ACTOR_STRIDE for at, pipe in enumerate((*PIPES, FLAGS))}
         self._busy: set[str] = set()  # with work that the scalar unit has not waited for
         self._issued_at: dict[str, int] = {}
-        self._progress = 0  # of the scalar unit, in journal versions
+        self._progress = 0  # of the scalar unit, in versions of the sync trace
         self._version = -1
         for pipe, actor in self._actors.items():
-            label = f"block {executor.block}" + f" ({pipe.partition(',')[0]})" * (pipe != "S")
+            label = f"block {executor.block}"
+            if pipe != "S":
+                label += f" ({pipe.partition(',')[0]})"
             sync_trace.created(0, "pipe", actor, label, executor.device_context.device)
 
     @contextlib.contextmanager
     def on(self, pipe: str) -> Iterator[SyncTrace]:
         """Events in the block are that pipe's."""
-        sync_trace, thread = self._sync_trace, self._sync_trace.thread
+        sync_trace = self._sync_trace
+        thread = sync_trace.thread
         if pipe == "S":
             yield sync_trace
             return
-        self._progress += thread.version != self._version
+        if thread.version != self._version:
+            self._progress += 1
         self._busy.add(pipe)
         thread.actor = self._actors[pipe]
         try:
@@ -52,12 +58,15 @@ class Pipes:
                 sync_trace.join(self._actors["S"])
             yield sync_trace
         finally:
-            thread.actor, self._version = self._actors["S"], thread.version
+            thread.actor = self._actors["S"]
+            self._version = thread.version
 
     def order(self, first: str, then: str) -> None:
         """What is issued on ``then`` from now on waits for what ``first`` has been given so far."""
         for earlier in _with_flags(first):
-            for later in _with_flags(then) if earlier in self._busy else ():
+            if earlier not in self._busy:
+                continue
+            for later in _with_flags(then):
                 if later != earlier:
                     with self.on(later) as sync_trace:
                         sync_trace.join(self._actors[earlier])

@@ -21,13 +21,16 @@ from emu.stream.submit import submit
 
 
 class Workspace(Handle):
-    """Making one blocks until every rank of the communicator has. It lasts until that is destroyed."""
+    """Making one blocks until every rank of the communicator has. It lasts until that is destroyed.
+
+    Any thread may launch on it.
+    """
 
     @api_call
     def __init__(self, comm: HasCommState) -> None:
         self.comm_state = comm_state = state_of(comm)
-        self._buffers = AivBuffers(comm_state)
-        self._buffers.connect(settles=True)
+        self._buffers = AivBuffers(comm_state, confirms=True)
+        self._buffers.connect()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()  # that have had a launch
         self._lock = threading.Lock()
         comm_state.at_end(first=self._finish)
@@ -46,15 +49,19 @@ class Workspace(Handle):
         attributes: Mapping[str, float] | None = None,
     ) -> None:
         """Enqueue ``kernel(core)`` for each block. A ``tag`` stands in for the counter's, and clears nothing."""
-        comm_state, op, alg, extra = self.comm_state, op or OpArgs(), alg or AlgArgs(), extra or ExtraArgs()
+        comm_state = self.comm_state
+        op = op or OpArgs()
+        alg = alg or AlgArgs()
+        extra = extra or ExtraArgs()
         comm_state.check()
-        stream, attributes = comm_state.stream(stream), checked_attributes(attributes)
+        stream = comm_state.stream(stream)
+        attributes = checked_attributes(attributes)
         site = stream.begin_call()
         if not (isinstance(op, OpArgs) and isinstance(alg, AlgArgs) and isinstance(extra, ExtraArgs)):
             raise EmuError("after the blocks, launch() takes an OpArgs, an AlgArgs and an ExtraArgs", HcclCode.PARA)
-        for name, value, most in (("blocks", blocks, MAX_BLOCKS), ("tag", 1 if tag is None else tag, TAGS)):
-            if not (isinstance(value, Integral) and 1 <= value <= most):
-                raise EmuError(f"{name} must be from 1 to {most}, not {value!r:.60}", HcclCode.PARA)
+        _check_range("blocks", blocks, MAX_BLOCKS)
+        if tag is not None:
+            _check_range("tag", tag, TAGS)
         for memory in (op.input, op.output):
             if memory is not None:
                 check_buffer("OpArgs", memory)
@@ -81,3 +88,8 @@ class Workspace(Handle):
             streams = list(self._streams)
         for stream in streams:
             stream.executor.drain()
+
+
+def _check_range(name: str, value: int, most: int) -> None:
+    if not (isinstance(value, Integral) and 1 <= value <= most):
+        raise EmuError(f"{name} must be from 1 to {most}, not {value!r:.60}", HcclCode.PARA)

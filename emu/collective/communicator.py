@@ -13,13 +13,15 @@ from typing import Any
 
 from emu.collective import arguments
 from emu.collective.arguments import bad
-from emu.collective.methods import CollectiveMethods
+from emu.collective.methods import CollectiveMethods, Parts
+from emu.comm import joining
 from emu.comm.config import Config
 from emu.comm.state import CommState
 from emu.core.device_context import checked_name
 from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.evidence import roster
+from emu.evidence.roster import UNKNOWN_PROCESS, JobRank, Member
 from emu.ipc.mutex import Mutex
 from emu.ipc.names import MissingName, Uid
 from emu.ipc.namespace import Namespace
@@ -28,7 +30,7 @@ from emu.job.identity import Identity, job_id
 from emu.job.job import Job
 from emu.runtime import api
 from emu.runtime.device import Device
-from emu.topology.model import MAX_RANKS, Placement, Topology
+from emu.topology.model import MAX_RANKS, Topology
 from emu.topology.ranktable import load_table
 
 ROOT_INFO_BYTES = 4108
@@ -38,10 +40,10 @@ _OPTIONS = ("name", "buffer_size", "deterministic", "algorithm", "exec_timeout",
 
 @dataclass
 class _Registry:
-    """What one rank remembers. Members derive a communicator's id alike, from how many such they have made."""
+    """What one rank remembers of its communicators. Any thread may use it, under ``lock``."""
 
-    made: collections.Counter[object] = field(default_factory=collections.Counter)
-    current: dict[object, Communicator] = field(default_factory=dict)
+    made: collections.Counter[object] = field(default_factory=collections.Counter)  # see _Claim
+    current: dict[object, Communicator] = field(default_factory=dict)  # the world, and those from rank tables
     roots: dict[Uid, ParkingLot] = field(default_factory=dict)  # made for root info, and not yet joined
     lock: threading.RLock = field(default_factory=threading.RLock)  # never held in a wait for other ranks
 
@@ -50,16 +52,60 @@ def _registry() -> _Registry:
     return api.current().rank_context.part(_Registry)
 
 
+class _Claim:
+    """A member's claim on the next communicator that ``key`` describes.
+
+    The members derive its id alike, from how many such communicators each has made before.
+    """
+
+    def __init__(self, job: int, key: object, rank: int) -> None:
+        self._registry = _registry()
+        self._counter = (key, rank)
+        with self._registry.lock:
+            self._registry.made[self._counter] += 1
+            self.number = self._registry.made[self._counter]
+        ident = roster.ident_of(key, self.number)
+        self._uid = Uid(job, 0x80000000 | ident >> 32, ident & 0xFFFFFFFF)
+
+    @contextlib.contextmanager
+    def segment(self, guard: Mutex) -> Iterator[ParkingLot]:
+        """The communicator's segment, which the first member makes. If the block fails, the claim is given back."""
+        try:
+            with api.current().rank_context.holding(guard):
+                try:
+                    lot = roster.open_segment(self._uid)
+                except MissingName:
+                    lot = roster.create_segment(self._uid)
+            yield lot
+        except BaseException:
+            self.give_back()
+            raise
+
+    def give_back(self) -> None:
+        """After a failure: if the other members still expect this one, its next attempt must go to the same place."""
+        copy = roster.RosterCopy.read(self._uid)
+        if not copy or copy.header[roster.JOINED] < len(copy.rows):
+            with self._registry.lock:
+                self._registry.made[self._counter] -= 1
+
+
 class Communicator(CollectiveMethods):
     """One rank's end of a group of devices. It belongs to the device that was current when it was made.
 
     Each constructor takes ``name``, ``buffer_size``, ``deterministic``, ``algorithm``, ``exec_timeout`` and
     ``expansion_mode``.
+
+    It owns the member's ``CommState`` and all that is built on that, until ``destroy``. Any thread may call it.
     """
 
     _options: dict[str, Any]
     _is_sub = False
     _foreign: Namespace | None = None  # the job that has the communicator's names, if not ours
+    _claim: _Claim | None = None
+    # These three change under the registry's lock. Only the world can have more than one caller in ``_connect``.
+    _callers_connecting = 1
+    _was_returned = False  # to the program
+    _was_given_up = False
 
     @property
     def topology(self) -> dict[str, Any]:
@@ -85,11 +131,9 @@ class Communicator(CollectiveMethods):
             raise bad(f"this is not the {ROOT_INFO_BYTES} bytes that Communicator.root_info() returned")
         if not (isinstance(size, int) and 1 <= size <= MAX_RANKS):
             raise bad(f"size must be from 1 to {MAX_RANKS}, not {size!r:.60}")
-        rank, uid, process = (
-            arguments.rank_of("from_root_info", "rank", rank, size),
-            Uid.find(match[1].decode()),
-            api.current(),
-        )
+        rank = arguments.rank_of("from_root_info", "rank", rank, size)
+        uid = Uid.find(match[1].decode())
+        process = api.current()
         try:
             foreign = process.hold(uid.job)
             lot = roster.open_segment(uid)
@@ -111,53 +155,54 @@ class Communicator(CollectiveMethods):
     def join_table(cls, path: str, rank: int, options: dict[str, Any], *, by_hand: bool) -> Communicator:
         """Programs that were started ``by_hand`` have a job each. They meet in one that the table's file names."""
         process = api.current()
-        job, foreign = process.rank_context.job, None
+        job = process.rank_context.job
         topology = load_table(path, job.settings.soc)
         rank = arguments.rank_of("from_rank_table", "rank", rank, len(topology.placements))
-        key, known = ("table", topology.dumps(), topology.label), _registry().current
-        if (key, rank) in known and known[key, rank].parts:
-            raise EmuError(
-                f"rank {rank} already has a communicator from this table; destroy it first", HcclCode.UNAVAIL
-            )
-        if by_hand:
-            name = f"rank table {os.path.realpath(path)}"
-            job = Job.join(Identity(job_id(name), name))
-            foreign = process.hold(job.id)
-            job.space.leave()
-        members = [(0, placement) for placement in topology.placements]
-        with _shared_segment(job.id, job.lot(), key, rank) as lot:
-            comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
+        key = ("table", topology.dumps(), topology.label)
+        members = [Member(UNKNOWN_PROCESS, placement) for placement in topology.placements]
+        registry = _registry()
+        with registry.lock:
+            earlier = registry.current.get((key, rank))
+            if earlier and earlier._is_in_use():
+                message = f"rank {rank} already has a communicator from this table; destroy it first"
+                raise EmuError(message, HcclCode.UNAVAIL)
+            foreign = None
+            if by_hand:
+                name = f"rank table {os.path.realpath(path)}"
+                job = Job.join(Identity(job_id(name), name))
+                foreign = process.hold(job.id)
+                job.space.leave()
+            claim = _Claim(job.id, key, rank)
+            with claim.segment(job.lot()) as lot:
+                comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
+            comm._claim = claim
             comm._foreign = foreign
-            known[key, rank] = comm._connect("EI0006")
-        return comm
+            registry.current[key, rank] = comm
+        return comm._connect("EI0006")
 
     @classmethod
     @api_call
     def for_devices(cls, devices: Iterable[int], **options: Any) -> list[Communicator]:
         """One communicator over devices of this process: an end for each, in order."""
-        process, listed = api.current(), list(devices) if isinstance(devices, Iterable) else []
+        process = api.current()
+        listed = list(devices) if isinstance(devices, Iterable) else []
         if not listed or len(set(listed)) < len(listed):
             raise bad(f"devices must be a list of distinct ids, with at least one, not {listed or devices!r:.80}")
         rank_context = process.rank_context
-        lot, before, here = (
-            roster.create_segment(rank_context.new_uid()),
-            rank_context.thread.device,
-            rank_context.job.topology.placements[rank_context.rank],
-        )
+        lot = roster.create_segment(rank_context.new_uid())
+        this_process = JobRank(rank_context.job.id, rank_context.rank)
+        placement = rank_context.job.topology.placements[rank_context.rank]
+        device_before = rank_context.thread.device
         try:
             opened = [process.device(index) for index in listed]
-            members = [
-                (roster.pack_who(rank_context.job.id, rank_context.rank), here._replace(device=device.physical_id))
-                for device in opened
-            ]
-            return [
-                cls._create(process.device(device.id), lot, len(opened), rank, "devices", options, members)._connect(
-                    None
-                )
-                for rank, device in enumerate(opened)
-            ]
+            members = [Member(this_process, placement._replace(device=device.physical_id)) for device in opened]
+            ends = []
+            for rank, device in enumerate(opened):
+                comm = cls._create(process.device(device.id), lot, len(opened), rank, "devices", options, members)
+                ends.append(comm._connect(None))
+            return ends
         finally:
-            rank_context.thread.device = before
+            rank_context.thread.device = device_before
 
     @api_call
     def split(self, ranks: Iterable[int], **options: Any) -> Communicator:
@@ -171,23 +216,17 @@ class Communicator(CollectiveMethods):
             raise EmuError("a sub-communicator cannot be split again; split its parent", HcclCode.NOT_SUPPORT)
         if len(set(chosen)) < len(chosen) or self.rank not in chosen:
             raise bad(f"split: {chosen!r:.80} must be distinct ranks that include the caller's, {self.rank}")
-        key, everyone = (comm_state.roster.uid, options.get("name"), *chosen), comm_state.members()
-        members, options = [everyone[rank] for rank in chosen], {**self._options, "name": None, **options}
-        with _shared_segment(comm_state.roster.uid.job, comm_state.lot, key, self.rank) as lot:
-            name = f"{self.name[:40]}_sub_{'_'.join(map(str, chosen[:4]))}{'_etc' * (len(chosen) > 4)}"
-            if (number := _registry().made[key, self.rank]) > 1:
-                name += f"#{number}"
-            comm = self._create(
-                comm_state.device,
-                lot,
-                len(chosen),
-                chosen.index(self.rank),
-                name,
-                options,
-                members,
-                comm_state.topology,
-            )
-        comm._is_sub, comm._foreign = True, api.current().hold(comm_state.roster.uid.job)
+        parent = comm_state.roster.uid
+        members = [comm_state.roster.member(rank) for rank in chosen]
+        claim = _Claim(parent.job, (parent, options.get("name"), *chosen), self.rank)
+        name = _sub_name(self.name, chosen, claim.number)
+        options = {**self._options, "name": None, **options}
+        rank = chosen.index(self.rank)
+        with claim.segment(comm_state.lot) as lot:
+            comm = self._create(comm_state.device, lot, len(chosen), rank, name, options, members, comm_state.topology)
+        comm._claim = claim
+        comm._is_sub = True
+        comm._foreign = api.current().hold(parent.job)
         return comm._connect(None)
 
     @api_call
@@ -195,89 +234,108 @@ class Communicator(CollectiveMethods):
         """Wait for the calls that this rank has enqueued, and give back all that the communicator holds."""
         if self.rank_context.refusal:
             return
-        comm_state, collectives, transfers = self.checked_parts()
-        site = self.rank_context.strings.caller()
-        for order in (collectives.order, *transfers.orders.values()):
-            order.finish(site)
-        comm_state.finish_work()
+        parts = self.checked_parts()
+        comm_state = parts.state
+        self._finish_work(parts)
         if not comm_state.mark_destroyed():  # another thread, or a handler, was first
             return
-        try:
-            comm_state.release()  # it raises the errors of HCOMM's own threads
-        finally:
-            self.forget()
-            comm_state.leave()
-            collectives.staged.destroy()
-            comm_state.explain_mismatch = lambda: None  # the only cycle
-            if self._foreign:
-                self._foreign.leave()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._leave, parts)
+            stack.callback(comm_state.resources.release)  # which raises the errors of HCOMM's own threads
+            self._finish_work(parts)  # what other threads and handlers enqueued during the first wait
+
+    def _finish_work(self, parts: Parts) -> None:
+        site = self.rank_context.strings.caller()
+        with self.rank_context.submit_lock:
+            orders = [parts.collectives.order, *parts.transfers.orders.values()]
+        for order in orders:
+            order.finish(site)
+        parts.state.resources.finish_work()
+
+    def _leave(self, parts: Parts) -> None:
+        self.forget()
+        joining.leave(parts.state)
+        parts.collectives.staged.destroy()
+        parts.state.explain_mismatch = lambda: None  # the only cycle
+        if self._foreign:
+            self._foreign.leave()
+
+    def _is_in_use(self) -> bool:
+        return self.parts is not None and not self._was_given_up
 
     @classmethod
     def _create(
-        cls, device: Device, lot: ParkingLot, size: int, rank: int, name: str, options: dict[str, Any],
-        members: Sequence[tuple[int, Placement]] | None, like: Topology | None = None,
-    ) -> Communicator:  # fmt: skip
-        """``members`` are known in advance unless they meet by root info. ``like`` gives the chip."""
+        cls,
+        device: Device,
+        lot: ParkingLot,
+        size: int,
+        rank: int,
+        name: str,
+        options: dict[str, Any],
+        members: Sequence[Member] | None,
+        like: Topology | None = None,
+    ) -> Communicator:
+        """Join, without waiting. ``members`` are known unless they meet by root info. ``like`` gives the chip."""
         if unknown := options.keys() - {*_OPTIONS}:
             raise bad(f"a communicator's options are {', '.join(_OPTIONS)}, not {min(unknown)}")
         config = Config.resolve(**{key: value for key, value in options.items() if key != "name"})
         comm_state = CommState(device, lot, size, rank, checked_name(options.get("name")) or name, config)
         if like:
-            comm_state.soc, comm_state.has_pods = like.soc, like.has_pods
-        comm_state.introduce(members)
+            comm_state.soc = like.soc
+            comm_state.has_pods = like.has_pods
+        joining.introduce(comm_state, members)
         comm = cls(comm_state)
         comm._options = options
-        placement = (
-            members[rank][1]
-            if members
-            else comm_state.rank_context.job.topology.placements[comm_state.rank_context.rank]
-        )
-        comm_state.join(placement._replace(device=device.physical_id))
+        if members:
+            placement = members[rank].placement
+        else:
+            placement = comm_state.rank_context.job.topology.placements[comm_state.rank_context.rank]
+        joining.join(comm_state, placement._replace(device=device.physical_id))
         return comm
 
-    def _connect(self, code: str | None) -> Communicator:
-        """Wait for the others, unless there is no ``code`` for the timeout, and make the transport."""
-        comm_state, collectives, _ = self.checked_parts()
+    def _connect(self, timeout_code: str | None) -> Communicator:
+        """Make the transport. With the vendor's ``timeout_code``, first wait for the other members."""
+        parts = self.checked_parts()
         try:
-            if code:
-                comm_state.connect(code)
-            collectives.build_transport()
+            if timeout_code:
+                joining.connect(parts.state, timeout_code)
+            parts.collectives.build_transport()
         except BaseException:
             with contextlib.suppress(EmuError):
-                comm_state.withdraw()
-                self.destroy()
+                self._give_up(parts.state)
             raise
+        with self.rank_context.part(_Registry).lock:
+            self._callers_connecting -= 1
+            self._was_returned = True
         return self
+
+    def _give_up(self, comm_state: CommState) -> None:
+        """One caller has failed to connect. Destroy the communicator, unless another caller has it or waits for it."""
+        with self.rank_context.part(_Registry).lock:
+            self._callers_connecting -= 1
+            if self._callers_connecting or self._was_returned:
+                return
+            self._was_given_up = True
+            joining.withdraw(comm_state)
+            if self._claim:
+                self._claim.give_back()
+        self.destroy()
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.size} in communicator {self.name!r}>"
 
 
-@contextlib.contextmanager
-def _shared_segment(job: int, guard: Mutex, key: object, rank: int) -> Iterator[ParkingLot]:
-    """The segment of the next communicator that ``key`` describes. Whichever member is first makes it."""
-    made = _registry().made
-    with _registry().lock:
-        made[key, rank] += 1
-        ident = roster.ident_of(key, made[key, rank])
-    uid = Uid(job, 0x80000000 | ident >> 32, ident & 0xFFFFFFFF)
-    with api.current().rank_context.holding(guard):
-        try:
-            lot = roster.open_segment(uid)
-        except MissingName:
-            lot = roster.create_segment(uid)
-    try:
-        yield lot
-    except BaseException:
-        image = roster.RosterCopy.read(uid)
-        if not image or image.header[roster.JOINED] < len(image.rows):  # the others still expect us at this one
-            with _registry().lock:
-                made[key, rank] -= 1
-        raise
+def _sub_name(parent: str, ranks: Sequence[int], number: int) -> str:
+    name = f"{parent[:40]}_sub_{'_'.join(map(str, ranks[:4]))}"
+    if len(ranks) > 4:
+        name += "_etc"
+    if number > 1:
+        name += f"#{number}"
+    return name
 
 
-class _AllRanks(Sequence[tuple[int, Placement]]):
-    """Only the first to come lists them, so that the work of a large job does not grow with its square."""
+class _AllRanks(Sequence[Member]):
+    """The world's members, made on demand: only the first to join lists them, or a job's work would be quadratic."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -286,7 +344,7 @@ class _AllRanks(Sequence[tuple[int, Placement]]):
         return self._job.size
 
     def __getitem__(self, rank: Any) -> Any:
-        return roster.pack_who(self._job.id, rank), self._job.topology.placements[rank]
+        return Member(JobRank(self._job.id, rank), self._job.topology.placements[rank])
 
 
 @api_call
@@ -296,13 +354,18 @@ def world(**options: Any) -> Communicator:
     registry = _registry()
     job = process.rank_context.job
     rank = process.rank_context.rank
-    with contextlib.ExitStack() as stack:
-        with registry.lock:
-            comm = registry.current.get("world")
-            if comm is None or comm.parts is None:
-                lot = stack.enter_context(_shared_segment(job.id, job.lot(), "world", rank))
+    with registry.lock:
+        comm = registry.current.get("world")
+        if comm is None or not comm._is_in_use():
+            claim = _Claim(job.id, "world", rank)
+            with claim.segment(job.lot()) as lot:
                 comm = Communicator._create(process.device(), lot, job.size, rank, "world", options, _AllRanks(job))
-                registry.current["world"] = comm
-            elif options and options != comm._options:
-                raise bad("emu.world() was already made with other options; destroy it first, or use split()")
-        return comm._connect("EI0015")  # every caller waits for the other ranks, and none holds the lock meanwhile
+            comm._claim = claim
+            registry.current["world"] = comm
+        elif options and options != comm._options:
+            raise bad("emu.world() was already made with other options; destroy it first, or use split()")
+        elif comm._was_returned:
+            return comm
+        else:
+            comm._callers_connecting += 1
+    return comm._connect("EI0015")  # every caller waits for the other ranks, and none holds the lock meanwhile

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from emu.collective import lowering, schedules
-from emu.collective.calls import CollectiveCall
+from emu.collective.calls import NO_ROOT, CollectiveCall
 from emu.collective.lowering import RECV, SEND, SPARE, CopyStep, Instruction, SignalStep
 from emu.collective.rules import DTYPES, UFUNCS
+from emu.comm import joining
 from emu.comm.state import CommState
 from emu.comm.transport import Link, Transport
 from emu.errors import EmuError
@@ -42,19 +43,19 @@ def _raise(error: EmuError) -> None:
 
 
 class StagedAlgorithm:
-    """One member's part in the schedules that the configuration asks for."""
+    """One member's part in the schedules that the configuration asks for. It owns the member's transport.
+
+    ``build_transport`` is called once, before the program has the communicator. Then any thread may ``plan``.
+    """
 
     def __init__(self, comm_state: CommState) -> None:
         self.comm_state = comm_state
         self._requested = {}
         for operation in ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "scatter", "all_to_all"):
             levels = comm_state.config.algorithms.get(operation.replace("_", ""))
-            reduces = "reduce" in operation
-            if (
-                levels
-                and ("pairwise" in levels) == (operation == "all_to_all")
-                and not (reduces and comm_state.config.strict)
-            ):
+            if not levels or ("reduce" in operation and comm_state.config.strict):
+                continue
+            if ("pairwise" in levels) == (operation == "all_to_all"):  # pairwise is all-to-all's only schedule
                 self._requested[operation] = levels
         self._transport: Transport | None = None
 
@@ -68,25 +69,27 @@ class StagedAlgorithm:
 
     def build_transport(self) -> None:
         """Make what the peers will need. It takes the topology, but no peer has to be there."""
-        comm_state, me = self.comm_state, self.comm_state.index
+        comm_state = self.comm_state
+        me = comm_state.index
         if not self._requested or comm_state.size == 1:
             return
-        peers = {(peer, 0) for peer in range(comm_state.size) if peer != me and "all_to_all" in self._requested}
+        peers: set[tuple[int, int]] = set()  # each with a lane
+        if "all_to_all" in self._requested:
+            peers.update((peer, 0) for peer in comm_state.peers())
         for operation in self._requested.keys() - {"all_to_all"}:
-            for step in self._schedule(operation, -1):
-                peers |= {
-                    (each.source + each.target - me, each.lane) for each in step if me in (each.source, each.target)
-                }
+            for step in self._schedule(operation, NO_ROOT):
+                peers.update((each.target, each.lane) for each in step if each.source == me)
+                peers.update((each.source, each.lane) for each in step if each.target == me)
         links = [Link(kind, peer, lane) for peer, lane in sorted(peers) for kind in ("ready", "done")]
         self._transport = Transport(comm_state, links, 1 + max(lane for _, lane in peers))
-        comm_state.announce_transport()
+        joining.announce_transport(comm_state)
 
     def plan(self, call: CollectiveCall, send: Buffer | None, recv: Buffer | None) -> list[Step]:
         """This member's steps. Whatever can fail does so here, before any is submitted."""
         comm_state = self.comm_state
         transport = self._transport
         assert transport
-        comm_state.await_transports()
+        joining.await_transports(comm_state)
         dtype = as_dtype(DTYPES[call.dtype])
         instructions = self._lower(call, comm_state.config.buffer_bytes // dtype.itemsize)
         for half, area in enumerate((comm_state.index, SPARE)):

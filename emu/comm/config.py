@@ -16,12 +16,21 @@ T = TypeVar("T")
 
 OPERATIONS = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce", "scatter", "alltoall")
 _ALGORITHMS = {
-    "na": "NA", "null": "NA", "ring": "ring", "multi-ring": "multi-ring", "fullmesh": "mesh", "mesh": "mesh",
-    "h-d_r": "H-D_R", "nhr": "NHR", "nb": "NB", "pairwise": "pairwise",
-}  # fmt: skip
+    "na": "NA",
+    "null": "NA",
+    "ring": "ring",
+    "multi-ring": "multi-ring",
+    "fullmesh": "mesh",
+    "mesh": "mesh",
+    "h-d_r": "H-D_R",
+    "nhr": "NHR",
+    "nb": "NB",
+    "pairwise": "pairwise",
+}
 _NOT_BUILT = ("nhr_v1", "ahc", "ahc_broke", "pipeline")
 _LEVELS = ("level0", "level1", "level2")
 _DETERMINISM = ("false", "true", "strict", "0", "1", "2")
+_STRICT = 2
 _MODES = ("AIV", "AIV_ONLY", "AI_CPU", "AICPU_TS", "AICPU_CacheDisable", "HOST", "HOST_TS", "CCU_MS", "CCU_SCHED")
 MAX_BUFFER_MB = 16384
 FINGERPRINTED = "HCCL_BUFFSIZE, HCCL_ALGO, HCCL_DETERMINISTIC and HCCL_OP_EXPANSION_MODE"
@@ -54,27 +63,20 @@ class Config:
     ) -> Config:
         level = determinism(deterministic)
         return cls(
-            _setting("HCCL_BUFFSIZE", "buffer_size", buffer_size, "200", _megabytes),
-            level == 2,
-            _setting("HCCL_ALGO", "algorithm", algorithm, "", parse_algorithms),
-            _setting("HCCL_EXEC_TIMEOUT", "exec_timeout", exec_timeout, "1836", _seconds),
-            _setting("HCCL_CONNECT_TIMEOUT", "", None, "120", _seconds),
-            bool(level),
-            _setting("HCCL_OP_EXPANSION_MODE", "expansion_mode", expansion_mode, "", _expansion),
+            buffer_bytes=_setting("HCCL_BUFFSIZE", "buffer_size", buffer_size, "200", _megabytes),
+            strict=level == _STRICT,
+            algorithms=_setting("HCCL_ALGO", "algorithm", algorithm, "", parse_algorithms),
+            exec_timeout=_setting("HCCL_EXEC_TIMEOUT", "exec_timeout", exec_timeout, "1836", _seconds),
+            connect_timeout=_setting("HCCL_CONNECT_TIMEOUT", "", None, "120", _seconds),
+            deterministic=bool(level),
+            expansion=_setting("HCCL_OP_EXPANSION_MODE", "expansion_mode", expansion_mode, "", _expansion),
         )
 
     @functools.cached_property
     def fingerprint(self) -> int:
-        """Of what all members must have alike."""
-        return (
-            ident_of(
-                self.buffer_bytes,
-                self.strict,
-                sorted(self.algorithms.items()),
-                self.expansion and (self.expansion, self.deterministic),
-            )
-            & 0xFFFFFFFF
-        )
+        """A checksum of the settings that all members must have alike."""
+        aiv = (self.expansion, self.deterministic) if self.expansion else ""
+        return ident_of(self.buffer_bytes, self.strict, sorted(self.algorithms.items()), aiv) & 0xFFFFFFFF
 
 
 def determinism(given: object) -> int:
@@ -83,7 +85,13 @@ def determinism(given: object) -> int:
 
 
 def _setting(variable: str, argument: str, given: object, default: str, parse: Callable[[str], T]) -> T:
-    source, text = (variable, getenv(variable) or default) if given is None else (f"{argument}=", str(given))
+    """The argument if it was given, else the variable, else the default."""
+    if given is None:
+        source = variable
+        text = getenv(variable) or default
+    else:
+        source = f"{argument}="
+        text = str(given)
     try:
         return parse(text.strip())
     except ValueError as error:
@@ -141,10 +149,8 @@ def _levels(spec: str) -> Levels:
             raise ValueError(f"expected level0, level1 or level2 before ':', not {level!r}")
         if name not in _ALGORITHMS:
             known = ", ".join(dict.fromkeys(_ALGORITHMS.values()))
-            raise (
-                _NotBuilt(f"{name} is not emulated; these are: {known}")
-                if name in _NOT_BUILT
-                else ValueError(f"expected one of {known}, not {name!r}")
-            )
+            if name in _NOT_BUILT:
+                raise _NotBuilt(f"{name} is not emulated; these are: {known}")
+            raise ValueError(f"expected one of {known}, not {name!r}")
         chosen.update(dict.fromkeys([level] if colon else _LEVELS, _ALGORITHMS[name]))
     return tuple(chosen.values())

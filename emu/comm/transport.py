@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -34,95 +35,111 @@ class Ring(NamedTuple):
     join: Notify
 
 
+class _Peer(NamedTuple):
+    arena: Arena
+    notify_keys: dict[str, str]  # by the repr of the link, as the peer names it
+
+
 class Transport:
-    """The buffer has two halves of ``HCCL_BUFFSIZE``: the data, and room for what RDMA reads before it is reduced."""
+    """Owns one member's buffer, its incoming notifies and its rings' streams, and keeps its peers' open.
+
+    The buffer has two halves of ``HCCL_BUFFSIZE``: the data, and room for what RDMA reads before it is reduced.
+    Any thread that plans a call may use the transport. The lock guards what is opened or backed at first use.
+    """
 
     def __init__(self, comm_state: CommState, links: Iterable[Link], lanes: int) -> None:
         self.comm_state = comm_state
-        device, self._half = comm_state.device, comm_state.config.buffer_bytes
-        self._arena = OwnArena(comm_state.rank_context.new_uid(), 2 * self._half)
-        self._backed = [0, 0]
-        if sync_trace := comm_state.rank_context.sync_trace:
-            facts = (
-                self._arena.ident,
-                f"HCCL_BUFFSIZE of {comm_state.name}",
-                device.physical_id,
-                HEADER,
-                2 * self._half,
-            )
-            sync_trace.created(comm_state.rank_context.strings.caller(), "stage", *facts)
-        self._peers: dict[int, tuple[Arena, dict[str, str]]] = {}
-        self._opened: dict[Link, Notify] = {}
         self.incoming: dict[Link, Notify] = {}
         self.rings: list[Ring] = []
+        self._half_bytes = comm_state.config.buffer_bytes
+        self._arena = OwnArena(comm_state.rank_context.new_uid(), 2 * self._half_bytes)
+        self._lock = threading.RLock()
+        self._backed_bytes = [0, 0]  # of each half
+        self._peers: dict[int, _Peer] = {}
+        self._outgoing: dict[Link, Notify] = {}
+        if sync_trace := comm_state.rank_context.sync_trace:
+            site = comm_state.rank_context.strings.caller()
+            name = f"HCCL_BUFFSIZE of {comm_state.name}"
+            device = comm_state.device.physical_id
+            sync_trace.created(site, "stage", self._arena.ident, name, device, HEADER, 2 * self._half_bytes)
         try:
-            for kind, peer, lane in links:
-                self.incoming[Link(kind, peer, lane)] = device.notify(
-                    f"{comm_state.name[:100]}: {kind} from {peer}" + f", ring {lane}" * bool(lane)
-                )
+            for link in links:
+                self.incoming[link] = self._make_notify(link)
             for lane in range(1, lanes):
-                stream = device.stream(f"{comm_state.name[:100]}: ring {lane}")
-                self.rings.append(
-                    Ring(stream, device.notify(f"ringSignalAux[{lane - 1}]"), device.notify(f"ringSignal[{lane - 1}]"))
-                )
+                self.rings.append(self._make_ring(lane))
             keys = {repr(link): notify.export() for link, notify in self.incoming.items()}
             files.write(self._file(comm_state.index), json.dumps([self._arena.segment.name, keys]).encode(), 0)
         except BaseException:
             self.destroy()
             raise
 
+    def _make_notify(self, link: Link) -> Notify:
+        name = f"{self.comm_state.name[:100]}: {link.kind} from {link.peer}"
+        if link.lane:
+            name += f", ring {link.lane}"
+        return self.comm_state.device.notify(name)
+
+    def _make_ring(self, lane: int) -> Ring:
+        device = self.comm_state.device
+        return Ring(
+            stream=device.stream(f"{self.comm_state.name[:100]}: ring {lane}"),
+            fork=device.notify(f"ringSignalAux[{lane - 1}]"),
+            join=device.notify(f"ringSignal[{lane - 1}]"),
+        )
+
     def _file(self, index: int) -> str:
+        """Where that member publishes the names of its buffer and its notifies."""
         uid = self.comm_state.roster.uid
         return self.comm_state.rank_context.job.file(f"links-{uid.rank:x}-{uid.serial:x}-{index}", uid.job)
 
-    def _peer(self, index: int) -> tuple[Arena, dict[str, str]]:
-        if index not in self._peers:
-            if not (data := files.read(self._file(index))):
-                raise EmuError(
-                    f"rank {self.comm_state.job_rank(index)} has destroyed the communicator", AclCode.INVALID_HANDLE
-                )
-            name, keys = json.loads(data)
-            self._peers[index] = (Arena.open(name), keys)
-        return self._peers[index]
+    def _peer(self, index: int) -> _Peer:
+        with self._lock:
+            if index not in self._peers:
+                data = files.read(self._file(index))
+                if not data:
+                    message = f"rank {self.comm_state.job_rank(index)} has destroyed the communicator"
+                    raise EmuError(message, AclCode.INVALID_HANDLE)
+                arena_name, notify_keys = json.loads(data)
+                self._peers[index] = _Peer(Arena.open(arena_name), notify_keys)
+            return self._peers[index]
 
     def outgoing(self, link: Link) -> Notify:
         """The peer's notify that this member records."""
-        if link not in self._opened:
-            kind, peer, lane = link
-            self._opened[link] = self.comm_state.device.open_notify(
-                self._peer(peer)[1][repr(Link(kind, self.comm_state.index, lane))]
-            )
-        return self._opened[link]
+        with self._lock:
+            if link not in self._outgoing:
+                as_the_peer_sees_it = link._replace(peer=self.comm_state.index)
+                key = self._peer(link.peer).notify_keys[repr(as_the_peer_sees_it)]
+                self._outgoing[link] = self.comm_state.device.open_notify(key)
+            return self._outgoing[link]
 
     def buffer(self, index: int, dtype: np.dtype[Any], *, half: int = 0) -> Buffer:
+        """One half of that member's buffer."""
         comm_state = self.comm_state
-        arena = self._arena if index == comm_state.index else self._peer(index)[0]
-        region = Region(
-            comm_state.device_context,
-            arena,
-            HEADER + half * self._half,
-            self._half,
-            f"{comm_state.name} of rank {index}",
-        )
+        arena = self._arena if index == comm_state.index else self._peer(index).arena
+        offset = HEADER + half * self._half_bytes
+        name = f"{comm_state.name} of rank {index}"
+        region = Region(comm_state.device_context, arena, offset, self._half_bytes, name)
         region.ident = arena.ident
-        return Buffer(region, region.offset, self._half, dtype)
+        return Buffer(region, offset, self._half_bytes, dtype)
 
     def back(self, half: int, nbytes: int) -> None:
         """Make sure of memory for the first bytes of one of this member's halves."""
-        if nbytes > self._backed[half]:
-            self._arena.segment.reserve(HEADER + half * self._half + self._backed[half], nbytes - self._backed[half])
-            self._backed[half] = nbytes
+        with self._lock:
+            backed = self._backed_bytes[half]
+            if nbytes > backed:
+                self._arena.segment.reserve(HEADER + half * self._half_bytes + backed, nbytes - backed)
+                self._backed_bytes[half] = nbytes
 
     def destroy(self) -> None:
-        for stream, *signals in self.rings:
-            self.comm_state.device.forget_stream(stream)  # not destroy(), which needs the device to be current
-            stream.executor.close()
-            for signal in signals:
-                signal.destroy()
+        for ring in self.rings:
+            self.comm_state.device.forget_stream(ring.stream)  # not destroy(), which needs the device to be current
+            ring.stream.executor.close()
+            ring.fork.destroy()
+            ring.join.destroy()
         for notify in self.incoming.values():
             notify.destroy()
         if sync_trace := self.comm_state.rank_context.sync_trace:
             sync_trace.ended("stage", self._arena.ident)
-        self._arena.segment.release(HEADER, 2 * self._half)
+        self._arena.segment.release(HEADER, 2 * self._half_bytes)
         self._arena.segment.unlink()
         files.unlink(self._file(self.comm_state.index))

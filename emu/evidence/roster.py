@@ -14,18 +14,19 @@ from emu.ipc import files
 from emu.ipc.names import COMMUNICATOR, Uid, c_string
 from emu.ipc.parking import ParkingLot
 from emu.ipc.segment import Segment
-from emu.topology.model import MAX_RANKS
+from emu.topology.model import MAX_RANKS, Placement
 
 # The header's words. JOINED and LINKED count members.
 # PHASE is 2n - 1 once all have arrived at call n, and 2n once it is done.
 SIZE, JOINED, PHASE, ARRIVALS, WORKERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED = range(11)
 _HEADER_WORDS = 16 + MAX_NAME_BYTES // 8
-# A row's words. WHO is 0 while it is not known which process the member is.
+# A row's words. WHO is a packed JobRank, and 0 while it is not known which process the member is.
 WHO, STATE, PID, SERVER, DEVICE, POD, CONFIG, ARRIVED, WORKED, PROGRESS = range(10)
 _ROW_WORDS = 10
 ABSENT, PRESENT, DESTROYED = range(3)
 
-CALL_BYTES, MAILBOX_WORDS = 96, 24
+CALL_BYTES = 96
+MAILBOX_WORDS = 24
 _ROWS_AT = ParkingLot.size + 8 * _HEADER_WORDS
 
 
@@ -38,25 +39,47 @@ def digest_of(text: str, nbytes: int) -> int:
     return int.from_bytes(blake2b(text.encode(), digest_size=nbytes).digest(), "little")
 
 
-def pack_who(job: int, rank: int) -> int:
-    return job << 32 | rank + 1
+class JobRank(NamedTuple):
+    """Names a member's process. The members of one communicator may be of several jobs."""
+
+    job: int
+    rank: int
+
+    def pack(self) -> int:
+        return self.job << 32 | self.rank + 1
 
 
-def unpack_who(who: int) -> tuple[int, int]:
-    return who >> 32, (who & 0xFFFFFFFF) - 1
+UNKNOWN_PROCESS = JobRank(0, -1)
 
 
-def _offsets(size: int) -> tuple[int, int, int, int]:
-    """Of the calls, the counts, the mailboxes and the end."""
+def unpack_who(who: int) -> JobRank:
+    return JobRank(who >> 32, (who & 0xFFFFFFFF) - 1)
+
+
+class Member(NamedTuple):
+    process: JobRank
+    placement: Placement
+
+
+class _Layout(NamedTuple):
+    """Where the parts after the rows start, in bytes."""
+
+    calls: int
+    counts: int
+    mailboxes: int
+    end: int
+
+
+def _layout(size: int) -> _Layout:
     calls = _ROWS_AT + 8 * _ROW_WORDS * size
     counts = calls + CALL_BYTES * size
     mailboxes = counts + 8 * 4 * size * size
-    return calls, counts, mailboxes, mailboxes + 8 * MAILBOX_WORDS * size * size
+    return _Layout(calls, counts, mailboxes, end=mailboxes + 8 * MAILBOX_WORDS * size * size)
 
 
 def create_segment(uid: Uid) -> ParkingLot:
     """For a communicator whose size is not known yet."""
-    return ParkingLot.initialize(Segment.create(f"{COMMUNICATOR}{uid}", _offsets(MAX_RANKS)[-1], reserve=_ROWS_AT))
+    return ParkingLot.initialize(Segment.create(f"{COMMUNICATOR}{uid}", _layout(MAX_RANKS).end, reserve=_ROWS_AT))
 
 
 def open_segment(uid: Uid) -> ParkingLot:
@@ -64,19 +87,39 @@ def open_segment(uid: Uid) -> ParkingLot:
 
 
 class Roster:
-    """Views of the segment."""
+    """One member's views of the segment. Any thread of any member may write through them, but only under ``lot``."""
 
     def __init__(self, lot: ParkingLot, size: int) -> None:
-        self.lot, self.size = lot, size
+        self.lot = lot
+        self.size = size
         self.uid = Uid.find(lot.segment.name)
         self._bytes = memory = lot.segment.bytes
-        calls, self._counts, self._mailboxes, _ = _offsets(size)
-        lot.segment.reserve(_ROWS_AT, self._counts - _ROWS_AT)
+        self._layout = layout = _layout(size)
+        lot.segment.reserve(_ROWS_AT, layout.counts - _ROWS_AT)
         self.header = memory[ParkingLot.size : _ROWS_AT].cast("Q")
-        self.name = memory[_ROWS_AT - MAX_NAME_BYTES : _ROWS_AT]
-        self._rows = memory[_ROWS_AT:calls].cast("Q")
-        self.calls = memory[calls : self._counts]
-        self._backed: set[int] = set()
+        self._rows = memory[_ROWS_AT : layout.calls].cast("Q")
+        self.calls = memory[layout.calls : layout.counts]
+        self._backed: set[int] = set()  # needs no lock: reserving a range twice does no harm
+
+    def write_name(self, name: str) -> None:
+        self._bytes[_ROWS_AT - MAX_NAME_BYTES : _ROWS_AT] = name.encode()[:MAX_NAME_BYTES].ljust(MAX_NAME_BYTES, b"\0")
+
+    def write_member(self, index: int, member: Member) -> None:
+        row = self.row(index)
+        row[WHO] = member.process.pack()
+        row[SERVER] = member.placement.server
+        row[DEVICE] = member.placement.device
+        row[POD] = member.placement.pod
+
+    def member(self, index: int) -> Member:
+        row = self.row(index)
+        return Member(unpack_who(row[WHO]), Placement(row[SERVER], row[DEVICE], row[POD]))
+
+    def process(self, index: int) -> JobRank:
+        return unpack_who(self.row(index)[WHO])
+
+    def placements(self) -> list[Placement]:
+        return list(map(Placement, self.column(SERVER), self.column(DEVICE), self.column(POD)))
 
     def row(self, member: int) -> memoryview:
         return self._rows[member * _ROW_WORDS : (member + 1) * _ROW_WORDS]
@@ -86,14 +129,14 @@ class Roster:
 
     def counts(self, member: int, *, to_write: bool = False) -> memoryview:
         """Four lists, each with a word for every member."""
-        return self._words(self._counts + 32 * self.size * member, 32 * self.size, to_write)
+        nbytes = 8 * 4 * self.size
+        return self._words(self._layout.counts + nbytes * member, nbytes, back=to_write)
 
     def mailbox(self, sender: int, receiver: int) -> memoryview:
-        return self._words(
-            self._mailboxes + 8 * MAILBOX_WORDS * (sender * self.size + receiver), 8 * MAILBOX_WORDS, True
-        )
+        nbytes = 8 * MAILBOX_WORDS
+        return self._words(self._layout.mailboxes + nbytes * (sender * self.size + receiver), nbytes, back=True)
 
-    def _words(self, at: int, length: int, back: bool) -> memoryview:
+    def _words(self, at: int, length: int, *, back: bool) -> memoryview:
         if back and at not in self._backed:
             self.lot.segment.reserve(at, length)
             self._backed.add(at)

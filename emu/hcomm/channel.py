@@ -25,6 +25,19 @@ MAX_TAG_LENGTH = 255
 _ALSO_ON_950 = ("uint8", "uint16", "uint32")
 
 
+class _ChannelKey(NamedTuple):
+    """A member has at most one channel for each of these."""
+
+    peer: int
+    engine: CommEngine
+    protocol: CommProtocol
+
+    @property
+    def kind(self) -> str:
+        """The same at both ends."""
+        return f"{self.protocol.name} on {self.engine.name}"
+
+
 class ChannelRequest(NamedTuple):
     peer: int
     engine: CommEngine
@@ -32,25 +45,41 @@ class ChannelRequest(NamedTuple):
     notifies: int
     memory: Mapping[str, Buffer]
 
+    @property
+    def key(self) -> _ChannelKey:
+        return _ChannelKey(self.peer, self.engine, self.protocol)
+
+
+class _ChannelOffer(NamedTuple):
+    """The keys that one end gives the other."""
+
+    buffer: str
+    memory: dict[str, str]  # by tag
+    notifies: list[str]
+
 
 class Channel(Handle):
-    """Its own methods act on the calling OS thread. ``Thread`` has those that enqueue."""
+    """One end of a link to a peer. Its own methods act on the calling OS thread; ``Thread`` has those that enqueue.
+
+    It owns this end's notifies and the stream of its non-blocking transfers, and keeps the peer's notifies and memory
+    open. Any thread may use it. Only ``nic_stream`` changes once the channel is acquired, and that under the lock.
+    """
 
     peer_buffer: Buffer
     peer_memory: dict[str, Buffer]
 
     def __init__(self, comm_state: CommState, request: ChannelRequest) -> None:
-        self.comm_state, self._request = comm_state, request
+        self.comm_state = comm_state
+        self._request = request
         self.notifies: list[Notify] = []
         self._peer_notifies: list[Notify] = []
         self.nic_stream: Stream | None = None  # carries out non-blocking transfers
         self._lock = threading.Lock()
         comm_state.at_end(self._destroy)
+        peer_rank = comm_state.job_rank(request.peer)
         with comm_state.device_context.selected():
             for index in range(request.notifies):
-                self.notifies.append(
-                    comm_state.device.notify(f"{index} of the channel from {comm_state.job_rank(request.peer)}")
-                )
+                self.notifies.append(comm_state.device.notify(f"{index} of the channel from {peer_rank}"))
 
     @property
     def peer(self) -> int:
@@ -81,7 +110,8 @@ class Channel(Handle):
         notify = self.peer_notify(index)
         site = rank_context.strings.caller()
         recorder = Recorder(rank_context.job.id, rank_context.rank, HOST).pack()
-        record = NotifyRecord(notify, site, *host.wait_limit(self.comm_state, None, on_host=True), recorder)
+        limit = host.wait_limit(self.comm_state, None, on_host=True)
+        record = NotifyRecord(notify, site, limit.seconds, limit.source, recorder)
         record.code = HcclCode.TIMEOUT
         if rank_context.sync_trace:
             rank_context.sync_trace.notify_record(site, notify.ident, str(notify))
@@ -93,19 +123,17 @@ class Channel(Handle):
         rank_context = self.comm_state.rank_context
         notify = self.own_notify(index)
         limit = host.wait_limit(self.comm_state, timeout, on_host=True)
-        wait = NotifyWait(notify, rank_context.strings.caller(), *limit)
+        wait = NotifyWait(notify, rank_context.strings.caller(), limit.seconds, limit.source)
         wait.code = HcclCode.TIMEOUT
         rank_context.block(wait)
         if rank_context.sync_trace:
             rank_context.sync_trace.notify_wait(notify.ident)
 
-    def _open(self, buffer: str, shown: dict[str, str], notifies: list[str]) -> None:
+    def _open(self, offer: _ChannelOffer) -> None:
         comm_state = self.comm_state
-        self.peer_buffer, self.peer_memory = (
-            comm_state.open(buffer),
-            {tag: comm_state.open(key) for tag, key in shown.items()},
-        )
-        self._peer_notifies = [open_notify(comm_state.device_context, key) for key in notifies]
+        self.peer_buffer = comm_state.open(offer.buffer)
+        self.peer_memory = {tag: comm_state.open(key) for tag, key in offer.memory.items()}
+        self._peer_notifies = [open_notify(comm_state.device_context, key) for key in offer.notifies]
 
     def own_notify(self, index: int) -> Notify:
         self.comm_state.check()
@@ -116,9 +144,11 @@ class Channel(Handle):
         return self._peer_notifies[below(len(self._peer_notifies), index, "the index of the peer's notify")]
 
     def carrier(self) -> StreamExecutor:
+        """The executor of the non-blocking transfers, made at first use."""
         with self._lock, self.comm_state.device_context.selected():
             if self.nic_stream is None:
                 comm_state = self.comm_state
+                comm_state.check()  # under the lock, or _destroy could miss the new stream
                 label = f"non-blocking transfer with rank {comm_state.job_rank(self.peer)}"
                 self.nic_stream = comm_state.device.stream(label)
                 if sync_trace := comm_state.rank_context.sync_trace:
@@ -141,9 +171,11 @@ class Channel(Handle):
         return operation
 
     def _destroy(self) -> None:
-        with self.comm_state.device_context.selected():
-            if self.nic_stream:
-                self.nic_stream.destroy()
+        with self._lock:
+            nic_stream = self.nic_stream
+        if nic_stream:
+            with self.comm_state.device_context.selected():
+                nic_stream.destroy()
         for notify in self.notifies + self._peer_notifies:
             notify.destroy()
 
@@ -170,7 +202,8 @@ def copy_or_reduce(
 
 
 def record_operation(comm_state: CommState, notify: Notify) -> Operation:
-    return operations.RecordNotify(comm_state.rank_context.strings.caller(), notify, *host.wait_limit(comm_state, None))
+    limit = host.wait_limit(comm_state, None)
+    return operations.RecordNotify(comm_state.rank_context.strings.caller(), notify, limit.seconds, limit.source)
 
 
 @api_call
@@ -184,59 +217,86 @@ def channels(
     protocol: int = CommProtocol.COMM_PROTOCOL_HCCS,
 ) -> list[Channel]:
     """A channel to each peer, who must ask for it too. ``memory`` is shown to them, by tag, in ``peer_memory``."""
-    kinds = member_of(CommEngine, engine), member_of(CommProtocol, protocol)
-    return acquire(state_of(comm), [ChannelRequest(peer, *kinds, notifies, dict(memory or {})) for peer in peers])
-
-
-def _made(comm_state: CommState) -> dict[tuple[int, CommEngine, CommProtocol], Channel]:
-    return {}
+    engine = member_of(CommEngine, engine)
+    protocol = member_of(CommProtocol, protocol)
+    requests = [ChannelRequest(peer, engine, protocol, notifies, dict(memory or {})) for peer in peers]
+    return acquire(state_of(comm), requests)
 
 
 def acquire(comm_state: CommState, requests: Sequence[ChannelRequest]) -> list[Channel]:
-    """One that was made before, for the same peer, engine and protocol, is given again."""
-    made = comm_state.part(_made)
-    for request in requests:
-        _check(comm_state, request, made.get(request[:3]))
-    new = {request[:3]: request for request in requests if request[:3] not in made}
-    keys = {
-        key: {tag: memory.export(comm_state, each, "memory=") for tag, each in new[key].memory.items()} for key in new
-    }
-    ends = {key: Channel(comm_state, request) for key, request in new.items()}
-    offers: dict[int, dict[str, object]] = {}
-    for key, end in ends.items():
-        own = comm_state.part(memory.own_buffer).export()
-        offers.setdefault(end.peer, {})[_kind(key)] = [own, keys[key], [each.export() for each in end.notifies]]
+    """A channel that was asked for before, with the same peer, engine and protocol, is given again."""
+    entries = comm_state.part(_ChannelTable).find_or_offer(requests)
+    for entry in entries:
+        entry.exchange.complete()
+    return [entry.channel for entry in entries]
 
-    def take(peer: int, theirs: dict[str, Any]) -> None:
-        if theirs.keys() != offers[peer].keys():
-            raise EmuError(
-                f"rank {comm_state.job_rank(comm_state.index)} asked for {' and '.join(offers[peer])}, but "
-                f"rank {comm_state.job_rank(peer)} for {' and '.join(theirs)} (EI0005)",
-                HcclCode.PARA,
-            )
+
+class _Entry(NamedTuple):
+    channel: Channel
+    exchange: HandleExchange  # the channel is usable once this is complete
+
+
+class _ChannelTable:
+    """One member's channels. Any thread may use it, and the lock is never held in a wait for a peer.
+
+    A channel is entered as it is offered, so that callers who ask for it at the same time share one offer.
+    """
+
+    def __init__(self, comm_state: CommState) -> None:
+        self._comm_state = comm_state
+        self._lock = threading.Lock()
+        self._entries: dict[_ChannelKey, _Entry] = {}
+
+    def find_or_offer(self, requests: Sequence[ChannelRequest]) -> list[_Entry]:
+        with self._lock:
+            self._entries = {key: entry for key, entry in self._entries.items() if not entry.exchange.has_failed}
+            for request in requests:
+                _check(self._comm_state, request)
+                if earlier := self._entries.get(request.key):
+                    _check_reuse(earlier.channel, request)
+            if new := {request.key: request for request in requests if request.key not in self._entries}:
+                self._offer(new)
+            return [self._entries[request.key] for request in requests]
+
+    def _offer(self, requests: Mapping[_ChannelKey, ChannelRequest]) -> None:
+        comm_state = self._comm_state
+        memory_keys = {}
+        for key, request in requests.items():
+            memory_keys[key] = {tag: memory.export(comm_state, each, "memory=") for tag, each in request.memory.items()}
+        ends = {key: Channel(comm_state, request) for key, request in requests.items()}
+        offers: dict[int, dict[str, _ChannelOffer]] = {}  # by peer, and then by kind
         for key, end in ends.items():
-            if end.peer == peer:
-                end._open(*theirs[_kind(key)])
+            buffer_key = comm_state.part(memory.own_buffer).export()
+            notify_keys = [notify.export() for notify in end.notifies]
+            offers.setdefault(key.peer, {})[key.kind] = _ChannelOffer(buffer_key, memory_keys[key], notify_keys)
 
-    HandleExchange(comm_state, "acquire a channel", offers).settle(take)
-    made.update(ends)
-    return [made[request[:3]] for request in requests]
+        def take(peer: int, theirs: dict[str, Any]) -> None:
+            if theirs.keys() != offers[peer].keys():
+                raise EmuError(
+                    f"rank {comm_state.job_rank(comm_state.index)} asked for {' and '.join(offers[peer])}, but "
+                    f"rank {comm_state.job_rank(peer)} for {' and '.join(theirs)} (EI0005)",
+                    HcclCode.PARA,
+                )
+            for key, end in ends.items():
+                if key.peer == peer:
+                    end._open(_ChannelOffer(*theirs[key.kind]))
+
+        exchange = HandleExchange(comm_state, "acquire a channel", offers, take, confirms=True)
+        for key, end in ends.items():
+            self._entries[key] = _Entry(end, exchange)
 
 
-def _kind(key: tuple[int, CommEngine, CommProtocol]) -> str:
-    return f"{key[2].name} on {key[1].name}"
-
-
-def _check(comm_state: CommState, request: ChannelRequest, earlier: Channel | None) -> None:
+def _check(comm_state: CommState, request: ChannelRequest) -> None:
     if below(comm_state.size, request.peer, "the peer") == comm_state.index:
         raise EmuError("a rank cannot have a channel to itself", HcclCode.PARA)
     below(MAX_NOTIFIES + 1, request.notifies, "the number of notifies")
     for tag, shown in request.memory.items():
         check_tag(tag)
         check_buffer("memory=", shown)
-    if earlier and (
-        request.notifies > len(earlier.notifies) or not _ranges(request.memory) <= _ranges(earlier._request.memory)
-    ):
+
+
+def _check_reuse(earlier: Channel, request: ChannelRequest) -> None:
+    if request.notifies > len(earlier.notifies) or not _ranges(request.memory) <= _ranges(earlier._request.memory):
         raise EmuError(f"{earlier!r} is reused, and was made with fewer notifies or other memory", HcclCode.PARA)
 
 

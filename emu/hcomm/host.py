@@ -16,7 +16,15 @@ from emu.stream.executor import StreamExecutor
 from emu.stream.submit import submit
 from emu.stream.task import Operation
 
-_NOTIFY_TIMEOUT, _HOST_EXTRA, _QUEUE_TIMEOUT = 1836.0, 27.0, 1856.0
+# Defaults, in seconds.
+_NOTIFY_TIMEOUT = 1836.0
+_HOST_NOTIFY_TIMEOUT = _NOTIFY_TIMEOUT + 27.0
+_QUEUE_TIMEOUT = 1856.0
+
+
+class WaitLimit(NamedTuple):
+    seconds: float
+    source: TimeoutSource
 
 
 class _Held(NamedTuple):
@@ -50,13 +58,14 @@ def set_queue_timeout(seconds: float) -> None:
     _state.queue_timeout = _seconds(seconds)
 
 
-def wait_limit(comm_state: CommState, timeout: float | None, *, on_host: bool = False) -> tuple[float, TimeoutSource]:
-    seconds = check_timeout(timeout, _state.notify_timeout or _NOTIFY_TIMEOUT + _HOST_EXTRA * on_host)
+def wait_limit(comm_state: CommState, timeout: float | None, *, on_host: bool = False) -> WaitLimit:
+    default = _HOST_NOTIFY_TIMEOUT if on_host else _NOTIFY_TIMEOUT
+    seconds = check_timeout(timeout, _state.notify_timeout or default)
     if not seconds:
         raise EmuError("a wait needs a timeout above 0; math.inf means never", HcclCode.PARA)
     if comm_state.rank_context.job.settings.timeouts_suspended:
         seconds = math.inf
-    return seconds, TimeoutSource.HCOMM if timeout is None else TimeoutSource.CALLER
+    return WaitLimit(seconds, TimeoutSource.HCOMM if timeout is None else TimeoutSource.CALLER)
 
 
 def submit_or_hold(executor: StreamExecutor, operations: Iterable[Operation]) -> None:
@@ -76,7 +85,9 @@ def refuse_if_held(executor: StreamExecutor) -> None:
 def start_batch(tag: str) -> None:
     if _state.held is not None and tag != _state.tag:
         raise EmuError(f"this OS thread is already in the batch {_state.tag!r}", HcclCode.PARA)
-    _state.tag, _state.held = tag, _state.held or []
+    _state.tag = tag
+    if _state.held is None:
+        _state.held = []
 
 
 @api_call
@@ -86,7 +97,7 @@ def end_batch(tag: str) -> None:
         raise EmuError(f"this OS thread has not started a batch {tag!r}", HcclCode.PARA)
     _state.held = None
     for executor, operation in held:
-        submit_or_hold(executor, [operation])
+        submit(executor, operation, _state.queue_timeout)
 
 
 @contextlib.contextmanager

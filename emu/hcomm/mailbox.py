@@ -32,7 +32,7 @@ class Mailbox(Handle):
     def __init__(self, memory: Buffer) -> None:
         check_buffer("a mailbox", memory)
         self._memory = memory.view("u1")
-        self._room(RESPONSE_AT)
+        self._require_room(RESPONSE_AT)
         self._rank_context = memory.region.device_context.rank_context
         self._full = Flag(self._memory, "a mailbox's flag", format="B")
 
@@ -47,7 +47,7 @@ class Mailbox(Handle):
 
     @api_call
     def wait_request(self, timeout: float | None = None) -> tuple[str, bytes, int]:
-        """Its tag, data and id."""
+        """The request's tag, data and id."""
         self._wait(timeout)
         tag, ident, _ = _HEAD.unpack(self._read(1, _HEAD.size))
         data = self._read(REQUEST_AT, *_SIZE.unpack(self._read(RESPONSE_AT, _SIZE.size)))
@@ -60,23 +60,24 @@ class Mailbox(Handle):
 
     @api_call
     def wait_response(self, size: int, timeout: float | None = None) -> tuple[bytes, int]:
-        """``size`` bytes of it, and its id, for the caller to compare."""
+        """``size`` bytes of the response, and its id, for the caller to compare."""
         below(self._memory.size - RESPONSE_AT + 1, size, "for this mailbox, the size")
         self._wait(timeout)
-        response = self._read(RESPONSE_AT, size), _HEAD.unpack(self._read(1, _HEAD.size))[1]
+        data = self._read(RESPONSE_AT, size)
+        _, ident, _ = _HEAD.unpack(self._read(1, _HEAD.size))
         self._set(0)
-        return response
+        return data, ident
 
-    def _room(self, nbytes: int) -> None:
+    def _require_room(self, nbytes: int) -> None:
         if nbytes > self._memory.size:
             raise EmuError(f"that needs a mailbox of {nbytes} bytes, not {self._memory.size}", HcclCode.PARA)
 
     def _read(self, start: int, size: int) -> bytes:
-        self._room(start + size)
+        self._require_room(start + size)
         return self._memory[start : start + size].checked_array().tobytes()
 
     def _send(self, body: bytes) -> None:
-        self._room(1 + len(body))
+        self._require_room(1 + len(body))
         self._memory[1 : 1 + len(body)].checked_array()[:] = np.frombuffer(body, np.uint8)
         self._set(1)
 
@@ -86,11 +87,9 @@ class Mailbox(Handle):
     def _wait(self, timeout: float | None) -> None:
         seconds = check_timeout(timeout, Config.resolve().exec_timeout)
         wait = FlagWait(self._full, Until.EQUAL, 1, self._rank_context.strings.caller(), seconds)
-        wait.code, wait.timeout_source, wait.backstop = (
-            HcclCode.TIMEOUT,
-            TimeoutSource.EXEC if timeout is None else TimeoutSource.CALLER,
-            _POLL,
-        )
+        wait.code = HcclCode.TIMEOUT
+        wait.timeout_source = TimeoutSource.EXEC if timeout is None else TimeoutSource.CALLER
+        wait.backstop = _POLL
         self._rank_context.block(wait)
 
 

@@ -1,5 +1,7 @@
 """Memory that the members of a communicator share: each one's buffer, and symmetric windows."""
 
+from typing import Any, NamedTuple
+
 from emu.comm.handle_exchange import HandleExchange
 from emu.comm.state import CommState, HasCommState, state_of
 from emu.core.device_context import Handle
@@ -28,25 +30,31 @@ def export(comm_state: CommState, memory: Buffer, what: str) -> str:
     return memory.export()
 
 
+class _WindowOffer(NamedTuple):
+    key: str
+    nbytes: int
+
+
 class Window(Handle):
-    """A buffer of the same size on every rank. Making one blocks until all ranks have."""
+    """A buffer of the same size on every rank. Making one blocks until all ranks have. It never changes after that."""
 
     @api_call
     def __init__(self, comm: HasCommState, memory: Buffer) -> None:
         comm_state = state_of(comm)
-        key, what = export(comm_state, memory, "a window"), "register a symmetric window"
-        peers = [peer for peer in range(comm_state.size) if peer != comm_state.index]
-        self.buffers = [memory] * comm_state.size
+        offer = _WindowOffer(export(comm_state, memory, "a window"), memory.nbytes)
+        self.buffers = [memory] * comm_state.size  # by member; a peer's entry is replaced when its offer is taken
 
-        def take(peer: int, answer: tuple[str, int]) -> None:
-            if answer[1] != memory.nbytes:
-                message = (
-                    f"a window has {memory.nbytes} bytes here, but {answer[1]} on rank {comm_state.job_rank(peer)}"
+        def take(peer: int, fields: list[Any]) -> None:
+            theirs = _WindowOffer(*fields)
+            if theirs.nbytes != memory.nbytes:
+                raise EmuError(
+                    f"a window has {memory.nbytes} bytes here, but {theirs.nbytes} on rank {comm_state.job_rank(peer)}",
+                    HcclCode.PARA,
                 )
-                raise EmuError(message, HcclCode.PARA)
-            self.buffers[peer] = comm_state.open(answer[0])
+            self.buffers[peer] = comm_state.open(theirs.key)
 
-        HandleExchange(comm_state, what, dict.fromkeys(peers, (key, memory.nbytes))).settle(take)
+        offers = dict.fromkeys(comm_state.peers(), offer)
+        HandleExchange(comm_state, "register a symmetric window", offers, take, confirms=True).complete()
 
     def peer(self, rank: int) -> Buffer:
         """That rank's buffer, for any task to use."""

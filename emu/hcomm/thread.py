@@ -41,13 +41,17 @@ def _numbers(_: CommState) -> Iterator[int]:
 
 
 class Thread(Handle):
-    """With ``stream``, it wraps that; without, it has its own. It lasts until the communicator is destroyed."""
+    """With ``stream``, it wraps that; without, it has its own. It lasts until the communicator is destroyed.
+
+    It owns its notifies, and its stream unless that was given. It never changes, so any OS thread may enqueue on it.
+    """
 
     @api_call
     def __init__(self, comm: HasCommState, stream: Stream | None = None, *, notifies: int = 0) -> None:
         self.comm_state = comm_state = state_of(comm)
         count = below(MAX_NOTIFIES + 1, notifies, "the number of notifies")
-        self._owns_stream, self.notifies = stream is None, list[Notify]()
+        self._owns_stream = stream is None
+        self.notifies: list[Notify] = []
         name = f"HCOMM thread {next(comm_state.part(_numbers))}"
         with comm_state.device_context.selected():
             self._stream = comm_state.device.stream(name) if stream is None else comm_state.stream(stream)
@@ -107,7 +111,7 @@ class Thread(Handle):
     @api_call
     def transfer(self, channel: Channel, items: Iterable[Transfer]) -> None:
         """Several steps on one channel, in order. If one is refused, none is enqueued."""
-        work = [task for item in items for task in self._steps(self._channel(channel), Transfer(*item))]
+        work = [step for item in items for step in self._steps(self._channel(channel), Transfer(*item))]
         if not work:
             raise EmuError("a batch transfer needs at least one item", HcclCode.PARA)
         self._submit(work)
@@ -140,7 +144,8 @@ class Thread(Handle):
         if isinstance(source, Thread) and source is not self:
             raise EmuError("a thread waits on its own notifies, which other threads record", HcclCode.PARA)
         notify = self.own_notify(index) if isinstance(source, Thread) else self._channel(source).own_notify(index)
-        return operations.WaitNotify(self._site(), notify, *host.wait_limit(self.comm_state, timeout))
+        limit = host.wait_limit(self.comm_state, timeout)
+        return operations.WaitNotify(self._site(), notify, limit.seconds, limit.source)
 
     def own_notify(self, index: int) -> Notify:
         self.comm_state.check()
@@ -156,7 +161,7 @@ class Thread(Handle):
         host.submit_or_hold(self.executor, work)
 
     def _start(self, channel: Channel, work: list[Operation]) -> None:
-        """Have the thread hand these over to the channel's own stream."""
+        """Have the thread hand these operations over to the channel's own stream."""
         carrier = channel.carrier()
         self._submit([operations.HandOver(each.site, each, carrier) for each in work])
 
