@@ -118,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     ignored("--mca", "-mca", nargs=2, metavar=("K", "V"))
     ignored("--bind-to", "-bind-to", metavar="X")
     ignored("--map-by", "-map-by", metavar="X")
-    return parser  # fmt: skip
+    return parser
 
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
@@ -130,7 +130,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
     while True:
         words = list(itertools.takewhile(lambda word: word != ":", rest))
         split = _program_starts_at(parser, words)
-        options.count, options.exports = None, []
+        options.count = None
+        options.exports = []
         parser.parse_args(words[:split], options)
         command = words[split + (words[split : split + 1] == ["--"]) :]
         if command in ([], ["-m"]):

@@ -17,11 +17,13 @@ from emu.memory.reduce import Array
 
 BLOCK_BYTES = 512 << 10  # a block of the result stays in the cache while every source is added to it
 # Waking a member must cost less than it saves. More members than cores only even out the load, which saves less.
-_BYTES_PER_CORE, _BYTES_PER_WORKER = 1 << 20, 16 << 20
+_BYTES_PER_CORE = 1 << 20
+_BYTES_PER_WORKER = 16 << 20
 _CORES = os.cpu_count() or 1  # unlike the affinity, the same in every member
 # Each worker maps every member's memory. Past this size only a few work, so that mappings grow linearly. Nor does the
 # last to arrive do little work for more than a few, since that is another member each time.
-_ALL_WORK_UP_TO, _FEW_WORKERS = 64, 16
+_ALL_WORK_UP_TO = 64
+_FEW_WORKERS = 16
 
 Span = tuple[int, int]  # a member, and an offset in elements
 
@@ -46,9 +48,13 @@ def workers_for(calls: Sequence[CollectiveCall]) -> int:
 
 def moves(calls: Sequence[CollectiveCall], worker: int, workers: int) -> Iterator[Move]:
     """One worker's share. No two shares touch the same output, or the input that an in-place output replaces."""
-    operation, count, root, everyone = calls[0].operation, calls[0].count_, calls[0].root, range(len(calls))
+    operation = calls[0].operation
+    count = calls[0].count_
+    root = calls[0].root
+    everyone = range(len(calls))
     if operation in ("all_reduce", "reduce", "broadcast"):
-        start, end = count * worker // workers, count * (worker + 1) // workers
+        start = count * worker // workers
+        end = count * (worker + 1) // workers
         targets = [root] if operation == "reduce" else [each for each in everyone if each != root]
         sources = [root] if operation == "broadcast" else everyone
         yield Move([(each, start) for each in targets], [(each, start) for each in sources], end - start)
@@ -79,6 +85,14 @@ def moves(calls: Sequence[CollectiveCall], worker: int, workers: int) -> Iterato
                 )
 
 
+class _Piece(NamedTuple):
+    """One block of a move."""
+
+    result: Array
+    sources: list[Array]  # reduced into the result; none if the result is itself the only source
+    copies: list[Array]  # of the result
+
+
 class MovePlan:
     """Moves that are bound to memory and cut into blocks, ready to be run any number of times."""
 
@@ -87,7 +101,7 @@ class MovePlan:
     ) -> None:
         self._ufunc = ufunc
         self._half_sum: halves.HalfSum | None = None
-        self._blocks: list[tuple[Array, list[Array], list[Array]]] = []  # the result, its other sources, its copies
+        self._blocks: list[_Piece] = []
         for move in moves:
             if move.count_ and move.targets:
                 targets = [recv(each)[at : at + move.count_] for each, at in move.targets]
@@ -104,11 +118,17 @@ class MovePlan:
         scratch = np.empty(min(size, step), sources[0].dtype) if clashes else None
         for start in range(0, size, step):
             ins, outs = ([each[start : start + step] for each in arrays] for arrays in (sources, targets))
-            result = ins.pop() if len(ins) == 1 else outs.pop(0) if scratch is None else scratch[: size - start]
-            self._blocks.append((result, ins, outs))
+            if len(ins) == 1:
+                result = ins.pop()
+            elif scratch is None:
+                result = outs.pop(0)
+            else:
+                result = scratch[: size - start]
+            self._blocks.append(_Piece(result, ins, outs))
 
     def run(self) -> None:
-        ufunc, half_sum = self._ufunc, self._half_sum
+        ufunc = self._ufunc
+        half_sum = self._half_sum
         with np.errstate(all="ignore"):
             for result, sources, copies in self._blocks:
                 if ufunc and sources and not (half_sum and half_sum(sources, result)):

@@ -135,7 +135,8 @@ class CollectiveMethods(Handle):
     ) -> None:
         """Rank i's ``counts[i]`` elements go to ``displs[i]`` in every ``recv``."""
         send, recv = arguments.pair("all_gather_v", send, recv, None)
-        blocks, nothing = arguments.layout("all_gather_v", "recv", recv, counts, displs, self._size), [0] * self._size
+        blocks = arguments.layout("all_gather_v", "recv", recv, counts, displs, self._size)
+        nothing = [0] * self._size
         arguments.own_block("all_gather_v", "send", send, blocks[0], self._rank)
         self._collective(
             "all_gather_v", stream, send, recv, 0, vectors=Vectors(nothing, nothing, *blocks), in_place_at=None
@@ -154,10 +155,8 @@ class CollectiveMethods(Handle):
     ) -> None:
         """Rank i gets the reduction of the ``counts[i]`` elements at ``displs[i]`` of every ``send``."""
         send, recv = arguments.pair("reduce_scatter_v", send, recv, None)
-        blocks, nothing = (
-            arguments.layout("reduce_scatter_v", "send", send, counts, displs, self._size),
-            [0] * self._size,
-        )
+        blocks = arguments.layout("reduce_scatter_v", "send", send, counts, displs, self._size)
+        nothing = [0] * self._size
         arguments.own_block("reduce_scatter_v", "recv", recv, blocks[0], self._rank)
         self._collective(
             "reduce_scatter_v",
@@ -188,15 +187,23 @@ class CollectiveMethods(Handle):
     @api_call
     def all_to_all_vc(self, send: Buffer, recv: Buffer, matrix: ArrayLike, *, stream: Stream | None = None) -> None:
         """``matrix[i][j]`` elements go from rank i to rank j. Blocks are packed in rank order."""
-        size, rank = self._size, self._rank
+        size = self._size
+        rank = self._rank
         flat = arguments.numbers("all_to_all_vc", "matrix", np.asarray(matrix, object).ravel().tolist(), size * size)
-        sent, wanted = flat[rank * size : (rank + 1) * size], flat[rank::size]
+        sent = flat[rank * size : (rank + 1) * size]
+        wanted = flat[rank::size]
         self._all_to_all("all_to_all_vc", stream, send, recv, ident_of(flat), (sent, None), (wanted, None))
 
     def _all_to_all(
-        self, operation: str, stream: Stream | None, send: Buffer, recv: Buffer, checksum: int,
-        sent: tuple[Iterable[int], Iterable[int] | None], wanted: tuple[Iterable[int], Iterable[int] | None],
-    ) -> None:  # fmt: skip
+        self,
+        operation: str,
+        stream: Stream | None,
+        send: Buffer,
+        recv: Buffer,
+        checksum: int,
+        sent: tuple[Iterable[int], Iterable[int] | None],
+        wanted: tuple[Iterable[int], Iterable[int] | None],
+    ) -> None:
         send, recv = arguments.pair(operation, send, recv, None)
         vectors = Vectors(
             *arguments.layout(operation, "send", send, *sent, self._size),

@@ -11,7 +11,8 @@ import operator
 import sys
 
 _OUT_OF_REACH = 2**31 - 1
-_get_threshold, _set_threshold = gc.get_threshold, gc.set_threshold
+_get_threshold = gc.get_threshold
+_set_threshold = gc.set_threshold
 
 
 class Collector:
@@ -90,12 +91,15 @@ class Collector:
             self._since_middle = self._since_full = self._survivors = 0
             gc.collect()
             self._blocks_after_full = sys.getallocatedblocks()
-            return
-        generation = 0
-        if self._since_middle > young * middle:
-            generation = 1
+        elif self._since_middle > young * middle:
             self._since_middle = 0
-        self._survivors += max(0, count - gc.collect(generation))
+            self._survivors += max(0, count - gc.collect(1))
+        else:
+            self._survivors += max(0, count - gc.collect(0))
+        # gc.collect does nothing while another collection is in a finalizer. We must not then try again at once.
+        left = gc.get_count()[0]
+        if self._threshold:
+            self.due_above = self._threshold + (left if left >= count else 0)
 
 
 collector = Collector()

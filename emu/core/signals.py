@@ -17,7 +17,8 @@ Handler = Callable[[int, FrameType | None], object]
 Deliver = Callable[[Handler, int, FrameType | None], None]
 
 _SIGACTION_BYTES = 256  # more than struct sigaction takes on any architecture
-_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_set_handler = _signal.signal
+_get_handler = _signal.getsignal
 
 
 class _Wrapped:

@@ -16,7 +16,8 @@ class Sealed:
         self._body = struct.Struct("<" + fields)
         self.size = self._body.size + _CRC.size
         # The two steps of ``write``, for a hot path to call itself.
-        self.pack, self.store = self._body.pack, struct.Struct(f"<{self._body.size}sI").pack_into
+        self.pack = self._body.pack
+        self.store = struct.Struct(f"<{self._body.size}sI").pack_into
 
     def write(self, memory: memoryview, at: int, *values: Any) -> None:
         body = self.pack(*values)

@@ -136,8 +136,8 @@ class TaskLogCopy:
         """Where each pair of ident and type first occurs among some positions. Quick, and so not validated."""
         if len(self._data) < _RING * _ENTRY:
             return {}
-        unpack, data = _IDENT_AND_TYPE.unpack_from, self._data
-        return {unpack(data, position % _RING * _ENTRY): position for position in reversed(range(start, end))}
+        unpack = _IDENT_AND_TYPE.unpack_from
+        return {unpack(self._data, position % _RING * _ENTRY): position for position in reversed(range(start, end))}
 
     def _entry_at(self, at: int) -> TaskRecord | None:
         queued = _ENQUEUED.read(self._data, at)

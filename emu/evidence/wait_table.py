@@ -220,6 +220,11 @@ class WaitTable:
             actor._vacate()
         self._free.append(actor)
 
+    def copy(self) -> WaitTableCopy:
+        """The same as another process would read."""
+        segment = self._segment
+        return WaitTableCopy(bytes(segment.bytes[: _SLOTS_AT + segment.words[0] * _SLOT]))
+
     def interrupt_hosts(self, error: EmuError) -> None:
         for actor in self._actors:
             if not actor.words[ENQUEUED]:

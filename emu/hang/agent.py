@@ -17,7 +17,6 @@ from emu.core.collector import collector
 from emu.core.prompter import Prompter
 from emu.core.rank_context import RankContext
 from emu.errors import EmuError
-from emu.evidence.wait_table import WaitTableCopy
 from emu.hang import dump, native
 from emu.hang.handler import publish, turn_to_diagnose
 from emu.hang.stacks import current_frames, free_threads, publish_stacks
@@ -44,7 +43,6 @@ class RankAgent(Worker):
         super().__init__()
         self._rank_context = rank_context
         self._bystanders = bystanders
-        self._wait_table_name = rank_context.job.file(f"waits-{rank_context.rank}")
         self._semaphore = Semaphore.create(rank_context.new_uid())
         self._prompter = Prompter()
         self._watchdog: Watchdog | None = None
@@ -100,7 +98,7 @@ class RankAgent(Worker):
         if not safepoints.sleepers or len(safepoints.sleepers) < _count_program_threads():
             return False
         rank_context.dormant_agent = self._semaphore  # before the look, so that no wait can end unseen
-        table = WaitTableCopy.read(self._wait_table_name)
+        table = rank_context.wait_table.copy()
         if (
             not table.looks_blocked(time.monotonic_ns() - blocked_for * 1e9)
             or any(slot.wait.timeout < _LONG_TIMEOUT for slot in table.slots if slot.wait)
@@ -135,7 +133,7 @@ class RankAgent(Worker):
     def _take_census(self) -> None:
         rank_context = self._rank_context
         request = rank_context.job.words[Shared.STACK_REQUEST]
-        table = WaitTableCopy.read(self._wait_table_name)
+        table = rank_context.wait_table.copy()
         frames = current_frames()
         try:
             free = free_threads(table, frames, self._bystanders)
@@ -157,7 +155,7 @@ class RankAgent(Worker):
         now = time.monotonic_ns()
         if now - job.words[Shared.LAST_WATCH] < 0.9e9 * watchdog.interval:
             return
-        if any(slot.wait for slot in WaitTableCopy.read(self._wait_table_name).slots):
+        if any(slot.wait for slot in self._rank_context.wait_table.copy().slots):
             job.words[Shared.LAST_WATCH] = now
             with contextlib.suppress(EmuError), turn_to_diagnose(job) as ours:
                 if ours and (verdict := watchdog.check()) and verdict.stuck:

@@ -17,7 +17,8 @@ from emu.ipc.segment import Segment
 
 MUTEX_BYTES = 64  # pthread_mutex_t is 40 bytes on x86-64 and 48 on AArch64
 _RECURSIVE = _SHARED = _ROBUST = 1
-_trylock, _unlock = libc.quick.pthread_mutex_trylock, libc.quick.pthread_mutex_unlock
+_trylock = libc.quick.pthread_mutex_trylock
+_unlock = libc.quick.pthread_mutex_unlock
 
 M = TypeVar("M", bound="Mutex")
 

@@ -43,12 +43,13 @@ class ParkingLot(Mutex):
         words[_COUNT] = count + 1
 
     def leave(self, semaphore: Semaphore) -> None:
-        """Take out ``bell``'s entry, if it still has one."""
+        """Take out that semaphore's entry, if it still has one."""
         words = self._words
         count = words[_COUNT]
         if count:
             job, rank, serial = semaphore.uid
-            semaphores, index = words[_FIRST + 1 : _FIRST + 2 * count : 2].tolist(), -1
+            semaphores = words[_FIRST + 1 : _FIRST + 2 * count : 2].tolist()
+            index = -1
             for _ in range(semaphores.count(job << 32 | serial)):
                 index = semaphores.index(job << 32 | serial, index + 1)
                 if words[_FIRST + 2 * index] & 0xFFFF == rank:
@@ -94,7 +95,7 @@ class ParkingLot(Mutex):
 
 
 def is_parked(copy: bytes, semaphore: Uid) -> bool:
-    """For an observer, which has a copy of the lot."""
+    """Whether a copy of a lot shows a sleeper on that semaphore."""
     words = memoryview(copy).cast("Q")
     entries = words[_FIRST : _FIRST + 2 * words[_COUNT]].tolist()
     return (semaphore.rank, semaphore.job << 32 | semaphore.serial) in zip(

@@ -35,7 +35,8 @@ class Arena:
     def __init__(self, mutex: ParkingLot) -> None:
         self.mutex = mutex
         self.segment = mutex.segment
-        self.name, self.address = self.segment.name, self.segment.address
+        self.name = self.segment.name
+        self.address = self.segment.address
         self.uid = Uid.find(self.name)
         self.ident = ident_of(self.uid)
         self.data = np.frombuffer(self.segment.bytes, np.uint8)

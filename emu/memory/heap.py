@@ -68,7 +68,7 @@ class Heap:
         """For the program's heap, the caller must hold none of our locks, since finalizers may run."""
         size = round_up(max(nbytes, 1), PAGE if self.kind is HeapKind.SPARSE else ALIGNMENT)
         run_cleanups()
-        self._quarantine.release_expired(self._rank_context.job)
+        self._quarantine.release_expired(self._rank_context)
         try:
             return self._take(size)
         except EmuError:
@@ -109,7 +109,7 @@ class Heap:
         if ranks is None:
             return
         end_quarantine = functools.partial(self._reuse, block, was_held=True)
-        if not (ranks and self._quarantine.hold(self._rank_context.job, ranks, end_quarantine)):
+        if not (ranks and self._quarantine.hold(self._rank_context, ranks, end_quarantine)):
             self._reuse(block, was_held=False)
 
     def _reuse(self, block: Block, *, was_held: bool) -> None:

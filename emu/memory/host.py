@@ -116,6 +116,6 @@ class Pinned(Private):
         rank_context = self.device_context.rank_context
         arena = self.arena
         libc.blocking.madvise(arena.address, self.nbytes, mmap.MADV_DONTNEED)
-        rank_context.part(Quarantine).hold(rank_context.job, [rank_context.rank], lambda: arena)
+        rank_context.part(Quarantine).hold(rank_context, [rank_context.rank], lambda: arena)
         if rank_context.sync_trace:
             rank_context.sync_trace.ended("buffer", self.ident)

@@ -6,12 +6,14 @@ at that moment has finished, in every rank that could reach them.
 """
 
 import collections
+import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from emu.core.rank_context import RankContext
+from emu.errors import EmuError
 from emu.evidence.wait_table import TaskCounts, WaitTableCopy
-from emu.job.job import Job
 
 
 class _Held(NamedTuple):
@@ -26,25 +28,26 @@ class Quarantine:
         self._lock = threading.Lock()
         self._held: collections.deque[_Held] = collections.deque()
 
-    def hold(self, job: Job, ranks: Iterable[int], release: Callable[[], object]) -> bool:
+    def hold(self, rank_context: RankContext, ranks: Iterable[int], release: Callable[[], object]) -> bool:
         """Arrange for ``release`` to be called once these ranks' present tasks are done. False if they have none."""
-        self.release_expired(job)
-        unfinished = {rank: streams for rank in ranks if (streams := _busy_streams(job, rank))}
+        self.release_expired(rank_context)
+        try:
+            unfinished = {rank: streams for rank in ranks if (streams := _busy_streams(rank_context, rank))}
+        except EmuError:  # no descriptor is left to read a peer's table with, so the addresses stay taken
+            return True
         if unfinished:
             self._held.append(_Held(unfinished, release))
         return bool(unfinished)
 
-    def release_expired(self, job: Job) -> None:
+    def release_expired(self, rank_context: RankContext) -> None:
         if not self._held:
             return
         expired = []
-        with self._lock:
-            # Tables are read after the entries that they judge were made, and so are never older than those.
-            oldest_first = range(len(self._held))
+        with self._lock, contextlib.suppress(EmuError):
             now: dict[int, dict[int, TaskCounts]] = {}
-            for _ in oldest_first:
+            for _ in range(len(self._held)):  # not later entries, which may be newer than the tables that we read
                 unfinished = self._held[0].unfinished
-                now.update({rank: _busy_streams(job, rank) for rank in unfinished.keys() - now.keys()})
+                now.update({rank: _busy_streams(rank_context, rank) for rank in unfinished.keys() - now.keys()})
                 if not all(_have_finished(streams, now[rank]) for rank, streams in unfinished.items()):
                     break
                 expired.append(self._held.popleft())
@@ -52,7 +55,10 @@ class Quarantine:
             each.release()
 
 
-def _busy_streams(job: Job, rank: int) -> dict[int, TaskCounts]:
+def _busy_streams(rank_context: RankContext, rank: int) -> dict[int, TaskCounts]:
+    if rank == rank_context.rank:
+        return rank_context.wait_table.copy().busy_streams()
+    job = rank_context.job
     streams = WaitTableCopy.read(job.file(f"waits-{rank}")).busy_streams()
     return streams if streams and job.is_alive(rank) else {}
 

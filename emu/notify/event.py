@@ -276,7 +276,8 @@ class EventWait(ParkedWait):
         self.timeout = timeout
 
     def advance(self) -> list[Sleeper] | None:
-        event, number = self._event, self._ticket.number
+        event = self._event
+        number = self._ticket.number
         lane = event.lane(self.index)
         if lane[_COMPLETED] >= number:
             self.withdraw()
@@ -301,7 +302,7 @@ class EventWait(ParkedWait):
 
 
 def read_lane(event: Uid, index: int) -> tuple[Recorder, int] | None:
-    """For an observer: whose lane it is, and how many of its records have completed."""
+    """From any process, without the lock: whose lane it is, and how many of its records have completed."""
     data = files.read(f"{EVENT}{event}", 8 * (_LANES + index * _LANE_WORDS), 8 * _LANE_WORDS)
     if len(data) < 8 * _LANE_WORDS:
         return None

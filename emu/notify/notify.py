@@ -82,7 +82,7 @@ class Notify(Handle):
                 return
             self.pool.release(self._slot)
             self._publish_usage()
-            sleepers = self.pool.lot.unpark(2 * self._slot) + self.pool.lot.unpark(2 * self._slot + 1)
+            sleepers = self.pool.lot.unpark(_waiters_tag(self._slot)) + self.pool.lot.unpark(_recorders_tag(self._slot))
         if self.key_export:
             self.key_export.revoke()
             self.key_export = None
@@ -151,6 +151,16 @@ def open_notify(device_context: DeviceContext, key: str) -> Notify:
     return Notify(device_context, pool, slot, ident, c_string(name), owned=False)
 
 
+def _waiters_tag(slot: int) -> int:
+    """In the pool's lot, the tag of those who wait for a record of that slot's notify."""
+    return 2 * slot
+
+
+def _recorders_tag(slot: int) -> int:
+    """And of those who, in stub mode, wait to record it again."""
+    return 2 * slot + 1
+
+
 class _NotifyUse(ParkedWait):
     """``ordinal`` counts the notify's records: a record and the wait that it released get the same one."""
 
@@ -172,20 +182,24 @@ class _NotifyUse(ParkedWait):
 
 
 class NotifyWait(_NotifyUse):
+    """Until the bit is set, which it then clears. Its counter is the notify's number of records."""
+
     kind = WaitKind.NOTIFY
 
     def looks_blocked(self) -> bool:
         return not self._notify.pool.words[RECORD_CNT + self.index]
 
     def advance(self) -> list[Sleeper] | None:
-        facts, words, slot = self._notify._facts, self._notify.pool.words, self.index
+        facts = self._notify._facts
+        words = self._notify.pool.words
+        slot = self.index
         if facts[IDENT] != self.ident:
             raise self._stale()
         if words[RECORD_CNT + slot]:
             words[RECORD_CNT + slot] = 0
             self.ordinal = facts[WAITS] = facts[RECORDS]
-            return self.lot.unpark(2 * slot + 1, 1)
-        self.tag = 2 * slot
+            return self.lot.unpark(_recorders_tag(slot), 1)
+        self.tag = _waiters_tag(slot)
         self.target = facts[RECORDS] + 1
         return None
 
@@ -205,7 +219,9 @@ class NotifyRecord(_NotifyUse):
         self.recorder = recorder
 
     def advance(self) -> list[Sleeper] | None:
-        facts, words, slot = self._notify._facts, self._notify.pool.words, self.index
+        facts = self._notify._facts
+        words = self._notify.pool.words
+        slot = self.index
         if facts[IDENT] != self.ident:
             raise self._stale()
         if words[RECORD_CNT + slot]:
@@ -214,7 +230,7 @@ class NotifyRecord(_NotifyUse):
                 self._collided = True
                 self._warn(merge)
             if not merge:
-                self.tag = 2 * slot + 1
+                self.tag = _recorders_tag(slot)
                 self.target = facts[RECORDS]
                 return None
             facts[MERGED] += 1
@@ -223,7 +239,7 @@ class NotifyRecord(_NotifyUse):
             words[RECORD_CNT + slot] = 1
         facts[RECORDER], facts[RECORD_SITE] = self.recorder, self.site
         self.ordinal = facts[RECORDS]
-        return self.lot.unpark(2 * slot)
+        return self.lot.unpark(_waiters_tag(slot))
 
     def _warn(self, merged: bool) -> None:
         """Leave a job event for each new pair of lines whose records have collided."""

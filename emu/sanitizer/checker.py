@@ -320,10 +320,10 @@ class Checker:
             if freed := self._freed.get(handle) or self._freed.get(allocation):
                 self._found(Hazard("use-after-free", freed.resource, freed.free, access))
             elif start < end and (memory := self._memory.get(allocation)):
-                verdict = memory.history.add(access, actor.clock)
-                for rival in verdict.rivals:
+                conflicts = memory.history.add(access, actor.clock)
+                for rival in conflicts.rivals:
                     self._found(Hazard("race", memory.resource, rival, access))
-                if verdict.reads_unwritten and memory.resource.kind != "communicator":
+                if conflicts.reads_unwritten and memory.resource.kind != "communicator":
                     self._found(Hazard("uninitialized-read", memory.resource, None, access))
                 if handle:
                     self._import_uses.setdefault(handle, {})[actor.index] = access

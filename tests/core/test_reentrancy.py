@@ -446,3 +446,18 @@ def test_ctrl_c_ends_a_wait_for_a_lock_that_is_never_released():
         event.query()
     release.set()
     assert event.query()
+
+
+@pytest.mark.ranks(1, expect="deadlock")
+def test_a_hang_is_proved_while_another_threads_collection_is_stuck_in_a_finalizer():
+    dev, began = emu.device(), threading.Event()
+    stuck = dev.stream()
+    stuck.wait(dev.notify())
+    gc.disable()
+    Finalized(lambda: (began.set(), stuck.synchronize()))
+    threading.Thread(target=gc.collect).start()
+    began.wait()
+    gc.enable()
+    kept = [[] for _ in range(10_000)]  # so that a collection is due
+    stuck.synchronize()
+    del kept
