@@ -45,19 +45,25 @@ def format_of(ctype: str) -> str:
     return "Q" if is_address else _FORMATS.get(ctype, "i")
 
 
+def _declaration(ctype: str, name: str) -> str:
+    return f"{ctype}{name}" if ctype.endswith("*") else f"{ctype} {name}"
+
+
 class Parameter(NamedTuple):
     name: str
     ctype: str  # as the header has it
     is_output: bool
     is_optional: bool
-    count_: str  # of an array: a number, or another parameter's name
+    length: str  # of an array: a number, or another parameter's name
 
     @classmethod
     def parse(cls, text: str) -> "Parameter":
         match = _PARAMETER.fullmatch(text.strip())
         assert match, text
-        out, ctype, name, count, optional = match.groups("")
-        return cls(name, f"{ctype} *".replace("* *", "**") if count else ctype, bool(out), "?" in out + optional, count)
+        out, ctype, name, length, optional = match.groups("")
+        if length:
+            ctype = f"{ctype} *".replace("* *", "**")
+        return cls(name, ctype, is_output=bool(out), is_optional="?" in out + optional, length=length)
 
     @property
     def target(self) -> str:
@@ -65,11 +71,13 @@ class Parameter(NamedTuple):
         return self.ctype.removeprefix("const ").removesuffix("*").strip()
 
     def __str__(self) -> str:
-        return f"{self.ctype}{' ' * (not self.ctype.endswith('*'))}{self.name}"
+        return _declaration(self.ctype, self.name)
 
 
 @dataclass(frozen=True)
 class VendorCall:
+    """One call of the vendor's: its C prototype, and the function that carries it out."""
+
     header: str
     module: str  # under ``acl``; empty for ``acl`` itself
     result: str
@@ -90,7 +98,7 @@ class VendorCall:
     @property
     def inputs(self) -> list[Parameter]:
         """What the function is given."""
-        implied = {each.count_ for each in self.parameters if not each.is_output}
+        implied = {each.length for each in self.parameters if not each.is_output}
         return [each for each in self.parameters if not each.is_output and each.name not in implied]
 
     @property
@@ -99,8 +107,8 @@ class VendorCall:
 
     @property
     def prototype(self) -> str:
-        gap = " " * (not self.result.endswith("*"))
-        return f"{self.result}{gap}{self.name}({', '.join(map(str, self.parameters)) or 'void'})"
+        parameters = ", ".join(map(str, self.parameters)) or "void"
+        return f"{_declaration(self.result, self.name)}({parameters})"
 
 
 CALLS: dict[str, VendorCall] = {}
@@ -110,7 +118,8 @@ class Header:
     """Declares calls of one C header and one Python module."""
 
     def __init__(self, header: str, module: str) -> None:
-        self._header, self._module = header, module
+        self._header = header
+        self._module = module
 
     def __call__(self, prototype: str, differs: str = "") -> Callable[[F], F]:
         def declare(function: F) -> F:
@@ -125,9 +134,11 @@ class Header:
 
     def _add(self, prototype: str, function: Callable[..., Any] | None, note: str) -> None:
         match = _PROTOTYPE.fullmatch(" ".join(prototype.split()))
-        assert match and match[2] not in CALLS, prototype
-        parameters = tuple(map(Parameter.parse, filter(None, match[3].split(","))))
-        CALLS[match[2]] = VendorCall(self._header, self._module, match[1], match[2], parameters, function, note)
+        assert match, prototype
+        result, name, parameter_list = match.groups()
+        assert name not in CALLS, prototype
+        parameters = tuple(map(Parameter.parse, filter(None, parameter_list.split(","))))
+        CALLS[name] = VendorCall(self._header, self._module, result, name, parameters, function, note)
 
 
 top = Header("acl/acl_rt.h", "")

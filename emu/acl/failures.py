@@ -4,8 +4,10 @@ import collections
 import sys
 import threading
 import traceback
+from typing import NamedTuple
 
 from emu.acl.declarations import VendorCall
+from emu.core.rank_context import RankContext
 from emu.errors import AclCode, EmuError, HcclCode
 from emu.evidence.job_events import add_job_event
 from emu.evidence.strings import parse_line
@@ -13,7 +15,8 @@ from emu.ipc.libc import getenv
 from emu.report.text import plain
 from emu.runtime import api
 
-_TEXTS_KEPT, _NOTES_KEPT = 8, 1000
+_TEXTS_KEPT = 8
+_MAX_JOB_EVENTS = 1000
 _ROUTINE = (AclCode.REPORT_TIMEOUT, AclCode.REPEAT_INITIALIZE)
 _UNSUPPORTED = (AclCode.FEATURE_NOT_SUPPORT, AclCode.FEATURE_UNSUPPORTED)
 _AS_HCCL: dict[int, int] = {
@@ -30,23 +33,37 @@ _AS_HCCL: dict[int, int] = {
 }
 
 
-class _Last(threading.local):
-    code = 0
+class LastError:
+    """What ``aclrtGetLastError`` and ``aclGetRecentErrMsg`` give. Only one thread touches it."""
 
     def __init__(self) -> None:
+        self.code = 0
         self.texts: collections.deque[str] = collections.deque(maxlen=_TEXTS_KEPT)  # newest first
+        self.c_string: object = None  # the text that C code was last given a pointer to
 
 
-last = _Last()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.last_error = LastError()
 
 
-class _Told:
-    """What a rank has already printed or noted."""
+thread = _Thread()
+
+
+class _Failure(NamedTuple):
+    site: str
+    code: int
+
+
+class _Reported:
+    """The failures that a rank has printed or logged, so that it repeats none. Threads share it, under ``lock``."""
 
     def __init__(self) -> None:
+        self.lock = threading.Lock()
         self.printed: set[str] = set()
-        self.traced = 0
-        self.noted: list[tuple[str, int]] = []
+        self.last_traceback = 0  # the id of its error
+        self.last_logged: _Failure | None = None
+        self.logged = 0
 
 
 class NotEmulated(EmuError):
@@ -72,33 +89,65 @@ def returned(call: VendorCall, error: EmuError) -> int:
     elif not call.is_hccl and code < AclCode.INVALID_PARAM:  # a collective has failed on the stream
         code = int(AclCode.INTERNAL_ERROR)
     text = f"{call.name} returned {code}: {error}"
-    last.texts.appendleft(text)
+    thread.last_error.texts.appendleft(text)
     if code >= AclCode.PARAM_INVALID and code != AclCode.FEATURE_UNSUPPORTED:
-        last.code = code
+        thread.last_error.code = code
     if not (code in _ROUTINE or isinstance(error, Routine)):
-        _tell(text, code, error)
+        _report(text, code, error)
     return code
 
 
-def _tell(text: str, code: int, error: EmuError) -> None:
+def _report(text: str, code: int, error: EmuError) -> None:
     """Programs mostly print just the number. So a diagnosis, and what is not emulated, go to stderr too."""
     rank = api.joined()
-    if rank is None:  # it could not join its job, or has not tried
+    if rank is None:  # the process could not join its job, or has not tried
         _print(f"emu: {text}")
         return
-    rank_context, told = rank.rank_context, rank.rank_context.part(_Told)
+    rank_context = rank.rank_context
     site = rank_context.strings.text(rank_context.strings.caller())
-    once = text if isinstance(error, NotEmulated) else "" if rank_context.job.launcher_pid else error.verdict
-    if (once and once not in told.printed) or getenv("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":
-        told.printed.add(once)
+    if _is_news(rank_context, text, error) or getenv("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":
         _print(f"emu: rank {rank_context.rank}, {parse_line(site)}: {text}")
-    if error.__cause__ and error.failed_task and not isinstance(error.__cause__, EmuError) and id(error) != told.traced:
-        told.traced = id(error)  # a Python host function or kernel has raised
+    if _has_new_traceback(rank_context, error):
         _print(f"emu: {text}\n{''.join(traceback.format_exception(error.__cause__))}")
-    if error.verdict or (told.noted[-1:] != [(site, code)] and len(told.noted) < _NOTES_KEPT):
-        told.noted.append((site, code))
+    if _is_worth_logging(rank_context, _Failure(site, code), error):
         what = text.partition("\n")[0][:400]
         add_job_event(rank_context.job, "returned", rank=rank_context.rank, site=site, what=what, verdict=error.verdict)
+
+
+def _is_news(rank_context: RankContext, text: str, error: EmuError) -> bool:
+    """True once for each thing that is not emulated, and for each verdict that no launcher will print."""
+    if isinstance(error, NotEmulated):
+        key = text
+    elif error.verdict and not rank_context.job.launcher_pid:
+        key = error.verdict
+    else:
+        return False
+    reported = rank_context.part(_Reported)
+    with reported.lock:
+        is_new = key not in reported.printed
+        reported.printed.add(key)
+    return is_new
+
+
+def _has_new_traceback(rank_context: RankContext, error: EmuError) -> bool:
+    """Whether a Python host function or kernel has raised an exception that was not yet shown."""
+    if not (error.__cause__ and error.failed_task) or isinstance(error.__cause__, EmuError):
+        return False
+    reported = rank_context.part(_Reported)
+    with reported.lock:
+        is_new = id(error) != reported.last_traceback
+        reported.last_traceback = id(error)
+    return is_new
+
+
+def _is_worth_logging(rank_context: RankContext, failure: _Failure, error: EmuError) -> bool:
+    reported = rank_context.part(_Reported)
+    with reported.lock:
+        if not error.verdict and (failure == reported.last_logged or reported.logged >= _MAX_JOB_EVENTS):
+            return False
+        reported.last_logged = failure
+        reported.logged += 1
+    return True
 
 
 def _print(text: str) -> None:

@@ -2,13 +2,16 @@
 
 import bisect
 import collections
+import contextlib
 import threading
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from emu.acl.failures import null
+from emu.acl.resets import Reset
 from emu.errors import AclCode, EmuError
 from emu.memory.arena import Arena
 from emu.memory.buffer import Buffer
@@ -17,6 +20,7 @@ from emu.memory.host import Pinned
 from emu.memory.region import Allocation, Region
 
 _FREED_KEPT = 256  # so that a use of one of those can be told where it was freed
+_RESETS_KEPT = 256  # likewise, each with all that it freed
 _BYTE = np.dtype("u1")
 
 
@@ -28,8 +32,24 @@ def is_pinned(buffer: Buffer) -> bool:
     return isinstance(buffer.region, Pinned)
 
 
+class _Killed(NamedTuple):
+    """The memory that one reset has freed."""
+
+    reset: Reset
+    regions: list[Region]
+    unfreed: set[int]  # the allocations that the program may still pass to aclrtFree
+
+
+class _DeadPointer(NamedTuple):
+    region: Region
+    reset: Reset
+
+
 class Pointers:
-    """Allocations never overlap. Imports can, since several keys may name the same memory."""
+    """The memory that calls have given the program, by address. Any thread may use it; one lock guards it all.
+
+    Allocations never overlap. Imports can, since several keys may name the same memory.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -37,6 +57,7 @@ class Pointers:
         self._own: dict[int, Region] = {}
         self._imports: dict[Arena, list[Region]] = {}
         self._freed: collections.deque[Region] = collections.deque(maxlen=_FREED_KEPT)
+        self._killed: collections.deque[_Killed] = collections.deque(maxlen=_RESETS_KEPT)
         self._arenas: weakref.WeakSet[Arena] = weakref.WeakSet()
 
     def add(self, region: Region) -> int:
@@ -51,22 +72,64 @@ class Pointers:
                 self._arenas.add(region.arena)
         return address
 
-    def remove(self, region: Region) -> None:
+    def remove(self, region: Region) -> bool:
+        """False if another thread or a reset was first, and so is the one to free the region."""
         address = _start(region)
         with self._lock:
             if self._own.get(address) is region:
-                del self._own[address], self._starts[bisect.bisect_left(self._starts, address)]
+                del self._own[address]
+                del self._starts[bisect.bisect_left(self._starts, address)]
             elif region in (imports := self._imports.get(region.arena, [])):
                 imports.remove(region)
                 if not imports:
                     del self._imports[region.arena]
+            else:
+                return False
             self._freed.append(region)
+        return True
+
+    def kill(self, reset: Reset) -> list[Region]:
+        """Remove the allocations and imports of the device that was reset. The caller must free them."""
+
+        def dies(region: Region) -> bool:
+            return region.device_context is reset.device.device_context and not isinstance(region, Pinned)
+
+        with self._lock:
+            allocations = [region for region in self._own.values() if dies(region)]
+            imports = [region for listed in self._imports.values() for region in listed if dies(region)]
+            if not (allocations or imports):
+                return []
+            self._own = {address: region for address, region in self._own.items() if not dies(region)}
+            self._starts = sorted(self._own)
+            for arena, listed in list(self._imports.items()):
+                listed[:] = [region for region in listed if not dies(region)]
+                if not listed:
+                    del self._imports[arena]
+            # An earlier free of the same addresses must not be given as the cause.
+            self._freed = collections.deque((region for region in self._freed if not dies(region)), _FREED_KEPT)
+            self._killed.append(_Killed(reset, imports + allocations, set(map(_start, allocations))))
+        return imports + allocations
+
+    def free_after_reset(self, address: int) -> bool:
+        """Whether this is the program's first free of an allocation that a reset has freed already."""
+        with self._lock:
+            if address in self._own:
+                return False
+            for killed in reversed(self._killed):
+                if address in killed.unfreed:
+                    killed.unfreed.remove(address)
+                    return True
+        return False
 
     def find(self, address: int, nbytes: int) -> Buffer | None:
         """Those bytes, or None if the address is not the runtime's memory, and so is pageable host memory or wrong."""
-        region = self.region(address, nbytes)
+        region = self._look_up(address, nbytes)
         if region is None:
             return None
+        if isinstance(region, _DeadPointer):
+            with contextlib.suppress(EmuError):
+                region.region.check()  # it tells --check of the use
+            raise region.reset.error(f"the pointer {address:#x}")
         region.check()
         if (excess := address + nbytes - _start(region) - region.nbytes) > 0:
             raise EmuError(
@@ -85,18 +148,32 @@ class Pointers:
             raise EmuError(f"{argument}, {address:#x}, is not a multiple of {kind.itemsize}", AclCode.ADDR_UNALIGNED)
         return Buffer(buffer.region, buffer.offset, buffer.nbytes, kind)
 
-    def region(self, address: int, nbytes: int) -> Region | None:
+    def _look_up(self, address: int, nbytes: int) -> Region | _DeadPointer | None:
         with self._lock:
             at = bisect.bisect(self._starts, address)
             if at and _holds(region := self._own[self._starts[at - 1]], address):
                 return region
-            imports = [each for arena, listed in self._imports.items() if _maps(arena, address) for each in listed]
-            if found := [each for each in imports if _holds(each, address)]:
-                return max(found, key=lambda each: (each.is_valid, _holds(each, address + nbytes - 1)))
-            if stale := next((each for each in reversed(self._freed) if _holds(each, address)), None):
+            imported = self._best_import(address, nbytes)
+            if imported and imported.is_valid:
+                return imported
+            if freed := next((each for each in reversed(self._freed) if _holds(each, address)), None):
+                return imported or freed
+            if not any(_maps(arena, address) for arena in self._arenas):
+                return None
+            if stale := self._dead_pointer(address) or imported:
                 return stale
-            if any(_maps(arena, address) for arena in self._arenas):
-                raise EmuError(f"{address:#x} is in device memory, but in no allocation")
+        raise EmuError(f"{address:#x} is in device memory, but in no allocation")
+
+    def _best_import(self, address: int, nbytes: int) -> Region | None:
+        nearby = [each for arena, listed in self._imports.items() if _maps(arena, address) for each in listed]
+        holding = [each for each in nearby if _holds(each, address)]
+        return max(holding, key=lambda each: (each.is_valid, _holds(each, address + nbytes - 1)), default=None)
+
+    def _dead_pointer(self, address: int) -> _DeadPointer | None:
+        for killed in reversed(self._killed):
+            for region in killed.regions:
+                if _holds(region, address):
+                    return _DeadPointer(region, killed.reset)
         return None
 
 

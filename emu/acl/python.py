@@ -8,8 +8,8 @@ from typing import Any
 
 from emu.acl import calls  # noqa: F401 (it declares them)
 from emu.acl.declarations import CALLS, FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
+from emu.acl.entry import vendor_call
 from emu.acl.failures import null, returned
-from emu.core.safepoints import api_call
 from emu.errors import EmuError
 
 
@@ -27,18 +27,20 @@ def export(module: str, names: dict[str, Any]) -> None:
 
 
 def _wrap(call: VendorCall) -> Callable[..., Any]:
-    function, inputs, outputs = call.function, call.inputs, call.outputs
+    function = call.function
+    inputs = call.inputs
+    outputs = call.outputs
     assert function
     converters = [_converter(each) for each in inputs]
-    nothing = tuple(map(_nothing, outputs))
+    empty_outputs = tuple(map(_empty_value, outputs))
     name = ".".join(filter(None, ["acl", call.module, function.__name__]))
     signature = f"{name}({', '.join(each.name for each in inputs)})"
 
-    least = max((at + 1 for at, each in enumerate(inputs) if not each.is_optional), default=0)
+    required = max((at + 1 for at, each in enumerate(inputs) if not each.is_optional), default=0)
 
-    @api_call
+    @vendor_call
     def wrapper(*given: Any) -> Any:
-        if least <= len(given) < len(inputs):
+        if required <= len(given) < len(inputs):
             given += (None,) * (len(inputs) - len(given))
         try:
             try:
@@ -49,27 +51,36 @@ def _wrap(call: VendorCall) -> Callable[..., Any]:
             result = function(*arguments)
         except EmuError as error:
             code = returned(call, error)
-            return ((*nothing, code) if outputs else code) if call.has_status else None
+            if not call.has_status:
+                return None
+            return (*empty_outputs, code) if outputs else code
         if not call.has_status:
             return result
-        return 0 if not outputs else (result, 0) if len(outputs) == 1 else (*result, 0)
+        if not outputs:
+            return 0
+        return (result, 0) if len(outputs) == 1 else (*result, 0)
 
     wrapper.__name__ = wrapper.__qualname__ = function.__name__
     wrapper.__doc__ = f"{signature}\n\n{call.prototype}\n{call.note}"
     return wrapper
 
 
-def _nothing(output: Parameter) -> object:
+def _empty_value(output: Parameter) -> object:
+    """What a call that has failed returns for an output."""
     if output.target in OPAQUE_BYTES:
         return b""
-    return "" if output.target == "char" else [] if output.count_ else {} if output.target in STRUCTS else 0
+    if output.target == "char":
+        return ""
+    if output.length:
+        return []
+    return {} if output.target in STRUCTS else 0
 
 
 def _converter(parameter: Parameter) -> Callable[[Any], Any]:
     """Python's values as the C side would give them."""
     target = parameter.target
     convert: Callable[[Any], Any]
-    if target == "void" and (parameter.count_ or parameter.name.endswith(("userData", "Counts", "ispls", "Matrix"))):
+    if target == "void" and (parameter.length or parameter.name.endswith(("userData", "Counts", "ispls", "Matrix"))):
         return lambda value: value  # any object, for a function of the program's; or a list in place of an address
     if target in FUNCTION_TYPES:
         convert = _callable
@@ -81,18 +92,21 @@ def _converter(parameter: Parameter) -> Callable[[Any], Any]:
         convert = os.fsdecode
     else:
         convert = _number(format_of(parameter.ctype if target == "void" else target))
-        if not parameter.count_:
+        if not parameter.length:
             return convert
 
     def checked(value: Any) -> Any:
-        if value is None and not parameter.is_optional:
-            raise null(parameter.name)
-        return None if value is None else list(map(convert, value)) if parameter.count_ else convert(value)
+        if value is None:
+            if not parameter.is_optional:
+                raise null(parameter.name)
+            return None
+        return list(map(convert, value)) if parameter.length else convert(value)
 
     return checked
 
 
 def _number(letter: str) -> Callable[[Any], Any]:
+    """Converts to the C type that has this struct letter. Integers wrap around."""
     if letter == "f":
         return float
     modulus = 256 ** struct.calcsize(letter)

@@ -1,14 +1,18 @@
 """What the vendor's runtime remembers in a process: handles, contexts and their streams."""
 
+import functools
 import itertools
 import math
 import threading
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from emu.acl.failures import null
 from emu.acl.pointers import Pointers
+from emu.acl.resets import OpenDevice, Reset, Resource
 from emu.core.prompter import ThreadSelection
 from emu.errors import AclCode, EmuError
+from emu.memory.region import Allocation, Region
 from emu.runtime import api
 from emu.runtime.device import Device
 from emu.stream.stream import Stream
@@ -22,40 +26,63 @@ class _Current(ThreadSelection):
     context: "AclContext | None" = None
 
 
+class PeerAccess(NamedTuple):
+    """``device`` may reach the memory of ``peer``. Both are physical ids."""
+
+    device: int
+    peer: int
+
+
 class AclRuntime:
-    """One for each rank."""
+    """Owns a rank's handles, pointers and open devices. Any thread may use it; ``current`` is each thread's own."""
 
     def __init__(self) -> None:
         self.rank = api.current()
         self.rank_context = self.rank.rank_context
         self.soc = self.rank_context.job.topology.soc
-        self.lock = threading.RLock()  # never held across a wait
+        self.lock = threading.RLock()  # never held across a wait or an allocation, where finalizers can run
         self.current = _Current()
         self.inits = 0
         self.finalized = False
         self.defaults: dict[int, AclContext] = {}  # by physical device
-        self.peers: set[tuple[int, int]] = set()  # the first has access to the second
+        self.open_devices: dict[int, OpenDevice] = {}  # likewise
+        self.peers: set[PeerAccess] = set()
         self.pointers = Pointers()
         self.event_timeout = math.inf
         self.kernel_timeout: float | None = None
-        self.objects: dict[int, object] = {}
+        self.objects: dict[int, object] = {}  # by handle
 
-    def add(self, thing: object) -> int:
+    def add(self, target: object) -> int:
+        """A new handle for ``target``."""
+        if isinstance(target, Resource):
+            target.open_device.adopt(target)
         handle = next(_handles)
-        self.objects[handle] = thing
+        self.objects[handle] = target
         return handle
 
     def get(self, handle: int, kind: type[T], what: str) -> T:
-        thing = self.objects.get(handle)
-        if isinstance(thing, kind):
-            return thing
+        target = self.get_even_if_reset(handle, kind, what)
+        if isinstance(target, Resource) and target.open_device.reset:
+            raise target.open_device.reset.error(f"the {what} {handle:#x}")
+        return target
+
+    def get_even_if_reset(self, handle: int, kind: type[T], what: str) -> T:
+        target = self.objects.get(handle)
+        if isinstance(target, kind):
+            return target
         if not handle:
             raise null(f"the {what}")
         raise EmuError(f"{handle:#x} is no {what} of this process, or was destroyed", AclCode.INVALID_HANDLE)
 
     def remove(self, handle: int) -> None:
+        """Of several threads that destroy the same handle, only one gets past this."""
         if self.objects.pop(handle, None) is None:
             raise EmuError(f"another thread has just destroyed {handle:#x}", AclCode.INVALID_HANDLE)
+
+    def destroy(self, handle: int, kind: type[Resource], what: str) -> None:
+        resource = self.get_even_if_reset(handle, kind, what)
+        self.remove(handle)
+        resource.close()
 
     def context(self) -> "AclContext":
         """This thread's. Its device becomes the core's current one."""
@@ -68,17 +95,20 @@ class AclRuntime:
         self.rank_context.thread.device = context.device.physical_id
         return context
 
-    def queue(self, handle: int) -> "AclStream":
+    def acl_stream(self, handle: int) -> "AclStream":
         """A stream of any context; 0 is the current one's default."""
         return self.get(handle, AclStream, "stream") if handle else self.context().default
 
     def stream(self, handle: int) -> Stream:
         """A stream to enqueue on."""
-        context, queue = self.context(), self.queue(handle)
-        if queue.context is not context:
-            raise EmuError(f"{queue.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT)
+        context = self.context()
+        acl_stream = self.acl_stream(handle)
+        if acl_stream.context is not context:
+            raise EmuError(
+                f"{acl_stream.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT
+            )
         context.check()
-        return queue.stream
+        return acl_stream.stream
 
     def require(self, socs: tuple[str, ...], what: str) -> None:
         if self.soc not in socs:
@@ -91,61 +121,112 @@ def runtime() -> AclRuntime:
 
 
 class AclContext:
-    def __init__(self, owner: AclRuntime, device: Device, logical_id: int, *, is_default: bool) -> None:
-        self.owner, self.device, self.logical_id, self.is_default = owner, device, logical_id, is_default
-        self.references = 0
-        self.queues: dict[int, AclStream] = {}
-        self.stops = False  # on failure
+    """Owns its streams, and keeps its device open. Any thread may use it.
+
+    The runtime's lock guards ``references``, and additions to ``streams``.
+    """
+
+    def __init__(self, acl: AclRuntime, device: Device, logical_id: int, *, is_default: bool) -> None:
+        self.acl = acl
+        self.device = device
+        self.logical_id = logical_id
+        self.is_default = is_default
+        self.references = 0  # of a default context: the aclrtSetDevice calls that no reset has undone
+        self.streams: dict[int, AclStream] = {}  # by handle
+        self.stops_on_failure = False
         self.error: EmuError | None = None  # the one that stopped it
         self.default_stream: AclStream | None = None
-        self.handle = owner.add(self)
+        self._making_default_stream = threading.Lock()
+        with acl.lock:
+            self.open_device = acl.open_devices.setdefault(device.physical_id, OpenDevice(device))
+            self.open_device.contexts.add(self)
+        self.handle = acl.add(self)
 
     @property
     def default(self) -> "AclStream":
-        with self.owner.lock:
+        with self._making_default_stream:
             if self.default_stream is None:
                 self.default_stream = AclStream(self, "default")
             return self.default_stream
 
     def check(self) -> None:
         if self.error:
-            for queue in list(self.queues.values()):  # so that the program counts as having been told
-                queue.stream.executor.error_was_raised = True
+            for acl_stream in list(self.streams.values()):  # so that the program counts as having been told
+                acl_stream.stream.executor.error_was_raised = True
             raise self.error
 
     def on_failure(self, error: EmuError) -> None:
         """Called by a stream's worker."""
-        if self.stops and self.error is None and error.code != AclCode.STREAM_ABORT:
+        if self.stops_on_failure and self.error is None and error.code != AclCode.STREAM_ABORT:
             self.error = error
-            for queue in list(self.queues.values()):
-                queue.stream.executor.drop_tasks(error)
+            for acl_stream in list(self.streams.values()):
+                acl_stream.stream.executor.drop_tasks(error)
 
-    def destroy(self) -> None:
-        """Wait for its streams, and end them."""
-        self.owner.remove(self.handle)
-        errors = []
-        for queue in list(self.queues.values()):
-            try:
-                queue.destroy(force=False)
-            except EmuError as error:
-                errors.append(error)
+    def destroy(self, call: str) -> None:
+        """Wait for its streams, and end them. If it was the device's last context, ``call`` also resets the device."""
+        with self.acl.lock:
+            self.acl.remove(self.handle)
+            streams = list(self.streams.values())
+        errors = _do_all(functools.partial(stream.destroy, force=False) for stream in streams)
+        errors += self._let_go_of_device(call)
         if errors:
             raise errors[0]
 
+    def _let_go_of_device(self, call: str) -> list[EmuError]:
+        acl = self.acl
+        reset = Reset(self.device, acl.rank_context.strings.caller(), call)
+        with acl.lock:
+            self.open_device.contexts.remove(self)
+            if self.open_device.contexts:
+                return []
+            del acl.open_devices[self.device.physical_id]
+            self.open_device.reset = reset
+            regions = acl.pointers.kill(reset)
+        # Communicators wait for their tasks, which may use the memory. So the memory goes last.
+        with self.device.device_context.selected():
+            errors = _do_all(resource.close for resource in self.open_device.resources())
+        return errors + _do_all(functools.partial(self._free, region) for region in regions)
+
+    def _free(self, region: Region) -> None:
+        if region.freed_at is not None:  # it was a communicator's
+            return
+        if isinstance(region, Allocation):
+            self.device.retire(region)
+        else:
+            region.free()
+
+
+def _do_all(steps: Iterable[Callable[[], object]]) -> list[EmuError]:
+    errors = []
+    for step in steps:
+        try:
+            step()
+        except EmuError as error:
+            errors.append(error)
+    return errors
+
 
 class AclStream:
-    """A stream, with what ACL adds to it."""
+    """A stream, with what ACL adds to it. Any thread may use it; the runtime's lock guards ``subscriber``."""
 
     def __init__(self, context: AclContext, name: str | None = None, priority: int = 0, flags: int = 0) -> None:
-        self.context, self.priority, self.flags = context, priority, flags
-        self.stops = False
-        self.aborts = 0
+        acl = context.acl
+        self.context = context
+        self.priority = priority
+        self.flags = flags
+        self.stops_on_failure = False
+        self.aborts = 0  # a wait that sees this change was ended by aclrtStreamAbort
         self.subscriber: object = None  # what stands for the thread that runs its callbacks
         with context.device.device_context.selected():
             self.stream = context.device.stream(name)
         self.stream.executor.on_failure = context.on_failure
-        self.handle = context.owner.add(self)
-        context.queues[self.handle] = self
+        self.handle = acl.add(self)
+        with acl.lock:
+            if context.handle in acl.objects:
+                context.streams[self.handle] = self
+                return
+        self.destroy(force=True)
+        raise EmuError("another thread has just destroyed or reset this thread's context", AclCode.CONTEXT_NULL)
 
     def destroy(self, *, force: bool) -> None:
         context = self.context
@@ -157,8 +238,8 @@ class AclStream:
                 raise
         finally:
             if self.stream.executor.closed:
-                context.queues.pop(self.handle, None)
-                context.owner.objects.pop(self.handle, None)
+                context.streams.pop(self.handle, None)
+                context.acl.objects.pop(self.handle, None)
 
 
 def host_timeout(milliseconds: int) -> float:

@@ -12,9 +12,14 @@ from emu.memory import host
 from emu.memory.reduce import Array
 
 __all__ = [
-    "bytes_to_ptr", "numpy_contiguous_to_ptr", "numpy_to_ptr", "ptr_to_bytes", "ptr_to_numpy", "start_thread",
+    "bytes_to_ptr",
+    "numpy_contiguous_to_ptr",
+    "numpy_to_ptr",
+    "ptr_to_bytes",
+    "ptr_to_numpy",
+    "start_thread",
     "stop_thread",
-]  # fmt: skip
+]
 
 _DTYPES = {np.dtype(letter).num: np.dtype(letter) for letter in "?bBhHiIlLqQefdFD"}
 _threads: dict[int, threading.Thread] = {}

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import _cffi_backend
 
 from emu.acl.declarations import CALLS, VendorCall
-from emu.core.safepoints import api_call
+from emu.acl.entry import vendor_call
 from emu.evidence import symbols
 from emu.evidence.strings import origin
 from emu.hang.native import Caller, NativeProgram
@@ -29,6 +29,8 @@ _ffi = _cffi_backend.FFI()
 
 
 class _Shared(ctypes.Structure):
+    """The struct ``bridge`` of embed.c."""
+
     _fields_: ClassVar = [("call", c_void_p), ("dump_fd", c_int)]
 
 
@@ -37,11 +39,14 @@ class _LinkMap(ctypes.Structure):
 
 
 class _Bridge:
+    """Owns the callback that embed.c calls. A process has one, and any thread may come through it."""
+
     instance: ClassVar["_Bridge"]
 
     def __init__(self, address: int) -> None:
         self._shared = _Shared.from_address(address)
-        self._has_dump = not NativeProgram.embeds_python
+        self._wants_dump = NativeProgram.embeds_python  # a file for the stack of a crash, until it is opened
+        self._opening_dump = threading.Lock()
         self._callback = _ffi.callback("uint64_t(uintptr_t, uintptr_t, uintptr_t)", self._call, error=_FAILED)
         self._shared.call = int(_ffi.cast("uintptr_t", self._callback))
 
@@ -52,32 +57,36 @@ class _Bridge:
             ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_SetInterrupt, None)
             return _FAILED
 
-    @api_call
+    @vendor_call
     def _dispatch(self, name: int, slots: int, caller: int) -> int:
-        if not name:
+        if not name:  # the library is being unloaded
             api.at_native_exit()
             return 0
         outer = origin.site
         try:
             address = _code_address(caller)
-            origin.site = address and f"{address}:0"
+            origin.site = f"{address}:0" if address else ""
             NativeProgram.callers[threading.get_ident()] = Caller(threading.get_native_id(), address)
-            self._before()
+            self._prepare_rank()
             return _entry(name)(slots)
         finally:
             origin.site = outer
 
-    def _before(self) -> None:
+    def _prepare_rank(self) -> None:
         if rank := api.joined():
             rank_context = rank.rank_context
             if rank_context.sync_trace and origin.site:
                 rank_context.sync_trace.act_for_all_hosts()
-            if not (self._has_dump or rank_context.refusal):
-                self._has_dump, self._shared.dump_fd = True, open_dump(rank_context)
+            if self._wants_dump and not rank_context.refusal:
+                with self._opening_dump:
+                    if self._wants_dump:
+                        self._shared.dump_fd = open_dump(rank_context)
+                        self._wants_dump = False
 
 
 def connect(address: int, *, embeds_python: bool) -> None:
-    NativeProgram.is_compiled, NativeProgram.embeds_python = True, embeds_python
+    NativeProgram.is_compiled = True
+    NativeProgram.embeds_python = embeds_python
     if embeds_python:
         with open("/proc/thread-self/cmdline", "rb") as file:
             sys.argv = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
@@ -87,14 +96,17 @@ def connect(address: int, *, embeds_python: bool) -> None:
 @functools.cache
 def _entry(name: int) -> EntryPoint:
     text = ctypes.string_at(name).decode()
+    if text in CALLS:
+        return EntryPoint(CALLS[text])
+    note = "this SDK is of another version"
     return EntryPoint(
-        CALLS.get(text) or VendorCall("", "", "aclError", text, (), None, "this SDK is of another version")
+        VendorCall(header="", module="", result="aclError", name=text, parameters=(), function=None, note=note)
     )
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _code_address(caller: int) -> str:
-    """Of the call that returns to that address."""
+    """The binary and offset of the call that returns to ``caller``. Empty if Python made the call."""
     found: Any = POINTER(_LinkMap)()
     if not libc.blocking.dladdr1(c_void_p(caller), (c_void_p * 4)(), ctypes.byref(found), _RTLD_DL_LINKMAP):
         return ""

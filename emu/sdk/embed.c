@@ -31,7 +31,7 @@ static struct {
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static const char *volatile refusal; /* why no call can be made any more */
 static int embeds;                   /* whether this library has started Python */
-static __thread int depth; /* how many calls of the emulator this thread is in */
+static __thread int depth;           /* how many calls of the emulator this thread is in */
 static char program[4096];
 static char dump_path[256];
 

@@ -3,10 +3,10 @@
 import ctypes
 import os
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from emu.acl import failures
 from emu.acl.declarations import FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
 from emu.acl.failures import NotEmulated, null, returned
 from emu.errors import EmuError
@@ -18,25 +18,23 @@ MAX_ARRAY_BYTES = 64 << 20
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-class _Returned(threading.local):
-    text = ctypes.create_string_buffer(0)
-
-
-_constants: dict[str, Any] = {}
-_returned = _Returned()
+_constants: dict[str, Any] = {}  # the C strings that calls have returned, which must stay valid
 
 
 class EntryPoint:
+    """Carries out one vendor call for C. It never changes, so any thread may use it."""
+
     def __init__(self, call: VendorCall) -> None:
         self.call = call
         self._names = [each.name for each in call.parameters]
-        self._inputs, self._outputs = call.inputs, call.outputs
+        self._inputs = call.inputs
+        self._outputs = call.outputs
         self._plain = {each.name for each in self._inputs if _is_plain(each)}
         letters = [format_of(each.ctype) if call.function else "Q" for each in call.parameters]
         self._slots = struct.Struct("<" + "".join(f"{each}{8 - struct.calcsize(each)}x" for each in letters))
 
     def __call__(self, slots: int) -> int:
-        """Returns the bits of the result."""
+        """``slots`` is the address of the arguments, 8 bytes each. Returns the bits of the result."""
         call = self.call
         try:
             if call.function is None:
@@ -46,7 +44,8 @@ class EntryPoint:
             for each in self._outputs:
                 _probe(each, given)
             result = call.function(*arguments)
-            for each, value in zip(self._outputs, result if len(self._outputs) > 1 else [result], strict=False):
+            values = result if len(self._outputs) > 1 else [result]
+            for each, value in zip(self._outputs, values, strict=False):
                 if given[each.name]:
                     host.write(given[each.name], _encoded(each, value, _count(each, given)))
         except EmuError as error:
@@ -58,32 +57,37 @@ class EntryPoint:
         if isinstance(result, str):
             text = ctypes.create_string_buffer(result.encode(errors="backslashreplace"))
             if self.call.name == "aclGetRecentErrMsg":  # valid until the thread asks again; the others, for ever
-                _returned.text = text
+                failures.thread.last_error.c_string = text
                 return ctypes.addressof(text)
             return ctypes.addressof(_constants.setdefault(result, text))
         return int.from_bytes(struct.pack(format_of(self.call.result), result or 0), "little")
 
 
 def _is_plain(parameter: Parameter) -> bool:
+    """Whether the function gets the number that C passed, with nothing to read behind it."""
     if parameter.ctype.endswith("*"):
-        return parameter.target == "void" and not parameter.count_
+        return parameter.target == "void" and not parameter.length
     return parameter.ctype not in (*FUNCTION_TYPES, *OPAQUE_BYTES)
 
 
 def _count(parameter: Parameter, given: dict[str, int]) -> int:
-    return given[parameter.count_] if parameter.count_ in given else int(parameter.count_ or 1)
+    return given[parameter.length] if parameter.length in given else int(parameter.length or 1)
 
 
 def _size(target: str) -> int:
     if target in STRUCTS:
         return structs.size_of(target)
-    return 1 if target in ("char", "void") else OPAQUE_BYTES.get(target) or struct.calcsize(format_of(target))
+    if target in ("char", "void"):
+        return 1
+    return OPAQUE_BYTES.get(target) or struct.calcsize(format_of(target))
 
 
 def _read(parameter: Parameter, given: dict[str, int]) -> Any:
-    address, target, count = given[parameter.name], parameter.target, _count(parameter, given)
+    address = given[parameter.name]
+    target = parameter.target
+    count = _count(parameter, given)
     if not address:
-        if count and (parameter.count_ or not parameter.is_optional):
+        if count and (parameter.length or not parameter.is_optional):
             raise null(parameter.name)
         return None if parameter.is_optional else []
     if target in FUNCTION_TYPES:
@@ -91,9 +95,8 @@ def _read(parameter: Parameter, given: dict[str, int]) -> Any:
     if target == "char":
         return os.fsdecode(host.read_string(address))
     if target == "HcclCommConfig":  # it grows with each release, and starts with its size
-        return structs.decode(
-            target, host.read(address, min(_size(target), max(32, *struct.unpack("Q", host.read(address, 8)))))
-        )
+        (stated_size,) = struct.unpack("Q", host.read(address, 8))
+        return structs.decode(target, host.read(address, min(_size(target), max(32, stated_size))))
     size = _size(target)
     if count * size > MAX_ARRAY_BYTES:
         raise EmuError(f"{parameter.name} cannot have {count} elements; the limit is {MAX_ARRAY_BYTES >> 20} MiB")
@@ -107,12 +110,13 @@ def _read(parameter: Parameter, given: dict[str, int]) -> Any:
         structs.decode(target, each) if target in STRUCTS else struct.unpack(format_of(target), each)[0]
         for each in pieces
     ]
-    return values if parameter.count_ else values[0]
+    return values if parameter.length else values[0]
 
 
 def _function(address: int, *, may_signal_hosts: bool) -> Callable[[Any], object]:
-    host.read(address, 1)
-    function, sync_trace = _Function(address), api.current().rank_context.sync_trace
+    host.read(address, 1)  # refuses an address that is not mapped
+    function = _Function(address)
+    sync_trace = api.current().rank_context.sync_trace
 
     def call(data: Any) -> None:
         if sync_trace and may_signal_hosts:  # by a semaphore or a flag of the program's, which --check cannot see
@@ -124,10 +128,10 @@ def _function(address: int, *, may_signal_hosts: bool) -> Callable[[Any], object
 
 
 def _probe(parameter: Parameter, given: dict[str, int]) -> None:
-    """Before the call, so that nothing is made that the program could not be given."""
+    """Check an output before the call, so that nothing is made that the program could not be given."""
     address = given[parameter.name]
     if address:
-        host.move(address, address, 1 if parameter.count_ else _size(parameter.target))
+        host.move(address, address, 1 if parameter.length else _size(parameter.target))
     elif not parameter.is_optional:
         raise null(parameter.name)
 
@@ -140,4 +144,4 @@ def _encoded(parameter: Parameter, value: Any, count: int) -> bytes:
         return bytes(value)
     if target in STRUCTS:
         return structs.encode(target, value)
-    return b"".join(struct.pack(format_of(target), each) for each in (value if parameter.count_ else [value]))
+    return b"".join(struct.pack(format_of(target), each) for each in (value if parameter.length else [value]))

@@ -142,3 +142,26 @@ def test_the_environment_beats_set_config(emu_device, monkeypatch, variable, lev
     monkeypatch.setenv("HCCL_DETERMINISTIC", variable)
     ok(hccl.set_config(0, 2))
     assert ok(hccl.get_config(0)) == level
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_batch_cannot_receive_into_what_it_sends(grouped):
+    rank, _, comm, stream = connect()
+    memory = to_device(np.full(8, rank, "i4"))
+
+    def swap(target):
+        if grouped:
+            ok(hccl.group_start())
+            ok(hccl.send(memory, 4, INT32, 1 - rank, comm, stream))
+            ok(hccl.recv(target, 4, INT32, 1 - rank, comm, stream))
+            return hccl.group_end()
+        item = {"count": 4, "dataType": INT32, "remoteRank": 1 - rank}
+        items = [{**item, "sendRecvType": 0, "buf": memory}, {**item, "sendRecvType": 1, "buf": target}]
+        return hccl.batch_send_recv(items, comm, stream)
+
+    assert [swap(memory), swap(memory + 12)] == [1, 1]
+    assert "overlap" in acl.get_recent_err_msg()
+    ok(swap(memory + 16))
+    ok(rt.synchronize_stream(stream))
+    assert from_device(memory, 8, "i4").tolist() == [rank] * 4 + [1 - rank] * 4

@@ -27,7 +27,7 @@ def hold(stream):
 
 
 def is_blocked(stream):
-    return acl.state.runtime().queue(stream).stream.executor.actor.is_waiting
+    return acl.state.runtime().acl_stream(stream).stream.executor.actor.is_waiting
 
 
 def in_thread(function):
@@ -379,7 +379,16 @@ def test_an_enqueue_that_an_abort_catches_fails(stream):
         ok(rt.wait_and_reset_notify(notify, stream, 0))
     waiter = threading.Thread(target=lambda: codes.extend([rt.set_context(context), rt.record_notify(notify, stream)]))
     waiter.start()
-    until(lambda: acl.state.runtime().queue(stream).stream.executor.sleepers)
+    until(lambda: acl.state.runtime().acl_stream(stream).stream.executor.sleepers)
     ok(rt.stream_abort(stream))
     waiter.join()
     assert codes == [0, 107023]
+
+
+@pytest.mark.parametrize("malloc", [rt.malloc, rt.malloc_align32])
+def test_fresh_memory_is_garbage(malloc):
+    for _ in range(2):  # the second time, it is memory that held zeros
+        pointer = ok(malloc(5000, 0))
+        assert from_device(pointer, 5000, "u1").tobytes() == b"\xff" * 5000
+        ok(rt.memset(pointer, 5000, 0, 5000))
+        ok(rt.free(pointer))

@@ -150,3 +150,15 @@ def test_python_can_load_the_libraries(emu_sdk, program):
     assert done.returncode == 3 and "prog.py:6   acl.aclrtWaitAndResetNotify" in done.stderr
     alone = run(sys.executable, path)
     assert "deadlock" in alone.stderr and "prog.py:6" in alone.stderr
+
+
+@pytest.mark.parametrize("check", [[], ["--check"]])
+def test_a_reset_frees_what_the_device_held(compiled, check):
+    source = PROGRAMS / "reset.c"
+    command = [EMURUN, *check, "--device-memory", "1M", compiled(source)]
+    clean = run(*command)
+    assert (clean.returncode, clean.stderr) == (0, "")
+    faulty = run(*command, "dead")
+    assert faulty.returncode != 0
+    assert f"device 0 was reset at reset.c:{marked(source, '// reset')[0]}, by aclrtResetDevice" in faulty.stderr
+    assert f"reset.c:{marked(source, '// use')[0]}" in faulty.stderr

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from emu.acl.declarations import rt
-from emu.acl.state import AclRuntime, runtime
+from emu.acl.entry import call_back
+from emu.acl.state import AclRuntime, host_timeout, runtime
 from emu.core.safepoints import at_safe_point
 from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
@@ -30,6 +31,11 @@ class _DueCallback(NamedTuple):
 
 
 class _Subscriber:
+    """A thread that runs callbacks. Streams' workers append to ``due``, and only that thread takes from it.
+
+    The runtime's lock guards ``streams``, which has their handles.
+    """
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.streams: set[int] = set()
@@ -38,7 +44,7 @@ class _Subscriber:
 
 
 class _Subscribers(dict[int, _Subscriber]):
-    """By thread."""
+    """By thread id. The runtime's lock guards it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +73,7 @@ class _PostCallback(Operation):
             task.executor.rank_context.block(FlagWait(finished, Until.EQUAL, 1, self.site, math.inf))
 
 
-def bound(function: Function, data: Any) -> Callable[[], object]:
+def _bound(function: Function, data: Any) -> Callable[[], object]:
     call = functools.partial(function, data)
     vars(call)["__name__"] = getattr(function, "__name__", "host function")
     return call
@@ -75,42 +81,47 @@ def bound(function: Function, data: Any) -> Callable[[], object]:
 
 @rt("aclError aclrtLaunchHostFunc(aclrtStream stream, aclrtHostFunc fn, void *userData)")
 def launch_host_func(handle: int, function: Function, data: Any) -> None:
-    runtime().stream(handle).callback(bound(function, data))
+    runtime().stream(handle).callback(_bound(function, data))
 
 
 @rt("aclError aclrtSubscribeReport(uint64_t threadId, aclrtStream stream)")
 def subscribe_report(thread: int, handle: int) -> None:
-    state = runtime()
-    queue, subscribers = state.queue(handle), _live(state)
-    with state.lock:
-        subscriber = subscribers.get(thread) or _Subscriber(queue.context.device)
-        if queue.subscriber:
-            raise EmuError(f"{queue.stream.executor} already has a thread", AclCode.STREAM_SUBSCRIBE)
-        if subscriber.device is not queue.context.device:
+    acl = runtime()
+    acl_stream = acl.acl_stream(handle)
+    fresh = _Subscriber(acl_stream.context.device)  # it allocates, so it is made outside the lock
+    with acl.lock:
+        subscribers = _live(acl)
+        subscriber = subscribers.get(thread, fresh)
+        if acl_stream.subscriber:
+            raise EmuError(f"{acl_stream.stream.executor} already has a thread", AclCode.STREAM_SUBSCRIBE)
+        if subscriber.device is not acl_stream.context.device:
             raise EmuError(f"that thread serves device {subscriber.device.physical_id}", AclCode.THREAD_SUBSCRIBE)
         if thread not in subscribers and len(subscribers) == MAX_SUBSCRIBERS:
             raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", AclCode.THREAD_SUBSCRIBE)
-        subscriber.streams.add(queue.handle)
-        queue.subscriber = subscribers[thread] = subscriber
+        subscriber.streams.add(acl_stream.handle)
+        acl_stream.subscriber = subscriber
+        subscribers[thread] = subscriber
 
 
 @rt("aclError aclrtUnSubscribeReport(uint64_t threadId, aclrtStream stream)")
 def unsubscribe_report(thread: int, handle: int) -> None:
-    state = runtime()
-    queue, subscriber = state.queue(handle), _live(state).get(thread)
-    if subscriber is None or queue.subscriber is not subscriber:
-        raise EmuError(f"{queue.stream.executor} is not subscribed to that thread", AclCode.STREAM_SUBSCRIBE)
-    subscriber.streams.discard(queue.handle)
-    queue.subscriber = None
+    acl = runtime()
+    acl_stream = acl.acl_stream(handle)
+    with acl.lock:
+        subscriber = _live(acl).get(thread)
+        if subscriber is None or acl_stream.subscriber is not subscriber:
+            raise EmuError(f"{acl_stream.stream.executor} is not subscribed to that thread", AclCode.STREAM_SUBSCRIBE)
+        subscriber.streams.discard(acl_stream.handle)
+        acl_stream.subscriber = None
     subscriber.posted.update(lambda count: count + 1, 0)  # so that its thread looks again
 
 
-def _live(state: AclRuntime) -> _Subscribers:
-    """Without the threads that have nothing left to serve."""
-    subscribers = state.rank_context.part(_Subscribers)
-    with state.lock:
+def _live(acl: AclRuntime) -> _Subscribers:
+    """The subscribers, without the threads that have nothing left to serve."""
+    subscribers = acl.rank_context.part(_Subscribers)
+    with acl.lock:
         for thread, subscriber in list(subscribers.items()):
-            if not (subscriber.due or any(stream in state.objects for stream in subscriber.streams)):
+            if not (subscriber.due or any(stream in acl.objects for stream in subscriber.streams)):
                 del subscribers[thread]
     return subscribers
 
@@ -120,30 +131,31 @@ def _live(state: AclRuntime) -> _Subscribers:
     aclrtStream stream)"""
 )
 def launch_callback(function: Function, data: Any, blocks: int, handle: int) -> None:
-    state = runtime()
+    acl = runtime()
     if blocks not in (0, 1):
         raise EmuError(
             f"blockType must be ACL_CALLBACK_NO_BLOCK or ACL_CALLBACK_BLOCK, not {blocks}", AclCode.INVALID_PARAM
         )
-    stream, subscriber = state.stream(handle), state.queue(handle).subscriber
+    stream = acl.stream(handle)
+    subscriber = acl.acl_stream(handle).subscriber
     if not isinstance(subscriber, _Subscriber):
         raise EmuError(f"{stream.executor} has no thread; aclrtSubscribeReport gives it one", AclCode.STREAM_NO_CB_REG)
-    submit(stream.executor, _PostCallback(stream.begin_call(), subscriber, bound(function, data), bool(blocks)))
+    submit(stream.executor, _PostCallback(stream.begin_call(), subscriber, _bound(function, data), bool(blocks)))
 
 
 @rt("aclError aclrtProcessReport(int32_t timeout)")
 def process_report(milliseconds: int) -> None:
     if milliseconds == 0 or milliseconds < -1:
         raise EmuError(f"a timeout is milliseconds above 0, or -1 for never, not {milliseconds}", AclCode.INVALID_PARAM)
-    state = runtime()
-    rank_context, subscriber = state.rank_context, _live(state).get(threading.get_ident())
+    acl = runtime()
+    rank_context = acl.rank_context
+    subscriber = _live(acl).get(threading.get_ident())
     if subscriber is None:
         raise EmuError("this thread serves no stream; see aclrtSubscribeReport", AclCode.THREAD_SUBSCRIBE)
-    site, posted = rank_context.strings.caller(), subscriber.posted.peek()
+    site = rank_context.strings.caller()
+    posted = subscriber.posted.peek()
     if not subscriber.due:
-        wait = FlagWait(
-            subscriber.posted, Until.ABOVE, posted, site, math.inf if milliseconds < 0 else milliseconds / 1e3
-        )
+        wait = FlagWait(subscriber.posted, Until.ABOVE, posted, site, host_timeout(milliseconds))
         wait.code = AclCode.REPORT_TIMEOUT
         rank_context.block(wait)
     if not subscriber.due:
@@ -151,10 +163,10 @@ def process_report(milliseconds: int) -> None:
     for _ in range(len(subscriber.due)):
         if not subscriber.due:  # a callback has processed the rest itself
             break
-        report = subscriber.due.popleft()
+        callback = subscriber.due.popleft()
         subscriber.posted.trace_acquire()
         try:
-            at_safe_point(report.function)
+            at_safe_point(functools.partial(call_back, callback.function))
         finally:
-            if report.finished:
-                report.finished.update(lambda _: 1, site)
+            if callback.finished:
+                callback.finished.update(lambda _: 1, site)

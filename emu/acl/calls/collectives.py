@@ -4,12 +4,12 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from emu.acl.calls.communicators import using
-from emu.acl.calls.groups import DeferredTransfer, run_or_defer
+from emu.acl.calls.groups import DeferredTransfer, Transfer, run_or_defer
 from emu.acl.declarations import hccl, hccl_comm
 from emu.acl.failures import NotEmulated, null
 from emu.acl.state import runtime
@@ -23,7 +23,9 @@ from emu.memory.dtypes import as_dtype
 
 Counts = int | Sequence[int] | None  # the address of 64-bit numbers; from Python, also a list
 _MAX_COUNT = 0x7FFFFFFFF
-_INT128, _HIF8 = 12, 14
+_INT128 = 12
+_HIF8 = 14
+_VERBS = ("send", "recv")  # by HcclSendRecvType
 _END = "HcclComm comm, aclrtStream stream"
 
 
@@ -42,11 +44,22 @@ def op_of(number: int) -> str:
     return OPS[number]
 
 
+class _Layout(NamedTuple):
+    """Where each rank's block is in a buffer, in elements."""
+
+    counts: list[int]
+    displs: list[int]
+
+
 class _Call:
-    def __init__(self, comm: Communicator, handle: int) -> None:
-        self._state = state = runtime()
-        self.comm, self.size, self.rank = comm, comm.size, comm.rank
-        self.stream = state.stream(handle)
+    """One call in progress: it turns the call's addresses into buffers, and submits it."""
+
+    def __init__(self, comm: Communicator, stream: int) -> None:
+        self._acl = runtime()
+        self.comm = comm
+        self.size = comm.size
+        self.rank = comm.rank
+        self.stream = self._acl.stream(stream)
 
     def buffer(self, argument: str, address: int, count: int, dtype: int) -> Buffer:
         if count and not address:
@@ -55,10 +68,12 @@ class _Call:
             raise bad(f"a count is at most {_MAX_COUNT:#x}")
         if not count:
             return allocate(self.comm.checked_state().device.internal_heap, 0, dtype_of(dtype), "")
-        return self._state.pointers.on_device(argument, address, count, dtype_of(dtype))
+        return self._acl.pointers.on_device(argument, address, count, dtype_of(dtype))
 
-    def blocks(self, argument: str, address: int, counts: list[int], displs: list[int], dtype: int) -> Buffer:
-        end = max((start + count for start, count in zip(displs, counts, strict=True) if count), default=0)
+    def blocks(self, argument: str, address: int, layout: _Layout, dtype: int) -> Buffer:
+        end = max(
+            (start + count for start, count in zip(layout.displs, layout.counts, strict=True) if count), default=0
+        )
         return self.buffer(argument, address, end, dtype)
 
     def numbers(self, argument: str, given: Counts, rows: int = 1) -> list[int]:
@@ -79,11 +94,11 @@ class _Call:
 def _call(comm: int, stream: int) -> Iterator[_Call]:
     if not stream:
         raise null("stream")
-    with using(comm) as made:
-        yield _Call(made, stream)
+    with using(comm) as communicator:
+        yield _Call(communicator, stream)
 
 
-def _same(send_type: int, recv_type: int) -> int:
+def _common_type(send_type: int, recv_type: int) -> int:
     if send_type != recv_type:
         raise bad("sendType and recvType must be equal")
     return send_type
@@ -95,9 +110,10 @@ def _same(send_type: int, recv_type: int) -> int:
 )
 def all_reduce(send: int, recv: int, count: int, dtype: int, op: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            buffers = c.buffer("sendBuf", send, count, dtype), c.buffer("recvBuf", recv, count, dtype)
-            c.submit(c.comm.all_reduce, *buffers, op_of(op))
+        with _call(comm, stream) as call:
+            source = call.buffer("sendBuf", send, count, dtype)
+            target = call.buffer("recvBuf", recv, count, dtype)
+            call.submit(call.comm.all_reduce, source, target, op_of(op))
 
 
 @hccl(
@@ -106,24 +122,25 @@ def all_reduce(send: int, recv: int, count: int, dtype: int, op: int, comm: int,
 )
 def reduce(send: int, recv: int, count: int, dtype: int, op: int, root: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            result = c.buffer("recvBuf", recv, count, dtype) if c.rank == root else None
-            c.submit(c.comm.reduce, c.buffer("sendBuf", send, count, dtype), result, op_of(op), root)
+        with _call(comm, stream) as call:
+            result = call.buffer("recvBuf", recv, count, dtype) if call.rank == root else None
+            call.submit(call.comm.reduce, call.buffer("sendBuf", send, count, dtype), result, op_of(op), root)
 
 
 @hccl(f"HcclResult HcclBroadcast(void *buf, uint64_t count, HcclDataType dataType, uint32_t root, {_END})")
 def broadcast(address: int, count: int, dtype: int, root: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            c.submit(c.comm.broadcast, c.buffer("buf", address, count, dtype), root)
+        with _call(comm, stream) as call:
+            call.submit(call.comm.broadcast, call.buffer("buf", address, count, dtype), root)
 
 
 @hccl(f"HcclResult HcclAllGather(void *sendBuf, void *recvBuf, uint64_t sendCount, HcclDataType dataType, {_END})")
 def all_gather(send: int, recv: int, count: int, dtype: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            buffers = c.buffer("sendBuf", send, count, dtype), c.buffer("recvBuf", recv, count * c.size, dtype)
-            c.submit(c.comm.all_gather, *buffers)
+        with _call(comm, stream) as call:
+            source = call.buffer("sendBuf", send, count, dtype)
+            target = call.buffer("recvBuf", recv, count * call.size, dtype)
+            call.submit(call.comm.all_gather, source, target)
 
 
 @hccl(
@@ -133,10 +150,11 @@ def all_gather(send: int, recv: int, count: int, dtype: int, comm: int, stream: 
 def all_gather_v(
     send: int, count: int, recv: int, counts: Counts, displs: Counts, dtype: int, comm: int, stream: int
 ) -> None:
-    with _call(comm, stream) as c:
-        layout = c.numbers("recvCounts", counts), c.numbers("recvDispls", displs)
-        buffers = c.buffer("sendBuf", send, count, dtype), c.blocks("recvBuf", recv, *layout, dtype)
-        c.submit(c.comm.all_gather_v, *buffers, *layout)
+    with _call(comm, stream) as call:
+        layout = _Layout(call.numbers("recvCounts", counts), call.numbers("recvDispls", displs))
+        source = call.buffer("sendBuf", send, count, dtype)
+        target = call.blocks("recvBuf", recv, layout, dtype)
+        call.submit(call.comm.all_gather_v, source, target, layout.counts, layout.displs)
 
 
 @hccl(
@@ -145,9 +163,10 @@ def all_gather_v(
 )
 def reduce_scatter(send: int, recv: int, count: int, dtype: int, op: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            buffers = c.buffer("sendBuf", send, count * c.size, dtype), c.buffer("recvBuf", recv, count, dtype)
-            c.submit(c.comm.reduce_scatter, *buffers, op_of(op))
+        with _call(comm, stream) as call:
+            source = call.buffer("sendBuf", send, count * call.size, dtype)
+            target = call.buffer("recvBuf", recv, count, dtype)
+            call.submit(call.comm.reduce_scatter, source, target, op_of(op))
 
 
 @hccl(
@@ -157,10 +176,11 @@ def reduce_scatter(send: int, recv: int, count: int, dtype: int, op: int, comm: 
 def reduce_scatter_v(
     send: int, counts: Counts, displs: Counts, recv: int, count: int, dtype: int, op: int, comm: int, stream: int
 ) -> None:
-    with _call(comm, stream) as c:
-        layout = c.numbers("sendCounts", counts), c.numbers("sendDispls", displs)
-        buffers = c.blocks("sendBuf", send, *layout, dtype), c.buffer("recvBuf", recv, count, dtype)
-        c.submit(c.comm.reduce_scatter_v, *buffers, *layout, op_of(op))
+    with _call(comm, stream) as call:
+        layout = _Layout(call.numbers("sendCounts", counts), call.numbers("sendDispls", displs))
+        source = call.blocks("sendBuf", send, layout, dtype)
+        target = call.buffer("recvBuf", recv, count, dtype)
+        call.submit(call.comm.reduce_scatter_v, source, target, layout.counts, layout.displs, op_of(op))
 
 
 @hccl(
@@ -169,9 +189,9 @@ def reduce_scatter_v(
 )
 def scatter(send: int, recv: int, count: int, dtype: int, root: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            whole = c.buffer("sendBuf", send, count * c.size, dtype) if c.rank == root else None
-            c.submit(c.comm.scatter, whole, c.buffer("recvBuf", recv, count, dtype), root)
+        with _call(comm, stream) as call:
+            whole = call.buffer("sendBuf", send, count * call.size, dtype) if call.rank == root else None
+            call.submit(call.comm.scatter, whole, call.buffer("recvBuf", recv, count, dtype), root)
 
 
 @hccl(
@@ -182,11 +202,13 @@ def all_to_all(
     send: int, count: int, dtype: int, recv: int, recv_count: int, recv_type: int, comm: int, stream: int
 ) -> None:
     if count or recv_count:
-        with _call(comm, stream) as c:
+        with _call(comm, stream) as call:
             if count != recv_count:
                 raise bad("sendCount and recvCount must be equal")
-            shape = (count * c.size, _same(dtype, recv_type))
-            c.submit(c.comm.all_to_all, c.buffer("sendBuf", send, *shape), c.buffer("recvBuf", recv, *shape))
+            dtype = _common_type(dtype, recv_type)
+            source = call.buffer("sendBuf", send, count * call.size, dtype)
+            target = call.buffer("recvBuf", recv, count * call.size, dtype)
+            call.submit(call.comm.all_to_all, source, target)
 
 
 @hccl(
@@ -196,14 +218,23 @@ def all_to_all(
     "The two types must be equal",
 )
 def all_to_all_v(
-    send: int, send_counts: Counts, send_displs: Counts, dtype: int, recv: int, recv_counts: Counts,
-    recv_displs: Counts, recv_type: int, comm: int, stream: int,
-) -> None:  # fmt: skip
-    with _call(comm, stream) as c:
-        sent = c.numbers("sendCounts", send_counts), c.numbers("sdispls", send_displs)
-        wanted = c.numbers("recvCounts", recv_counts), c.numbers("rdispls", recv_displs)
-        buffers = c.blocks("sendBuf", send, *sent, _same(dtype, recv_type)), c.blocks("recvBuf", recv, *wanted, dtype)
-        c.submit(c.comm.all_to_all_v, *buffers, sent[0], wanted[0], sent[1], wanted[1])
+    send: int,
+    send_counts: Counts,
+    send_displs: Counts,
+    dtype: int,
+    recv: int,
+    recv_counts: Counts,
+    recv_displs: Counts,
+    recv_type: int,
+    comm: int,
+    stream: int,
+) -> None:
+    with _call(comm, stream) as call:
+        sent = _Layout(call.numbers("sendCounts", send_counts), call.numbers("sdispls", send_displs))
+        wanted = _Layout(call.numbers("recvCounts", recv_counts), call.numbers("rdispls", recv_displs))
+        source = call.blocks("sendBuf", send, sent, _common_type(dtype, recv_type))
+        target = call.blocks("recvBuf", recv, wanted, dtype)
+        call.submit(call.comm.all_to_all_v, source, target, sent.counts, wanted.counts, sent.displs, wanted.displs)
 
 
 @hccl(
@@ -212,24 +243,26 @@ def all_to_all_v(
     "The two types must be equal",
 )
 def all_to_all_vc(send: int, counts: Counts, dtype: int, recv: int, recv_type: int, comm: int, stream: int) -> None:
-    with _call(comm, stream) as c:
-        matrix = c.numbers("sendCountMatrix", counts, c.size)
-        sent, wanted = sum(matrix[c.rank * c.size :][: c.size]), sum(matrix[c.rank :: c.size])
-        buffers = c.buffer("sendBuf", send, sent, _same(dtype, recv_type)), c.buffer("recvBuf", recv, wanted, dtype)
-        c.submit(c.comm.all_to_all_vc, *buffers, matrix)
+    with _call(comm, stream) as call:
+        matrix = call.numbers("sendCountMatrix", counts, call.size)
+        sent = sum(matrix[call.rank * call.size :][: call.size])
+        wanted = sum(matrix[call.rank :: call.size])
+        source = call.buffer("sendBuf", send, sent, _common_type(dtype, recv_type))
+        target = call.buffer("recvBuf", recv, wanted, dtype)
+        call.submit(call.comm.all_to_all_vc, source, target, matrix)
 
 
 @hccl_comm(f"HcclResult HcclBarrier({_END})")
 def barrier(comm: int, stream: int) -> None:
-    with _call(comm, stream) as c:
-        c.submit(c.comm.barrier)
+    with _call(comm, stream) as call:
+        call.submit(call.comm.barrier)
 
 
 def _transfer(verb: str, address: int, count: int, dtype: int, peer: int, comm: int, stream: int) -> None:
     if count:
-        with _call(comm, stream) as c:
-            item = (verb, c.buffer(f"{verb}Buf", address, count, dtype), peer)
-            run_or_defer("send or receive", DeferredTransfer(c.comm, c.stream, item))
+        with _call(comm, stream) as call:
+            transfer = Transfer(verb, call.buffer(f"{verb}Buf", address, count, dtype), peer)
+            run_or_defer("send or receive", DeferredTransfer(call.comm, call.stream, transfer))
 
 
 @hccl(f"HcclResult HcclSend(void *sendBuf, uint64_t count, HcclDataType dataType, uint32_t destRank, {_END})")
@@ -248,13 +281,13 @@ def recv(address: int, count: int, dtype: int, peer: int, comm: int, stream: int
 )
 def batch_send_recv(items: list[dict[str, int]], comm: int, stream: int) -> None:
     if items:
-        with _call(comm, stream) as c:
-            batch = []
-            for item in items:
-                kind, address, count, dtype, peer = (
-                    item.get(key, 0) for key in ("sendRecvType", "buf", "count", "dataType", "remoteRank")
-                )
-                if kind not in (0, 1):
-                    raise bad(f"sendRecvType must be HCCL_SEND or HCCL_RECV, not {kind}")
-                batch.append((("send", "recv")[kind], c.buffer("an item's buf", address, count, dtype), peer))
-            c.submit(c.comm.batch_send_recv, batch)
+        with _call(comm, stream) as call:
+            call.submit(call.comm.batch_send_recv, [_batch_item(call, item) for item in items])
+
+
+def _batch_item(call: _Call, item: dict[str, int]) -> Transfer:
+    kind = item.get("sendRecvType", 0)
+    if kind not in (0, 1):
+        raise bad(f"sendRecvType must be HCCL_SEND or HCCL_RECV, not {kind}")
+    buffer = call.buffer("an item's buf", item.get("buf", 0), item.get("count", 0), item.get("dataType", 0))
+    return Transfer(_VERBS[kind], buffer, item.get("remoteRank", 0))

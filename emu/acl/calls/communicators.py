@@ -1,12 +1,14 @@
 """Making, asking and destroying communicators."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from emu.acl.calls.devices import set_device
 from emu.acl.calls.groups import run_or_defer
 from emu.acl.declarations import hccl_comm
+from emu.acl.resets import OpenDevice, Resource
 from emu.acl.state import AclRuntime, runtime
 from emu.collective.communicator import Communicator
 from emu.comm.config import determinism
@@ -26,66 +28,125 @@ _RESULTS = (
     "a driver call failed", "a profiling call failed", "a CCE call failed", "a network call failed", "try again",
     "a remote error", "the communicator is suspended", "a retry failed", "out of device memory",
 )  # fmt: skip
+_OPTIONS = {  # by field of HcclCommConfig
+    "hcclBufferSize": "buffer_size",
+    "hcclDeterministic": "deterministic",
+    "hcclCommName": "name",
+    "hcclExecTimeOut": "exec_timeout",
+    "hcclAlgo": "algorithm",
+}
+_EXPANSION_MODES = {0: None, _UNSET: None, 3: "AIV", 4: "AIV_ONLY"}  # any other is HOST
 _IGNORED = "Of the config, the buffer size, determinism, name, timeout, algorithm and AIV mode take effect"
 
 
-class Comm:
-    """A handle. Inside a group it is given out before its communicator is made."""
+class _Identity(NamedTuple):
+    """What the host knows of a communicator, and can therefore still tell after a reset."""
 
-    def __init__(self) -> None:
-        self.made: Communicator | None = None
-        self.users = self.holds = 0  # calls in progress; and HcommAcquireComm's
+    name: str
+    size: int
+    rank: int
+
+
+class Comm(Resource):
+    """Owns the communicator behind a handle. Inside a group, the handle is given out before that is made.
+
+    Any thread may use it. The runtime's lock guards the two counts.
+    """
+
+    def __init__(self, open_device: OpenDevice) -> None:
+        super().__init__(open_device)
+        self.communicator: Communicator | None = None
+        self.identity: _Identity | None = None
+        self.users = 0  # calls in progress
+        self.holds = 0  # by HcommAcquireComm
+        self._lock = threading.Lock()
+        self._is_released = False
+
+    def attach(self, communicator: Communicator) -> None:
+        with self._lock:
+            self.identity = _Identity(communicator.name, communicator.size, communicator.rank)
+            if not self._is_released:
+                self.communicator = communicator
+                return
+        communicator.destroy()  # the handle was destroyed, or its device reset, before the group ended
+
+    def release(self) -> None:
+        with self._lock:
+            communicator = self.communicator
+            self.communicator = None
+            self._is_released = True
+        if communicator:
+            communicator.destroy()
 
 
 class _Settings:
     deterministic: int | None = None
 
 
+def _not_made_yet() -> EmuError:
+    return EmuError("the communicator is not there until HcclGroupEnd has made it", HcclCode.PARA)
+
+
 @contextlib.contextmanager
 def using(handle: int) -> Iterator[Communicator]:
-    state = runtime()
-    with state.lock:
-        comm = state.get(handle, Comm, "communicator")
-        if comm.made is None:
-            raise EmuError("the communicator is not there until HcclGroupEnd has made it", HcclCode.PARA)
+    """For the block, HcclCommDestroy is refused."""
+    acl = runtime()
+    with acl.lock:
+        comm = acl.get(handle, Comm, "communicator")
+        communicator = comm.communicator
+        if communicator is None:
+            raise _not_made_yet()
         comm.users += 1
     try:
-        yield comm.made
+        yield communicator
     finally:
-        with state.lock:
+        with acl.lock:
             comm.users -= 1
 
 
+def _identity(handle: int) -> _Identity:
+    identity = runtime().get_even_if_reset(handle, Comm, "communicator").identity
+    if identity is None:
+        raise _not_made_yet()
+    return identity
+
+
+def comms_named(acl: AclRuntime, name: str | None) -> dict[int, Comm]:
+    """By handle, the live communicators that have this name. A process can have one on each device."""
+    comms = {handle: each for handle, each in acl.objects.copy().items() if isinstance(each, Comm)}
+    return {
+        handle: comm
+        for handle, comm in comms.items()
+        if comm.identity and comm.identity.name == name and not comm.open_device.reset
+    }
+
+
 def _options(config: Config | None) -> dict[str, Any]:
-    """Config beats environment."""
+    """The keywords that make a communicator. They take precedence over environment variables."""
     config = config or {}
     if "reserved" in config and int.from_bytes(config["reserved"][8:12], "little") != _MAGIC:
         raise EmuError("the config was not set up with HcclCommConfigInit", HcclCode.PARA)
     options: dict[str, Any] = {"deterministic": runtime().rank_context.part(_Settings).deterministic}
-    for option, field in (
-        ("buffer_size", "hcclBufferSize"), ("deterministic", "hcclDeterministic"), ("name", "hcclCommName"),
-        ("exec_timeout", "hcclExecTimeOut"), ("algorithm", "hcclAlgo"),
-    ):  # fmt: skip
+    for field, option in _OPTIONS.items():
         value = config.get(field)
-        value = value.partition(b"\0")[0].decode(errors="replace") if isinstance(value, bytes) else value
+        if isinstance(value, bytes):
+            value = value.partition(b"\0")[0].decode(errors="replace")
         if value not in (None, "", _UNSET, -1):
             options[option] = value
     mode = config.get("hcclOpExpansionMode", 0)
-    options["expansion_mode"] = {0: None, _UNSET: None, 3: "AIV", 4: "AIV_ONLY"}.get(mode, "HOST")
+    options["expansion_mode"] = _EXPANSION_MODES.get(mode, "HOST")
     return {option: value for option, value in options.items() if value is not None}
 
 
-def _create(make: Callable[[], Communicator], options: dict[str, Any]) -> int:
-    state, comm = runtime(), Comm()
-    device = state.context().device
-    if any(each.name == options.get("name") and each.checked_state().device is device for _, each in _all(state)):
+def _create(make: Callable[[], Communicator], options: dict[str, Any], parent: OpenDevice | None = None) -> int:
+    """A sub-communicator is on the device of its ``parent``; any other is on the current one."""
+    acl = runtime()
+    open_device = acl.context().open_device
+    if any(comm.open_device is open_device for comm in comms_named(acl, options.get("name")).values()):
         raise EmuError(f"this device already has a communicator named {options['name']!r}", HcclCode.PARA)
-    run_or_defer("init", lambda: setattr(comm, "made", make()))
-    return state.add(comm)
-
-
-def _all(state: AclRuntime) -> list[tuple[int, Communicator]]:
-    return [(key, each.made) for key, each in list(state.objects.items()) if isinstance(each, Comm) and each.made]
+    comm = Comm(parent or open_device)
+    run_or_defer("init", lambda: comm.attach(make()))
+    return acl.add(comm)
 
 
 @hccl_comm("HcclResult HcclGetRootInfo(OUT HcclRootInfo *rootInfo)")
@@ -122,22 +183,23 @@ def comm_init_cluster_info(path: str, rank: int) -> int:
     _IGNORED,
 )
 def comm_init_cluster_info_config(path: str, rank: int, config: Config | None) -> int:
-    options, job = _options(config), runtime().rank_context.job
+    options = _options(config)
+    job = runtime().rank_context.job
     by_hand = not (job.launcher_pid or job.name)
     return _create(lambda: Communicator.join_table(path, rank, options, by_hand=by_hand), options)
 
 
 @hccl_comm("HcclResult HcclCommInitAll(uint32_t ndev, int32_t devices[ndev], OUT HcclComm comms[ndev])")
 def comm_init_all(devices: list[int]) -> list[int]:
-    state, handles = runtime(), []
-    before = state.current.context
-    for made in Communicator.for_devices(devices, **_options(None)):
-        comm = Comm()
-        comm.made = made
-        handles.append(state.add(comm))
-    for device in devices:  # the vendor's sets each device on a thread of its own
-        set_device(device)
-    state.current.context = before
+    acl = runtime()
+    before = acl.current.context
+    handles = []
+    for device, communicator in zip(devices, Communicator.for_devices(devices, **_options(None)), strict=True):
+        set_device(device)  # the vendor's call sets each device too, on a thread of its own
+        comm = Comm(acl.context().open_device)
+        comm.attach(communicator)
+        handles.append(acl.add(comm))
+    acl.current.context = before
     return handles
 
 
@@ -153,45 +215,42 @@ def create_sub_comm_config(handle: int, ranks: list[int] | None, ident: int, ran
         if not ranks or ranks[rank : rank + 1] != [parent.rank]:
             raise EmuError(f"rankIds[subCommRankId] must be the caller's rank, {parent.rank} (EI0003)", HcclCode.PARA)
         options = {"name": f"{parent.name[:100]}_sub_{ident}", **_options(config)}
-        return _create(lambda: parent.split(ranks, **options), options)
+        open_device = runtime().get(handle, Comm, "communicator").open_device
+        return _create(lambda: parent.split(ranks, **options), options, open_device)
 
 
 @hccl_comm("HcclResult HcclCommDestroy(HcclComm comm)", "It waits for the calls that were enqueued on it")
 def comm_destroy(handle: int) -> None:
-    state = runtime()
-    with state.lock:
-        comm = state.get(handle, Comm, "communicator")
-        if comm.users or comm.holds:
+    acl = runtime()
+    with acl.lock:
+        comm = acl.get_even_if_reset(handle, Comm, "communicator")
+        if (comm.users or comm.holds) and not comm.open_device.reset:
             raise EmuError("another thread is using the communicator", HcclCode.AGAIN)
-        state.remove(handle)
-    if comm.made:
-        comm.made.destroy()
+        acl.remove(handle)
+    comm.close()
 
 
 @hccl_comm("HcclResult HcclGetRankSize(HcclComm comm, OUT uint32_t *rankSize)")
 def get_rank_size(handle: int) -> int:
-    with using(handle) as comm:
-        return comm.size
+    return _identity(handle).size
 
 
 @hccl_comm("HcclResult HcclGetRankId(HcclComm comm, OUT uint32_t *rank)")
 def get_rank_id(handle: int) -> int:
-    with using(handle) as comm:
-        return comm.rank
+    return _identity(handle).rank
 
 
 @hccl_comm(f"HcclResult HcclGetCommName(HcclComm comm, OUT char commName[{_NAME_BYTES}])")
 def get_comm_name(handle: int) -> str:
-    with using(handle) as comm:
-        return comm.name
+    return _identity(handle).name
 
 
 @hccl_comm("HcclResult HcclCommGetHandleWithName(const char *commName, OUT HcclComm *comm)")
 def comm_get_handle_with_name(name: str) -> int:
-    state = runtime()
-    device = state.context().device
-    for handle, comm in _all(state):
-        if comm.name == name and comm.checked_state().device is device:
+    acl = runtime()
+    open_device = acl.context().open_device
+    for handle, comm in comms_named(acl, name).items():
+        if comm.open_device is open_device:
             return handle
     raise EmuError(f"this device has no communicator named {name!r}", HcclCode.PARA)
 

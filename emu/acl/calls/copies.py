@@ -9,7 +9,7 @@ from emu.acl.calls.streams import synchronize
 from emu.acl.declarations import rt
 from emu.acl.failures import null
 from emu.acl.pointers import is_pinned
-from emu.acl.state import AclRuntime, runtime
+from emu.acl.state import AclRuntime, PeerAccess, runtime
 from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import READ, WRITE, MemoryRange, SyncTrace
 from emu.evidence.task_log import TaskLabel
@@ -22,7 +22,9 @@ from emu.stream.submit import submit
 from emu.stream.task import Operation, Task
 
 _KINDS = 6
-_MAX_WIDTH, _MAX_HEIGHT, _MAX_SUM_BYTES = 5_000_000, 5_242_880, 4 << 30
+_MAX_WIDTH = 5_000_000
+_MAX_HEIGHT = 5_242_880
+_MAX_SUM_BYTES = 4 << 30
 _OPS = {10: "sum", 11: "max", 12: "min"}
 _REPLACE = 13
 _DTYPES = {0: "float32", 1: "float16", 2: "int8", 3: "int32", 6: "int16", 27: "bfloat16", 8: "uint32"}
@@ -33,11 +35,14 @@ _REDUCIBLE_ON_A2 = (0, 1, 2, 3, 6, 27)
 class _Side:
     """One end of a copy. ``buffer`` is None for pageable host memory."""
 
-    def __init__(self, state: AclRuntime, argument: str, address: int, pitch: int, width: int, height: int) -> None:
+    def __init__(self, acl: AclRuntime, argument: str, address: int, pitch: int, width: int, height: int) -> None:
         if not address:
             raise null(argument)
-        self.address, self.pitch, self.width, self.height = address, pitch, width, height
-        self.buffer = state.pointers.find(address, pitch * (height - 1) + width)
+        self.address = address
+        self.pitch = pitch
+        self.width = width
+        self.height = height
+        self.buffer = acl.pointers.find(address, pitch * (height - 1) + width)
         self.device = None if self.buffer is None or is_pinned(self.buffer) else self.buffer.region.owner.device
 
     def rows(self) -> Array:
@@ -75,31 +80,37 @@ class _CopyRows(Operation):
 
 
 def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, handle: int | None) -> None:
-    """Without a ``handle``, now."""
-    state = runtime()
-    state.context()
-    stream = None if handle is None else state.stream(handle)
+    """Copy on the stream that ``handle`` names. With None for that, copy now."""
+    acl = runtime()
+    acl.context()
+    stream = None if handle is None else acl.stream(handle)
     if dpitch == spitch == width:
-        dpitch = spitch = width = width * height
+        width *= height  # the rows are contiguous, so they are one
+        dpitch = spitch = width
         height = 1
-    target, source = _Side(state, "dst", dst, dpitch, width, height), _Side(state, "src", src, spitch, width, height)
-    pair = (target.device, source.device)
-    if None not in pair and pair[0] != pair[1] and not {pair, pair[::-1]} & state.peers:
-        raise EmuError(f"a copy from device {pair[1]} to device {pair[0]} needs aclrtDeviceEnablePeerAccess first")
-    if stream and pair == (None, None):
+    target = _Side(acl, "dst", dst, dpitch, width, height)
+    source = _Side(acl, "src", src, spitch, width, height)
+    if source.device is not None and target.device is not None:
+        _require_peer_access(acl, source.device, target.device)
+    if stream and source.device is None and target.device is None:
         raise EmuError("a stream cannot copy from host memory to host memory", AclCode.FEATURE_NOT_SUPPORT)
-    operation = _CopyRows(state.rank_context.strings.caller(), target, source)
+    operation = _CopyRows(acl.rank_context.strings.caller(), target, source)
     if stream and target.buffer is not None and source.buffer is not None:
         submit(stream.executor, operation)
         return
     if handle is not None:  # with pageable memory, the call blocks
-        synchronize(state.queue(handle), math.inf)
-    if state.rank_context.sync_trace:
-        operation.trace_start(None, state.rank_context.sync_trace)
+        synchronize(acl.acl_stream(handle), math.inf)
+    if acl.rank_context.sync_trace:
+        operation.trace_start(None, acl.rank_context.sync_trace)
     operation.run(None)
 
 
-def _linear(dst: int, room: int, src: int, count: int, kind: int, handle: int | None) -> None:
+def _require_peer_access(acl: AclRuntime, source: int, target: int) -> None:
+    if source != target and PeerAccess(source, target) not in acl.peers and PeerAccess(target, source) not in acl.peers:
+        raise EmuError(f"a copy from device {source} to device {target} needs aclrtDeviceEnablePeerAccess first")
+
+
+def _copy_bytes(dst: int, room: int, src: int, count: int, kind: int, handle: int | None) -> None:
     if not count:
         return
     if not 0 <= kind < _KINDS:
@@ -111,7 +122,7 @@ def _linear(dst: int, room: int, src: int, count: int, kind: int, handle: int | 
 
 @rt("aclError aclrtMemcpy(void *dst, size_t destMax, const void *src, size_t count, aclrtMemcpyKind kind)")
 def memcpy(dst: int, room: int, src: int, count: int, kind: int) -> None:
-    _linear(dst, room, src, count, kind, None)
+    _copy_bytes(dst, room, src, count, kind, None)
 
 
 @rt(
@@ -120,10 +131,11 @@ def memcpy(dst: int, room: int, src: int, count: int, kind: int) -> None:
     "The addresses always decide the direction",
 )
 def memcpy_async(dst: int, room: int, src: int, count: int, kind: int, stream: int) -> None:
-    _linear(dst, room, src, count, kind, stream)
+    _copy_bytes(dst, room, src, count, kind, stream)
 
 
-def _is_matrix(dpitch: int, spitch: int, width: int, height: int, kind: int) -> bool:
+def _check_matrix(dpitch: int, spitch: int, width: int, height: int, kind: int) -> bool:
+    """False if there is nothing to copy."""
     if not (width and height):
         return False
     if width > min(dpitch, spitch) or not 1 <= kind <= 4:
@@ -136,7 +148,7 @@ def _is_matrix(dpitch: int, spitch: int, width: int, height: int, kind: int) -> 
     aclrtMemcpyKind kind)"""
 )
 def memcpy2d(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, kind: int) -> None:
-    if _is_matrix(dpitch, spitch, width, height, kind):
+    if _check_matrix(dpitch, spitch, width, height, kind):
         _copy(dst, dpitch, src, spitch, width, height, None)
 
 
@@ -147,7 +159,7 @@ def memcpy2d(dst: int, dpitch: int, src: int, spitch: int, width: int, height: i
 def memcpy2d_async(
     dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, kind: int, stream: int
 ) -> None:
-    if _is_matrix(dpitch, spitch, width, height, kind):
+    if _check_matrix(dpitch, spitch, width, height, kind):
         if width > _MAX_WIDTH or height > _MAX_HEIGHT:
             raise EmuError(f"width is at most {_MAX_WIDTH}, and height at most {_MAX_HEIGHT}")
         _copy(dst, dpitch, src, spitch, width, height, stream)
@@ -186,16 +198,18 @@ def memset_async(address: int, room: int, value: int, count: int, handle: int) -
     "It also works on another device's memory",
 )
 def reduce_async(dst: int, src: int, nbytes: int, kind: int, dtype: int, handle: int, reserved: int) -> None:
-    state = runtime()
-    stream = state.stream(handle)
-    target, source = state.pointers.on_device("dst", dst, nbytes), state.pointers.on_device("src", src, nbytes)
+    acl = runtime()
+    stream = acl.stream(handle)
+    target = acl.pointers.on_device("dst", dst, nbytes)
+    source = acl.pointers.on_device("src", src, nbytes)
     if reserved or kind not in (*_OPS, _REPLACE):
         raise EmuError("reserve must be NULL, and kind an aclrtReduceKind")
     if not nbytes or (_OPS.get(kind) == "sum" and nbytes > _MAX_SUM_BYTES):
         raise EmuError(f"count is in bytes, above 0, and for a sum at most 4 GiB, not {nbytes}")
-    if dtype not in _REDUCIBLE.get(state.soc, _REDUCIBLE_ON_A2):
-        raise EmuError(f"the {state.soc} cannot reduce the aclDataType {dtype}", AclCode.FEATURE_NOT_SUPPORT)
-    target, source = target.view(_DTYPES[dtype]), source.view(_DTYPES[dtype])
+    if dtype not in _REDUCIBLE.get(acl.soc, _REDUCIBLE_ON_A2):
+        raise EmuError(f"the {acl.soc} cannot reduce the aclDataType {dtype}", AclCode.FEATURE_NOT_SUPPORT)
+    target = target.view(_DTYPES[dtype])
+    source = source.view(_DTYPES[dtype])
     if kind == _REPLACE:
         stream.copy(target, source)
     else:

@@ -1,20 +1,21 @@
 """Devices, contexts and access between devices."""
 
 from emu.acl.declarations import rt
-from emu.acl.state import AclContext, AclRuntime, host_timeout, runtime
+from emu.acl.state import AclContext, AclRuntime, PeerAccess, host_timeout, runtime
 from emu.errors import AclCode, EmuError
 from emu.runtime import visibility
 from emu.stream.stream import drain_all, raise_first
 
 _CORES = {"910": (32, 0), "310P3": (8, 7), "910B": (24, 48), "910_93": (24, 48), "950": (32, 64)}  # cube, vector
+_AT_RESET = "What the program has not freed can still be freed afterwards. Pinned memory and peer access outlive it"
 
 
-def logical_of(state: AclRuntime, device: int) -> int:
-    return visibility.logical_id(state.rank_context.job.topology, device)
+def logical_of(acl: AclRuntime, device: int) -> int:
+    return visibility.logical_id(acl.rank_context.job.topology, device)
 
 
-def physical(state: AclRuntime, logical: int) -> int:
-    return visibility.physical_id(state.rank_context.job.topology, logical)
+def physical_of(acl: AclRuntime, logical: int) -> int:
+    return visibility.physical_id(acl.rank_context.job.topology, logical)
 
 
 @rt("aclError aclrtGetDeviceCount(OUT uint32_t *count)")
@@ -26,39 +27,40 @@ def get_device_count() -> int:
 
 @rt("aclError aclrtSetDevice(int32_t deviceId)")
 def set_device(logical: int) -> None:
-    state = runtime()
-    device = state.rank.device(logical)
-    with state.lock:
-        if device.physical_id not in state.defaults:
-            state.defaults[device.physical_id] = AclContext(state, device, logical, is_default=True)
-        context = state.current.context = state.defaults[device.physical_id]
+    acl = runtime()
+    device = acl.rank.device(logical)
+    with acl.lock:
+        if device.physical_id not in acl.defaults:
+            acl.defaults[device.physical_id] = AclContext(acl, device, logical, is_default=True)
+        context = acl.defaults[device.physical_id]
         context.references += 1
+    acl.current.context = context
 
 
-@rt("aclError aclrtResetDevice(int32_t deviceId)", "Memory, events and notifies outlive it")
+@rt("aclError aclrtResetDevice(int32_t deviceId)", _AT_RESET)
 def reset_device(logical: int) -> None:
     _reset(logical, force=False)
 
 
-@rt("aclError aclrtResetDeviceForce(int32_t deviceId)", "Memory, events and notifies outlive it")
+@rt("aclError aclrtResetDeviceForce(int32_t deviceId)", _AT_RESET)
 def reset_device_force(logical: int) -> None:
     _reset(logical, force=True)
 
 
 def _reset(logical: int, *, force: bool) -> None:
-    state = runtime()
-    device = physical(state, logical)
-    with state.lock:
-        context = state.defaults.get(device)
+    acl = runtime()
+    device = physical_of(acl, logical)
+    with acl.lock:
+        context = acl.defaults.get(device)
         if context is None:
-            if force and any(getattr(each, "logical_id", None) == logical for each in list(state.objects.values())):
+            if force and device in acl.open_devices:
                 return  # it has explicit contexts only
             raise EmuError(f"device {logical} is not set, or was already reset", AclCode.CONTEXT_NULL)
         context.references -= 1
         if context.references and not force:
             return
-        del state.defaults[device]
-    context.destroy()
+        del acl.defaults[device]
+    context.destroy("aclrtResetDeviceForce" if force else "aclrtResetDevice")
 
 
 @rt("aclError aclrtGetDevice(OUT int32_t *deviceId)")
@@ -73,19 +75,22 @@ def synchronize_device() -> None:
 
 @rt("aclError aclrtSynchronizeDeviceWithTimeout(int32_t timeout)")
 def synchronize_device_with_timeout(milliseconds: int) -> None:
-    state = runtime()
-    context, timeout = state.context(), host_timeout(milliseconds)
-    executors = [executor for queue in list(context.queues.values()) for executor in queue.stream.executors()]
-    drain_all(executors, state.rank_context.strings.caller(), timeout)
+    acl = runtime()
+    context = acl.context()
+    timeout = host_timeout(milliseconds)
+    executors = [
+        executor for acl_stream in list(context.streams.values()) for executor in acl_stream.stream.executors()
+    ]
+    drain_all(executors, acl.rank_context.strings.caller(), timeout)
     context.check()
     raise_first(executors)
 
 
 @rt("aclError aclrtCreateContext(OUT aclrtContext *context, int32_t deviceId)")
 def create_context(logical: int) -> int:
-    state = runtime()
-    context = AclContext(state, state.rank.device(logical), logical, is_default=False)
-    state.current.context = context
+    acl = runtime()
+    context = AclContext(acl, acl.rank.device(logical), logical, is_default=False)
+    acl.current.context = context
     return context.handle
 
 
@@ -94,14 +99,14 @@ def destroy_context(handle: int) -> None:
     context = runtime().get(handle, AclContext, "context")
     if context.is_default:
         raise EmuError("a device's default context goes with aclrtResetDevice", AclCode.CONTEXT_NULL)
-    context.destroy()
+    context.destroy("aclrtDestroyContext of its last context")
 
 
 @rt("aclError aclrtSetCurrentContext(aclrtContext context)")
 def set_context(handle: int) -> None:
-    state = runtime()
-    state.current.context = state.get(handle, AclContext, "context")
-    state.context()
+    acl = runtime()
+    acl.current.context = acl.get(handle, AclContext, "context")
+    acl.context()
 
 
 @rt("aclError aclrtGetCurrentContext(OUT aclrtContext *context)")
@@ -119,16 +124,16 @@ def ctx_get_current_default_stream() -> int:
     "A typical core count for the family; it cannot be limited",
 )
 def get_res_in_current_thread(kind: int) -> int:
-    state = runtime()
-    state.context()
+    acl = runtime()
+    acl.context()
     if kind not in (0, 1):
         raise EmuError(f"type must be 0, for cube cores, or 1, for vector cores, not {kind}")
-    return _CORES[state.soc][kind]
+    return _CORES[acl.soc][kind]
 
 
 @rt("aclError aclrtGetErrorVerbose(int32_t deviceId, OUT aclrtErrorInfo *errorInfo)", "The hardware never has a fault")
 def get_error_verbose(logical: int) -> dict[str, int]:
-    physical(runtime(), logical)
+    physical_of(runtime(), logical)
     return {"tryRepair": 0, "hasDetail": 0, "errorType": 0}
 
 
@@ -139,7 +144,7 @@ def device_get_bare_tgid() -> int:
 
 @rt("aclError aclrtDeviceCanAccessPeer(OUT int32_t *canAccessPeer, int32_t deviceId, int32_t peerDeviceId)")
 def device_can_access_peer(device: int, peer: int) -> int:
-    _pair(runtime(), device, peer)
+    _peer_access(runtime(), device, peer)
     return 1
 
 
@@ -150,17 +155,17 @@ def device_can_access_peer(device: int, peer: int) -> int:
 def device_enable_peer_access(peer: int, flags: int) -> None:
     if flags:
         raise EmuError(f"flags must be 0, not {flags}", AclCode.FEATURE_UNSUPPORTED)
-    state = runtime()
-    state.peers.add(_pair(state, state.context().logical_id, peer))
+    acl = runtime()
+    acl.peers.add(_peer_access(acl, acl.context().logical_id, peer))
 
 
 @rt("aclError aclrtDeviceDisablePeerAccess(int32_t peerDeviceId)")
 def device_disable_peer_access(peer: int) -> None:
-    state = runtime()
-    state.peers.discard(_pair(state, state.context().logical_id, peer))
+    acl = runtime()
+    acl.peers.discard(_peer_access(acl, acl.context().logical_id, peer))
 
 
-def _pair(state: AclRuntime, device: int, peer: int) -> tuple[int, int]:
+def _peer_access(acl: AclRuntime, device: int, peer: int) -> PeerAccess:
     if device == peer:
         raise EmuError(f"device {device} cannot be its own peer", AclCode.INVALID_PARAM)
-    return physical(state, device), physical(state, peer)
+    return PeerAccess(physical_of(acl, device), physical_of(acl, peer))

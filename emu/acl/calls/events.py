@@ -1,10 +1,12 @@
 """ACL's three kinds of event, over the core's one."""
 
 import math
+import threading
 from enum import Enum
 
 from emu.acl.declarations import OPAQUE_BYTES, rt
 from emu.acl.failures import NotEmulated
+from emu.acl.resets import OpenDevice, Resource
 from emu.acl.state import FROM_A2, AclContext, device_timeout, host_timeout, runtime
 from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
@@ -13,7 +15,13 @@ from emu.memory.flag import Flag
 from emu.notify.event import NOT_RECORDED, Event
 from emu.stream.executor import StreamExecutor
 
-_SYNC, _PROGRESS, _TIME_LINE, _DEVICE_USE_ONLY, _EXTERNAL, _IPC = 1, 2, 8, 0x10, 0x20, 0x40
+# The ACL_EVENT_ flags.
+_SYNC = 1
+_PROGRESS = 2
+_TIME_LINE = 8
+_DEVICE_USE_ONLY = 0x10
+_EXTERNAL = 0x20
+_IPC = 0x40
 
 
 class _Kind(Enum):
@@ -22,11 +30,34 @@ class _Kind(Enum):
     EX = "aclrtCreateEventExWithFlag"
 
 
-class _Event:
-    def __init__(self, event: Event, kind: _Kind, flags: int, latch: Flag | None = None) -> None:
-        self.event, self.kind, self.flags, self.latch = event, kind, flags, latch
+class _Event(Resource):
+    """Owns a core event, and for ``_Kind.LATCH`` the flag that streams wait on. Any thread may use it."""
+
+    def __init__(
+        self, open_device: OpenDevice, event: Event, kind: _Kind, flags: int, latch: Flag | None = None
+    ) -> None:
+        super().__init__(open_device)
+        self.event = event
+        self.kind = kind
+        self.flags = flags
+        self.latch = latch
         self.context: AclContext | None = None  # of its last record
-        self.waits: dict[StreamExecutor, int] = {}  # how many tasks each stream must have done to be past its last wait
+        self._lock = threading.Lock()
+        self._waits: dict[StreamExecutor, int] = {}
+
+    def release(self) -> None:
+        self.event.destroy()
+
+    def add_wait(self, executor: StreamExecutor) -> None:
+        """The stream has just been given a wait for this event."""
+        with self._lock:
+            self._waits = {each: count for each, count in self._waits.items() if not each.closed}
+            self._waits[executor] = executor.counts[ENQUEUED]
+
+    def waits(self) -> dict[StreamExecutor, int]:
+        """How many tasks each stream must have done to be past its last wait for this event."""
+        with self._lock:
+            return self._waits.copy()
 
     @property
     def was_recorded(self) -> bool:
@@ -51,17 +82,20 @@ def _get(handle: int) -> _Event:
 
 
 def _create(kind: _Kind, flags: int) -> int:
-    state = runtime()
-    device = state.context().device
-    alone = (_DEVICE_USE_ONLY, _EXTERNAL, *[_IPC] * (kind is _Kind.EX))
-    if not flags or (flags & ~(_SYNC | _PROGRESS | _TIME_LINE) and flags not in alone):
+    acl = runtime()
+    context = acl.context()
+    device = context.device
+    valid_alone = [_DEVICE_USE_ONLY, _EXTERNAL]
+    if kind is _Kind.EX:
+        valid_alone.append(_IPC)
+    if not flags or (flags & ~(_SYNC | _PROGRESS | _TIME_LINE) and flags not in valid_alone):
         raise EmuError(f"{flags:#x} is not a valid combination of ACL_EVENT_ flags for {kind.value}")
     if flags == _EXTERNAL:
         raise NotEmulated("ACL_EVENT_EXTERNAL is for captured models")
     if flags == _IPC:
-        state.require(FROM_A2, "IPC event")
+        acl.require(FROM_A2, "IPC event")
     latch = device.new_flag(f"the latch of an event from {kind.value}") if kind is _Kind.LATCH else None
-    return state.add(_Event(device.event(), kind, flags, latch))
+    return acl.add(_Event(context.open_device, device.event(), kind, flags, latch))
 
 
 @rt("aclError aclrtCreateEvent(OUT aclrtEvent *event)")
@@ -81,14 +115,13 @@ def create_event_ex_with_flag(flags: int) -> int:
 
 @rt("aclError aclrtDestroyEvent(aclrtEvent event)")
 def destroy_event(handle: int) -> None:
-    event = _get(handle)
-    runtime().remove(handle)
-    event.event.destroy()
+    runtime().destroy(handle, _Event, "event")
 
 
 @rt("aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream)")
 def record_event(handle: int, stream_handle: int) -> None:
-    event, stream = _get(handle), runtime().stream(stream_handle)
+    event = _get(handle)
+    stream = runtime().stream(stream_handle)
     if event.latch:
         stream.write_flag(event.latch, lambda _: 1)
     stream.record(event.event)
@@ -97,7 +130,8 @@ def record_event(handle: int, stream_handle: int) -> None:
 
 @rt("aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream)", "It does nothing to one from `aclrtCreateEvent`")
 def reset_event(handle: int, stream_handle: int) -> None:
-    event, stream = _get(handle), runtime().stream(stream_handle)
+    event = _get(handle)
+    stream = runtime().stream(stream_handle)
     event.refuse_ex()
     event.require_waitable()
     if event.latch:
@@ -117,7 +151,8 @@ def stream_wait_event_with_timeout(stream_handle: int, handle: int, seconds: int
 
 
 def _wait(stream_handle: int, handle: int, timeout: float) -> None:
-    event, stream = _get(handle), runtime().stream(stream_handle)
+    event = _get(handle)
+    stream = runtime().stream(stream_handle)
     event.require_waitable()
     if event.latch:
         stream.wait_for_flag(event.latch, Until.EQUAL, 1, timeout)
@@ -125,8 +160,7 @@ def _wait(stream_handle: int, handle: int, timeout: float) -> None:
         raise EmuError("an event from aclrtCreateEvent must be recorded before a stream can wait for it")
     else:
         stream.wait(event.event, math.inf if event.flags & _IPC else timeout)
-    pending = {executor: count for executor, count in event.waits.items() if not executor.closed}
-    event.waits = {**pending, stream.executor: stream.executor.counts[ENQUEUED]}
+    event.add_wait(stream.executor)
 
 
 @rt("aclError aclrtSetOpWaitTimeout(uint32_t timeout)")
@@ -141,9 +175,10 @@ def synchronize_event(handle: int) -> None:
 
 @rt("aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout)")
 def synchronize_event_with_timeout(handle: int, milliseconds: int) -> None:
-    event, context = _get(handle).event, _get(handle).context
+    event = _get(handle)
+    context = event.context
     try:
-        event.synchronize(host_timeout(milliseconds))
+        event.event.synchronize(host_timeout(milliseconds))
     finally:
         if context:
             context.check()
@@ -165,9 +200,10 @@ def query_event(handle: int) -> int:
 def query_event_wait_status(handle: int) -> int:
     event = _get(handle)
     event.refuse_ex()
-    if any(executor.counts[DONE] < count and not executor.closed for executor, count in event.waits.items()):
+    waits = event.waits()
+    if any(executor.counts[DONE] < count and not executor.closed for executor, count in waits.items()):
         return 1
-    for executor in event.waits:
+    for executor in waits:
         executor.trace_join()
     return 0
 
@@ -197,5 +233,7 @@ def ipc_get_event_handle(handle: int) -> bytes:
     "The exporter must still have the event",
 )
 def ipc_open_event_handle(key: bytes) -> int:
-    state = runtime()
-    return state.add(_Event(state.context().device.open_event(key.decode(errors="replace")), _Kind.EX, _IPC))
+    acl = runtime()
+    context = acl.context()
+    event = context.device.open_event(key.decode(errors="replace"))
+    return acl.add(_Event(context.open_device, event, _Kind.EX, _IPC))

@@ -15,13 +15,19 @@ from emu.ipc import libc
 from emu.memory.buffer import Buffer
 from emu.stream.stream import Stream
 
-Item = tuple[str, Buffer, int]
+
+class Transfer(NamedTuple):
+    """An item of a batch."""
+
+    verb: str  # "send" or "recv"
+    buffer: Buffer
+    peer: int
 
 
 class DeferredTransfer(NamedTuple):
     comm: Communicator
     stream: Stream
-    item: Item
+    transfer: Transfer
 
 
 class _Deferred(NamedTuple):
@@ -31,66 +37,82 @@ class _Deferred(NamedTuple):
     work: Callable[[], object] | DeferredTransfer
 
 
-class _Group(threading.local):
-    depth = 0
+class _Batch(NamedTuple):
+    """A group's transfers on one communicator and stream."""
+
+    first_call: _Deferred
+    transfers: list[Transfer]
+
+
+class Group:
+    """The calls that wait for ``HcclGroupEnd``. Only one thread touches it."""
 
     def __init__(self) -> None:
+        self.depth = 0  # groups nest; at 0, none is open
         self.calls: list[_Deferred] = []
 
 
-_group = _Group()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.group = Group()
+
+
+thread = _Thread()
 
 
 def run_or_defer(kind: str, work: Callable[[], object] | DeferredTransfer) -> None:
     """Do it now, or at the end of the thread's group. ``kind`` is "init", "collective" or "send or receive"."""
-    if _group.depth:
-        if _group.calls and (first := _group.calls[0].kind) != kind:
+    group = thread.group
+    if group.depth:
+        if group.calls and (first := group.calls[0].kind) != kind:
             raise EmuError(f"a group has calls of one kind, not {first} and {kind}", HcclCode.NOT_SUPPORT)
         rank_context = runtime().rank_context
-        _group.calls.append(
-            _Deferred(kind, rank_context.strings.text(rank_context.strings.caller()), rank_context.thread.device, work)
-        )
+        site = rank_context.strings.text(rank_context.strings.caller())
+        group.calls.append(_Deferred(kind, site, rank_context.thread.device, work))
     elif isinstance(work, DeferredTransfer):
-        work.comm.send_or_receive(work.item[0], work.stream, [work.item])
+        work.comm.send_or_receive(work.transfer.verb, work.stream, [work.transfer])
     else:
         work()
 
 
 @hccl_comm("HcclResult HcclGroupStart()")
 def group_start() -> None:
-    _group.depth += 1
+    thread.group.depth += 1
 
 
 @hccl_comm("HcclResult HcclGroupStatusGet(OUT bool *isGroupEnabled)")
 def group_status_get() -> bool:
-    return bool(_group.depth)
+    return bool(thread.group.depth)
 
 
 @hccl_comm("HcclResult HcclGroupEnd()", "Sends and receives are independent only if on one communicator and stream")
 def group_end() -> None:
-    if not _group.depth:
+    group = thread.group
+    if not group.depth:
         raise EmuError("there was no HcclGroupStart", HcclCode.NOT_SUPPORT)
-    _group.depth -= 1
-    if _group.depth:
+    group.depth -= 1
+    if group.depth:
         return
-    calls, _group.calls = _group.calls, []
+    calls = group.calls
+    group.calls = []
     if calls and calls[0].kind == "init":
         _concurrently(calls)
         return
-    batches: dict[tuple[Communicator, Stream], tuple[_Deferred, list[Item]]] = {}
+    batches: dict[tuple[Communicator, Stream], _Batch] = {}
     for call in calls:
         if isinstance(call.work, DeferredTransfer):
-            batches.setdefault(call.work[:2], (call, []))[1].append(call.work.item)
+            batch = batches.setdefault((call.work.comm, call.work.stream), _Batch(call, []))
+            batch.transfers.append(call.work.transfer)
         else:
             with _as_when_made(call):
                 call.work()
-    for (comm, stream), (first, items) in batches.items():
-        with _as_when_made(first):
-            comm.batch_send_recv(items, stream=stream)
+    for (comm, stream), batch in batches.items():
+        with _as_when_made(batch.first_call):
+            comm.batch_send_recv(batch.transfers, stream=stream)
 
 
 def _concurrently(calls: list[_Deferred]) -> None:
-    """Each blocks until the others have been made."""
+    """Make each communicator on a thread of its own, since each blocks until the others have joined."""
     errors: list[EmuError] = []
 
     def run(call: _Deferred) -> None:
@@ -103,21 +125,25 @@ def _concurrently(calls: list[_Deferred]) -> None:
         except EmuError as error:
             errors.append(error)
 
-    threads = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        at_safe_point(thread.join)
+    workers = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        at_safe_point(worker.join)
     if errors:
         raise errors[0]
 
 
 @contextlib.contextmanager
 def _as_when_made(call: _Deferred) -> Iterator[None]:
-    thread = runtime().rank_context.thread
-    before = origin.site, thread.device
-    origin.site, thread.device = call.site, call.device
+    """For the block, this thread has the site and the device that ``call`` was made with."""
+    selection = runtime().rank_context.thread
+    site = origin.site
+    device = selection.device
     try:
+        origin.site = call.site
+        selection.device = call.device
         yield
     finally:
-        origin.site, thread.device = before
+        origin.site = site
+        selection.device = device

@@ -19,7 +19,7 @@ _INTERVALS = 254
 _DEFAULT_SECONDS = {"910": 68, "310P3": 547}
 _INTERVAL_US = 2**32 // 1000  # 254 of them make A2's limit of 1091 s
 _TIMEOUT_US = 8
-_MEMBERS = (
+_UNION_FIELDS = (  # of an attribute's value, by its id from 1
     "schemMode",
     "localMemorySize",
     "engineType",
@@ -37,9 +37,13 @@ _LATE = "A kernel that overruns fails with 507014, but only once it has returned
     size_t writeCount)"""
 )
 def launch_kernel(
-    handle: int, name: str, kernel: Callable[[Any], object], arguments: Any, reads: list[dict[str, int]] | None,
+    handle: int,
+    name: str,
+    kernel: Callable[[Any], object],
+    arguments: Any,
+    reads: list[dict[str, int]] | None,
     writes: list[dict[str, int]] | None,
-) -> None:  # fmt: skip
+) -> None:
     launch_kernel_with_attrs(handle, name, kernel, arguments, reads, writes, [])
 
 
@@ -50,42 +54,53 @@ def launch_kernel(
     size_t attrCount)"""
 )
 def launch_kernel_with_attrs(
-    handle: int, name: str, kernel: Callable[[Any], object], arguments: Any, reads: list[dict[str, int]] | None,
-    writes: list[dict[str, int]] | None, attributes: list[dict[str, Any]],
-) -> None:  # fmt: skip
-    state = runtime()
-    stream, given = state.stream(handle), checked_attributes(dict(map(_attribute, attributes)))
+    handle: int,
+    name: str,
+    kernel: Callable[[Any], object],
+    arguments: Any,
+    reads: list[dict[str, int]] | None,
+    writes: list[dict[str, int]] | None,
+    attributes: list[dict[str, Any]],
+) -> None:
+    acl = runtime()
+    stream = acl.stream(handle)
+    given = checked_attributes(dict(map(_attribute, attributes)))
     operation = Kernel(
         stream.begin_call(),
         lambda *_: kernel(arguments),
-        _buffers(state, reads),
-        _buffers(state, writes),
-        state.rank_context.strings.intern(checked_name(name)),
-        timeout_of(given, state.kernel_timeout or math.inf),
-        state.rank_context.strings.intern_json(**given),
+        _buffers(acl, reads),
+        _buffers(acl, writes),
+        acl.rank_context.strings.intern(checked_name(name)),
+        timeout_of(given, acl.kernel_timeout or math.inf),
+        acl.rank_context.strings.intern_json(**given),
     )
     submit(stream.executor, operation)
 
 
 def _attribute(attribute: dict[str, Any]) -> tuple[str, float]:
-    number, value = attribute.get("id", 0), attribute.get("value", {})
+    number = attribute.get("id", 0)
+    value = attribute.get("value", {})
     if number == _TIMEOUT_US:
         parts = value.get("timeoutUs", {})
         return "timeout", (parts.get("timeoutHigh", 0) << 32 | parts.get("timeoutLow", 0)) / 1e6
     if not 1 <= number <= len(ATTRIBUTES):
         raise EmuError(f"the launch attributes have the ids 1 to {_TIMEOUT_US}, not {number}")
-    return list(ATTRIBUTES)[number - 1], value.get(_MEMBERS[number - 1], 0)
+    return list(ATTRIBUTES)[number - 1], value.get(_UNION_FIELDS[number - 1], 0)
 
 
-def _buffers(state: AclRuntime, ranges: list[dict[str, int]] | None) -> list[Buffer]:
+def _buffers(acl: AclRuntime, ranges: list[dict[str, int]] | None) -> list[Buffer]:
     buffers = []
-    for address, size in ((each.get("addr", 0), each.get("size", 0)) for each in ranges or ()):
-        if size and not address:
+    for each in ranges or ():
+        address = each.get("addr", 0)
+        size = each.get("size", 0)
+        if not size:
+            continue
+        if not address:
             raise null("a range's addr")
-        if size:
-            if (buffer := state.pointers.find(address, size)) is None:
-                raise EmuError(f"a kernel cannot use {address:#x}: it is neither device nor pinned host memory")
-            buffers.append(buffer)
+        buffer = acl.pointers.find(address, size)
+        if buffer is None:
+            raise EmuError(f"a kernel cannot use {address:#x}: it is neither device nor pinned host memory")
+        buffers.append(buffer)
     return buffers
 
 
@@ -106,15 +121,18 @@ def set_op_execute_time_out(seconds: int) -> None:
 
 @rt("aclError aclrtSetOpExecuteTimeOutV2(uint64_t timeout, OUT uint64_t *actualTimeout)", _LATE)
 def set_op_execute_time_out_v2(microseconds: int) -> int:
-    actual = min(-(-microseconds // _INTERVAL_US) or _INTERVALS, _INTERVALS) * _INTERVAL_US
+    intervals = (microseconds + _INTERVAL_US - 1) // _INTERVAL_US
+    if not 0 < intervals <= _INTERVALS:
+        intervals = _INTERVALS
+    actual = intervals * _INTERVAL_US
     runtime().kernel_timeout = actual / 1e6
     return actual
 
 
 @rt("aclError aclrtGetOpExecuteTimeout(OUT uint32_t *timeoutMs)")
 def get_op_execute_timeout() -> int:
-    state = runtime()
-    return round(1000 * (state.kernel_timeout or _DEFAULT_SECONDS.get(state.soc, 1091)))
+    acl = runtime()
+    return round(1000 * (acl.kernel_timeout or _DEFAULT_SECONDS.get(acl.soc, 1091)))
 
 
 @rt("aclError aclrtGetOpTimeOutInterval(OUT uint64_t *interval)", "A2's, inferred from its limit, on every chip")

@@ -1,13 +1,14 @@
 """Allocating memory, and sharing it between processes."""
 
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 from emu.acl.calls.devices import logical_of, synchronize_device
 from emu.acl.calls.notifies import check_import_flags, check_key_room
 from emu.acl.declarations import rt
 from emu.acl.failures import null
 from emu.acl.pointers import is_pinned
-from emu.acl.state import runtime
+from emu.acl.state import PeerAccess, runtime
 from emu.errors import AclCode, EmuError
 from emu.ipc.segment import PAGE, round_up
 from emu.memory.buffer import Buffer
@@ -16,30 +17,53 @@ from emu.memory.region import Allocation, Region
 
 _PADDING = 32
 _GIGABYTE_PAGES = (6, 7)
-_ANY_PID = _PEER_ACCESS = 1
+_ANY_PID = 1  # a flag of an export
+_PEER_ACCESS = 1  # a flag of an import
 _ON_HOST, _ON_DEVICE, _UNREGISTERED = range(3)
 
 
+class _Export(NamedTuple):
+    buffer: Buffer
+    is_restricted: bool  # to a list of pids
+
+
 class _Keys:
+    """The memory keys that a rank has open. Any thread may use it."""
+
     def __init__(self) -> None:
-        self.exports: dict[str, tuple[Buffer, bool]] = {}  # and whether it has a list of pids
-        self.imports: dict[str, list[Region]] = {}
+        self._lock = threading.Lock()
+        self._imports: dict[str, list[Region]] = {}  # a key can be imported several times
+        self.exports: dict[str, _Export] = {}
+
+    def add_import(self, key: str, region: Region) -> None:
+        with self._lock:
+            self._imports.setdefault(key, []).append(region)
+
+    def pop_import(self, key: str) -> Region | None:
+        with self._lock:
+            regions = self._imports.get(key)
+            if not regions:
+                return None
+            if len(regions) == 1:
+                del self._imports[key]
+            return regions.pop()
 
 
 def _allocate(size: int, padding: int) -> int:
-    state = runtime()
-    device = state.context().device
+    acl = runtime()
+    device = acl.context().device
     if not size:
         raise EmuError("size must be above 0", AclCode.INVALID_PARAM)
-    return state.pointers.add(device.empty(round_up(size, 32) + padding, "u1").region)
+    return acl.pointers.add(device.empty(round_up(size, 32) + padding, "u1").region)
 
 
 @rt(
     "aclError aclrtMalloc(OUT void **devPtr, size_t size, aclrtMemMallocPolicy policy)",
-    "The host can dereference the pointer, which would crash on hardware",
+    "Every byte starts as 0xFF. The host can dereference the pointer, which would crash on hardware",
 )
 def malloc(size: int, policy: int) -> int:
-    return _allocate(size, 0 if runtime().soc == "950" or policy & 0xFF in _GIGABYTE_PAGES else _PADDING)
+    is_padded = runtime().soc != "950" and policy & 0xFF not in _GIGABYTE_PAGES
+    return _allocate(size, _PADDING if is_padded else 0)
 
 
 @rt("aclError aclrtMallocAlign32(OUT void **devPtr, size_t size, aclrtMemMallocPolicy policy)")
@@ -49,22 +73,26 @@ def malloc_align32(size: int, policy: int) -> int:
 
 @rt("aclError aclrtMallocHost(OUT void **hostPtr, size_t size)")
 def malloc_host(size: int) -> int:
-    state = runtime()
-    device = state.context().device
+    acl = runtime()
+    device = acl.context().device
     if not size:
         raise EmuError("size must be above 0", AclCode.INVALID_PARAM)
-    return state.pointers.add(Pinned(device.device_context, size))
+    return acl.pointers.add(Pinned(device.device_context, size))
 
 
 def _free(address: int, kind: type[Region], maker: str) -> None:
     if not address:
         raise null("the pointer")
     pointers = runtime().pointers
+    if kind is Allocation and pointers.free_after_reset(address):
+        return
     buffer = pointers.find(address, 0)
     if buffer is None or not isinstance(buffer.region, kind) or buffer.offset != buffer.region.offset:
         raise EmuError(f"{address:#x} is not a pointer that {maker} returned")
-    pointers.remove(buffer.region)
-    buffer.region.free()
+    if pointers.remove(buffer.region):
+        buffer.region.free()
+    elif not pointers.free_after_reset(address):
+        raise EmuError(f"another thread has just freed {address:#x}", AclCode.INVALID_HANDLE)
 
 
 @rt("aclError aclrtFree(void *devPtr)", "Tasks that still use the memory fail with 107017")
@@ -104,9 +132,13 @@ def pointer_get_attributes(address: int) -> dict[str, Any]:
     if not address:
         raise null("ptr")
     buffer = runtime().pointers.find(address, 0)
-    kind = _UNREGISTERED if buffer is None else _ON_HOST if is_pinned(buffer) else _ON_DEVICE
-    device = logical_of(runtime(), buffer.region.owner.device) if buffer is not None and kind == _ON_DEVICE else 0
-    return {"location": {"id": device, "type": kind}, "pageSize": PAGE}
+    if buffer is None:
+        location = {"id": 0, "type": _UNREGISTERED}
+    elif is_pinned(buffer):
+        location = {"id": 0, "type": _ON_HOST}
+    else:
+        location = {"id": logical_of(runtime(), buffer.region.owner.device), "type": _ON_DEVICE}
+    return {"location": location, "pageSize": PAGE}
 
 
 @rt(
@@ -114,13 +146,13 @@ def pointer_get_attributes(address: int) -> dict[str, Any]:
     "The range need not be page-aligned",
 )
 def ipc_mem_get_export_key(address: int, size: int, length: int, flags: int) -> str:
-    state = runtime()
-    buffer = state.pointers.on_device("devPtr", address, size)
+    acl = runtime()
+    buffer = acl.pointers.on_device("devPtr", address, size)
     check_key_room(length)
     if not size or flags not in (0, _ANY_PID):
         raise EmuError(f"size must be above 0; and flags 0, or {_ANY_PID} to let any process import it")
     key = buffer.export(None if flags else [])
-    state.rank_context.part(_Keys).exports[key] = (buffer, not flags)
+    acl.rank_context.part(_Keys).exports[key] = _Export(buffer, is_restricted=not flags)
     return key
 
 
@@ -129,8 +161,8 @@ def ipc_mem_set_import_pid(key: str, pids: list[int]) -> None:
     export = runtime().rank_context.part(_Keys).exports.get(key)
     if not (pids and export):
         raise EmuError("it takes at least one pid, and a key that this process has exported")
-    if export[1]:
-        export[0].export(pids)
+    if export.is_restricted:
+        export.buffer.export(pids)
 
 
 @rt(
@@ -139,27 +171,25 @@ def ipc_mem_set_import_pid(key: str, pids: list[int]) -> None:
 )
 def ipc_mem_import_by_key(key: str, flags: int) -> int:
     check_import_flags(flags, _PEER_ACCESS)
-    state = runtime()
-    device = state.context().device
+    acl = runtime()
+    device = acl.context().device
     region = device.open_memory(key).region
     if flags:
-        state.peers.add((device.physical_id, region.owner.device))
-    state.rank_context.part(_Keys).imports.setdefault(key, []).append(region)
-    return state.pointers.add(region)
+        acl.peers.add(PeerAccess(device.physical_id, region.owner.device))
+    address = acl.pointers.add(region)
+    acl.rank_context.part(_Keys).add_import(key, region)
+    return address
 
 
 @rt("aclError aclrtIpcMemClose(const char *key)")
 def ipc_mem_close(key: str) -> None:
-    state = runtime()
-    keys = state.rank_context.part(_Keys)
-    if regions := keys.imports.get(key):
-        region = regions.pop()
-        if not regions:
-            del keys.imports[key]
-        state.pointers.remove(region)
-        region.free()
+    acl = runtime()
+    keys = acl.rank_context.part(_Keys)
+    if region := keys.pop_import(key):
+        if acl.pointers.remove(region):  # or a reset has closed the import
+            region.free()
     elif export := keys.exports.pop(key, None):
-        assert isinstance(export[0].region, Allocation)
-        export[0].region.withdraw(key)
+        assert isinstance(export.buffer.region, Allocation)
+        export.buffer.region.withdraw(key)
     else:
         raise EmuError(f"this process does not have the key {key!r:.80} open")

@@ -3,33 +3,80 @@
 import itertools
 import math
 import operator
+import threading
 from collections.abc import Callable
 
 from emu.acl.declarations import rt
-from emu.acl.state import FROM_A2, AclRuntime, device_timeout, runtime
+from emu.acl.resets import OpenDevice, Resource
+from emu.acl.state import FROM_A2, AclContext, PeerAccess, device_timeout, runtime
 from emu.errors import AclCode, EmuError
 from emu.evidence.conditions import Until
 from emu.memory.flag import Flag
 from emu.notify.notify import Notify
 
 KEY_BYTES = 65
-_ANY_PID = _PEER_ACCESS = 2
-_COUNT_CHANGES: dict[int, Callable[[int, int], int]] = {
-    0: lambda _, value: value, 1: operator.add, 2: operator.or_, 4: operator.and_,
-}  # fmt: skip
+_ANY_PID = 2  # a flag of an export
+_PEER_ACCESS = 2  # a flag of an import
+_COUNT_CHANGES: dict[int, Callable[[int, int], int]] = {  # by aclrtCntNotifyRecordMode
+    0: lambda _, value: value,
+    1: operator.add,
+    2: operator.or_,
+    4: operator.and_,
+}
 _COUNT_WAITS = (Until.BELOW, Until.EQUAL, Until.ABOVE, Until.AT_LEAST, Until.ALL_BITS)
 _VALUE_WAITS = (Until.NOT_BEHIND, Until.EQUAL, Until.ANY_BIT, Until.A_CLEAR_BIT)
 
 
-class _Extras:
+class _Notifies:
+    """What a rank keeps about its notifies beside their handles. Any thread may use it."""
+
     def __init__(self) -> None:
-        self.lingering: list[Notify] = []  # destroyed here, but still open in another process
         self.count_ids = itertools.count()
+        self._lock = threading.Lock()
+        self._lingering: list[Notify] = []  # destroyed here, but still open in another process
+
+    def destroy(self, notify: Notify) -> None:
+        """An exported notify lasts until its importers have destroyed it too."""
+        if notify.key_export and notify.is_imported():
+            notify.key_export.close()
+            with self._lock:
+                self._lingering.append(notify)
+        else:
+            notify.destroy()
+
+    def sweep(self) -> None:
+        """Destroy the lingering notifies that nobody has open any more."""
+        with self._lock:
+            lingering = self._lingering.copy()
+        for notify in lingering:
+            if not notify.is_imported() and self._claim(notify):
+                notify.destroy()
+
+    def _claim(self, notify: Notify) -> bool:
+        with self._lock:
+            if notify not in self._lingering:
+                return False
+            self._lingering.remove(notify)
+        return True
 
 
-class _Count:
-    def __init__(self, flag: Flag, number: int) -> None:
-        self.flag, self.number = flag, number
+class _Notify(Resource):
+    def __init__(self, open_device: OpenDevice, notify: Notify) -> None:
+        super().__init__(open_device)
+        self.notify = notify
+
+    def release(self) -> None:
+        self.notify.device_context.rank_context.part(_Notifies).destroy(self.notify)
+
+
+class _CountNotify(Resource):
+    def __init__(self, open_device: OpenDevice, flag: Flag, number: int) -> None:
+        super().__init__(open_device)
+        self.flag = flag
+        self.number = number
+
+    def release(self) -> None:
+        """The flag lasts while a task refers to it, and counts against no limit."""
 
 
 def check_import_flags(flags: int, peer_access: int) -> None:
@@ -42,39 +89,28 @@ def check_key_room(length: int) -> None:
         raise EmuError(f"len must be at least {KEY_BYTES}, not {length}")
 
 
-def _add(state: AclRuntime, notify: Notify) -> int:
+def _add(context: AclContext, notify: Notify) -> int:
     notify.merges = True
-    return state.add(notify)
+    return context.acl.add(_Notify(context.open_device, notify))
 
 
 def _get(handle: int) -> Notify:
-    return runtime().get(handle, Notify, "notify")
+    return runtime().get(handle, _Notify, "notify").notify
 
 
 @rt("aclError aclrtCreateNotify(OUT aclrtNotify *notify, uint64_t flag)", "A process has 1024 on each device")
 def create_notify(flags: int) -> int:
     if flags > 1:
         raise EmuError(f"flag must be ACL_NOTIFY_DEFAULT or ACL_NOTIFY_DEVICE_USE_ONLY, not {flags}")
-    state = runtime()
-    device, lingering = state.context().device, state.rank_context.part(_Extras).lingering
-    for notify in [each for each in lingering if not each.is_imported()]:
-        with state.lock:
-            if notify not in lingering:
-                continue
-            lingering.remove(notify)
-        notify.destroy()
-    return _add(state, device.notify())
+    acl = runtime()
+    context = acl.context()
+    acl.rank_context.part(_Notifies).sweep()
+    return _add(context, context.device.notify())
 
 
 @rt("aclError aclrtDestroyNotify(aclrtNotify notify)", "Tasks that still use it fail with 107017")
 def destroy_notify(handle: int) -> None:
-    state, notify = runtime(), _get(handle)
-    state.remove(handle)
-    if notify.key_export and notify.is_imported():
-        notify.key_export.close()
-        state.rank_context.part(_Extras).lingering.append(notify)
-    else:
-        notify.destroy()
+    runtime().destroy(handle, _Notify, "notify")
 
 
 @rt("aclError aclrtGetNotifyId(aclrtNotify notify, OUT uint32_t *notifyId)")
@@ -117,9 +153,10 @@ def notify_get_export_key(handle: int, length: int, flags: int) -> str:
 @rt("aclError aclrtNotifySetImportPid(aclrtNotify notify, int32_t pid[num], size_t num)")
 def notify_set_import_pid(handle: int, pids: list[int]) -> None:
     notify = _get(handle)
-    if not (pids and notify.key_export):
+    export = notify.key_export
+    if not (pids and export):
         raise EmuError("it takes at least one pid, and a notify that was exported")
-    if notify.key_export.is_restricted:
+    if export.is_restricted:
         notify.export(pids)
 
 
@@ -129,50 +166,52 @@ def notify_set_import_pid(handle: int, pids: list[int]) -> None:
 )
 def notify_import_by_key(key: str, flags: int) -> int:
     check_import_flags(flags, _PEER_ACCESS)
-    state = runtime()
-    device = state.context().device
-    notify = device.open_notify(key)
+    acl = runtime()
+    context = acl.context()
+    notify = context.device.open_notify(key)
     if flags:
-        state.peers.add((device.physical_id, notify.pool.device))
-    return _add(state, notify)
+        acl.peers.add(PeerAccess(context.device.physical_id, notify.pool.device))
+    return _add(context, notify)
 
 
 @rt("aclError aclrtCntNotifyCreate(OUT aclrtCntNotify *cntNotify, uint64_t flag)")
 def cnt_notify_create(flags: int) -> int:
-    state = runtime()
-    state.require(("950",), "count notify")
+    acl = runtime()
+    acl.require(("950",), "count notify")
     if flags:
         raise EmuError(f"flag must be 0, not {flags}")
-    number = next(state.rank_context.part(_Extras).count_ids)
-    return state.add(_Count(state.context().device.new_flag(f"count notify {number}", "I"), number))
+    context = acl.context()
+    number = next(acl.rank_context.part(_Notifies).count_ids)
+    flag = context.device.new_flag(f"count notify {number}", "I")
+    return acl.add(_CountNotify(context.open_device, flag, number))
 
 
-def _count(handle: int) -> _Count:
-    return runtime().get(handle, _Count, "count notify")
+def _count_notify(handle: int) -> _CountNotify:
+    return runtime().get(handle, _CountNotify, "count notify")
 
 
 @rt("aclError aclrtCntNotifyDestroy(aclrtCntNotify cntNotify)")
 def cnt_notify_destroy(handle: int) -> None:
-    _count(handle)
-    runtime().remove(handle)
+    runtime().destroy(handle, _CountNotify, "count notify")
 
 
 @rt("aclError aclrtCntNotifyGetId(aclrtCntNotify cntNotify, OUT uint32_t *notifyId)")
 def cnt_notify_get_id(handle: int) -> int:
-    return _count(handle).number
+    return _count_notify(handle).number
 
 
 @rt("aclError aclrtCntNotifyReset(aclrtCntNotify cntNotify, aclrtStream stream)")
 def cnt_notify_reset(handle: int, stream: int) -> None:
-    runtime().stream(stream).write_flag(_count(handle).flag, lambda _: 0, releases=False)
+    runtime().stream(stream).write_flag(_count_notify(handle).flag, lambda _: 0, releases=False)
 
 
 @rt("aclError aclrtCntNotifyRecord(aclrtCntNotify cntNotify, aclrtStream stream, aclrtCntNotifyRecordInfo *info)")
 def cnt_notify_record(handle: int, stream: int, info: dict[str, int]) -> None:
-    change, value = _COUNT_CHANGES.get(info.get("mode", 0)), operator.index(info.get("value", 0))
+    change = _COUNT_CHANGES.get(info.get("mode", 0))
+    value = operator.index(info.get("value", 0))
     if change is None:
         raise EmuError(f"{info['mode']} is not an aclrtCntNotifyRecordMode")
-    runtime().stream(stream).write_flag(_count(handle).flag, lambda count: change(count, value))
+    runtime().stream(stream).write_flag(_count_notify(handle).flag, lambda count: change(count, value))
 
 
 @rt(
@@ -182,16 +221,16 @@ def cnt_notify_wait_with_timeout(handle: int, stream: int, info: dict[str, int])
     mode, value, seconds, clears = (operator.index(info.get(key, 0)) for key in ("mode", "value", "timeout", "isClear"))
     if not 0 <= mode < len(_COUNT_WAITS):
         raise EmuError(f"{mode} is not an aclrtCntNotifyWaitMode")
-    flag = _count(handle).flag
+    flag = _count_notify(handle).flag
     runtime().stream(stream).wait_for_flag(
         flag, _COUNT_WAITS[mode], value, device_timeout(seconds), clears=bool(clears)
     )
 
 
 def _word(address: int) -> Flag:
-    state = runtime()
-    state.require(FROM_A2, "value write or wait")
-    return Flag(state.pointers.on_device("devAddr", address, 1, "u8"))
+    acl = runtime()
+    acl.require(FROM_A2, "value write or wait")
+    return Flag(acl.pointers.on_device("devAddr", address, 1, "u8"))
 
 
 @rt("aclError aclrtValueWrite(void *devAddr, uint64_t value, uint32_t flag, aclrtStream stream)")

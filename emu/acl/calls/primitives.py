@@ -5,7 +5,7 @@ from typing import Any
 
 from emu import hcomm
 from emu.acl.calls.collectives import dtype_of, op_of
-from emu.acl.calls.communicators import Comm
+from emu.acl.calls.communicators import Comm, comms_named
 from emu.acl.declarations import Header
 from emu.acl.state import device_timeout, runtime
 from emu.errors import EmuError, HcclCode
@@ -16,7 +16,8 @@ from emu.memory import host
 from emu.memory.buffer import Buffer
 
 call = Header("hcomm_primitives.h", "hcomm")
-_THREAD, _BOTH = "ThreadHandle thread", "ThreadHandle thread, ChannelHandle channel"
+_THREAD = "ThreadHandle thread"
+_BOTH = "ThreadHandle thread, ChannelHandle channel"
 _BYTES = "void *dst, const void *src, uint64_t len"
 _ELEMENTS = "void *dst, const void *src, uint64_t count, HcommDataType dataType, HcommReduceOp reduceOp"
 _ANY_CHIP = "It works on every chip"
@@ -32,51 +33,52 @@ def _channel(handle: int) -> hcomm.Channel:
     return runtime().get(handle, hcomm.Channel, "channel")
 
 
-def _pair(dst: int, src: int, count: int, dtype: int = _UINT8) -> tuple[Buffer, Buffer]:
-    pointers, kind = runtime().pointers, dtype_of(dtype)
+def _dst_and_src(dst: int, src: int, count: int, dtype: int = _UINT8) -> tuple[Buffer, Buffer]:
+    pointers = runtime().pointers
+    kind = dtype_of(dtype)
     return pointers.on_device("dst", dst, count, kind), pointers.on_device("src", src, count, kind)
 
 
 @call(f"int32_t HcommLocalCopyOnThread({_THREAD}, {_BYTES})")
 def local_copy_on_thread(thread: int, dst: int, src: int, nbytes: int) -> None:
-    _thread(thread).copy(*_pair(dst, src, nbytes))
+    _thread(thread).copy(*_dst_and_src(dst, src, nbytes))
 
 
 @call(f"int32_t HcommLocalReduceOnThread({_THREAD}, {_ELEMENTS})")
 def local_reduce_on_thread(thread: int, dst: int, src: int, count: int, dtype: int, op: int) -> None:
-    _thread(thread).reduce(*_pair(dst, src, count, dtype), op_of(op))
+    _thread(thread).reduce(*_dst_and_src(dst, src, count, dtype), op_of(op))
 
 
 @call(f"int32_t HcommWriteOnThread({_BOTH}, {_BYTES})")
 def write_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
-    _thread(thread).write(_channel(channel), *_pair(dst, src, nbytes))
+    _thread(thread).write(_channel(channel), *_dst_and_src(dst, src, nbytes))
 
 
 @call(f"int32_t HcommWriteReduceOnThread({_BOTH}, {_ELEMENTS})")
 def write_reduce_on_thread(thread: int, channel: int, dst: int, src: int, count: int, dtype: int, op: int) -> None:
-    _thread(thread).write(_channel(channel), *_pair(dst, src, count, dtype), op_of(op))
+    _thread(thread).write(_channel(channel), *_dst_and_src(dst, src, count, dtype), op_of(op))
 
 
 @call(f"int32_t HcommWriteWithNotifyOnThread({_BOTH}, {_BYTES}, uint32_t remoteNotifyIdx)", _ANY_CHIP)
 def write_with_notify_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int, index: int) -> None:
-    _thread(thread).write(_channel(channel), *_pair(dst, src, nbytes), notify=index)
+    _thread(thread).write(_channel(channel), *_dst_and_src(dst, src, nbytes), notify=index)
 
 
 @call(f"int32_t HcommWriteReduceWithNotifyOnThread({_BOTH}, {_ELEMENTS}, uint32_t remoteNotifyIdx)", _ANY_CHIP)
 def write_reduce_with_notify_on_thread(
     thread: int, channel: int, dst: int, src: int, count: int, dtype: int, op: int, index: int
 ) -> None:
-    _thread(thread).write(_channel(channel), *_pair(dst, src, count, dtype), op_of(op), notify=index)
+    _thread(thread).write(_channel(channel), *_dst_and_src(dst, src, count, dtype), op_of(op), notify=index)
 
 
 @call(f"int32_t HcommReadOnThread({_BOTH}, {_BYTES})")
 def read_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
-    _thread(thread).read(_channel(channel), *_pair(dst, src, nbytes))
+    _thread(thread).read(_channel(channel), *_dst_and_src(dst, src, nbytes))
 
 
 @call(f"int32_t HcommReadReduceOnThread({_BOTH}, {_ELEMENTS})")
 def read_reduce_on_thread(thread: int, channel: int, dst: int, src: int, count: int, dtype: int, op: int) -> None:
-    _thread(thread).read(_channel(channel), *_pair(dst, src, count, dtype), op_of(op))
+    _thread(thread).read(_channel(channel), *_dst_and_src(dst, src, count, dtype), op_of(op))
 
 
 @call(f"int32_t HcommWriteWithNotifyNbiOnThread({_BOTH}, {_BYTES}, uint32_t remoteNotifyIdx)", _NBI)
@@ -84,9 +86,9 @@ def write_with_notify_nbi_on_thread(
     thread: int, channel: int, dst: int, src: int, nbytes: int, index: int | None
 ) -> None:
     if thread:
-        _thread(thread).write_nbi(_channel(channel), *_pair(dst, src, nbytes), notify=index)
+        _thread(thread).write_nbi(_channel(channel), *_dst_and_src(dst, src, nbytes), notify=index)
     else:
-        _channel(channel).write_nbi(*_pair(dst, src, nbytes), notify=index)
+        _channel(channel).write_nbi(*_dst_and_src(dst, src, nbytes), notify=index)
 
 
 @call(f"int32_t HcommWriteNbiOnThread({_BOTH}, {_BYTES})", _NBI)
@@ -97,9 +99,9 @@ def write_nbi_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: i
 @call(f"int32_t HcommReadNbiOnThread({_BOTH}, {_BYTES})", _NBI)
 def read_nbi_on_thread(thread: int, channel: int, dst: int, src: int, nbytes: int) -> None:
     if thread:
-        _thread(thread).read_nbi(_channel(channel), *_pair(dst, src, nbytes))
+        _thread(thread).read_nbi(_channel(channel), *_dst_and_src(dst, src, nbytes))
     else:
-        _channel(channel).read_nbi(*_pair(dst, src, nbytes))
+        _channel(channel).read_nbi(*_dst_and_src(dst, src, nbytes))
 
 
 @call(f"int32_t HcommWriteNbi(ChannelHandle channel, {_BYTES})", _ANY_CHIP)
@@ -195,18 +197,18 @@ def channel_notify_wait_with_default_timeout(channel: int, index: int) -> None:
     channel_notify_wait_on_thread(0, channel, index, None)
 
 
-def _whole(seconds: float) -> float:
+def _whole_seconds(seconds: float) -> float:
     return math.floor(seconds) if math.isfinite(seconds) else seconds
 
 
 @call("int32_t HcommSetNotifyWaitTimeOut(float timeOut)")
 def set_notify_wait_time_out(seconds: float) -> None:
-    hcomm.set_notify_timeout(_whole(seconds))
+    hcomm.set_notify_timeout(_whole_seconds(seconds))
 
 
 @call("int32_t HcommThreadResAcquireTimeOut(float timeOut)")
 def thread_res_acquire_time_out(seconds: float) -> None:
-    hcomm.set_queue_timeout(_whole(seconds))
+    hcomm.set_queue_timeout(_whole_seconds(seconds))
 
 
 @call("int32_t HcommBatchModeStart(const char *batchTag?)", "It is optional on every chip, and a tag caches nothing")
@@ -228,21 +230,29 @@ def batch_transfer_on_thread(thread: int, channel: int, descriptions: list[dict[
     _thread(thread).transfer(_channel(channel), map(_transfer, descriptions))
 
 
-_MEMBERS = (
-    "write", "reduce", "writeWithNotify", "writeReduceWithNotify", "read", "reduce", "notifyRecord", "notifyWait",
+_UNION_FIELDS = (  # of transferInfo, by HcommTransferType
+    "write",
+    "reduce",
+    "writeWithNotify",
+    "writeReduceWithNotify",
+    "read",
+    "reduce",
+    "notifyRecord",
     "notifyWait",
-)  # fmt: skip
+    "notifyWait",
+)
 
 
 def _transfer(description: dict[str, Any]) -> hcomm.Transfer:
     kind = member_of(HcommTransferType, description.get("transType", -1))
-    info = description.get("transferInfo", {}).get(_MEMBERS[kind], {})
+    info = description.get("transferInfo", {}).get(_UNION_FIELDS[kind], {})
     item = hcomm.Transfer(kind, notify=info.get("notifyIdx", 0), timeout=device_timeout(info.get("timeOut", 0)))
-    if _MEMBERS[kind].startswith("notify"):
+    if _UNION_FIELDS[kind].startswith("notify"):
         return item
-    reduces = "REDUCE" in kind.name
-    shape = (info.get("count", 0), info.get("dataType", -1)) if reduces else (info.get("len", 0), _UINT8)
-    dst, src = _pair(info.get("dst", 0), info.get("src", 0), *shape)
+    if "REDUCE" in kind.name:
+        dst, src = _dst_and_src(info.get("dst", 0), info.get("src", 0), info.get("count", 0), info.get("dataType", -1))
+    else:
+        dst, src = _dst_and_src(info.get("dst", 0), info.get("src", 0), info.get("len", 0))
     return item._replace(dst=dst, src=src, op=op_of(info.get("reduceOp", 0)))
 
 
@@ -257,14 +267,12 @@ def thread_join(thread: int, seconds: int) -> None:
 
 
 def _named(name: str) -> Comm:
-    state = runtime()
-    known = [each for each in list(state.objects.values()) if isinstance(each, Comm) and each.made]
-    named = {
-        each.made.checked_state().device.physical_id: each for each in known if each.made and each.made.name == name
-    }
+    """If several devices have one of that name, the current device's."""
+    acl = runtime()
+    named = {comm.open_device.device.physical_id: comm for comm in comms_named(acl, name).values()}
     if not named:
         raise EmuError(f"there is no communicator named {name!r}", HcclCode.NOT_FOUND)
-    return named.get(state.rank_context.thread.device or 0) or next(iter(named.values()))
+    return named.get(acl.rank_context.thread.device or 0) or next(iter(named.values()))
 
 
 @call("int32_t HcommAcquireComm(const char *commId)", "It only keeps the communicator from being destroyed")
@@ -296,7 +304,7 @@ def send_request(address: int, tag: str, source: int, size: int) -> int:
 )
 def wait_response(address: int, target: int, size: int) -> int:
     mailbox = hcomm.Mailbox(runtime().pointers.on_device("handle", address, RESPONSE_AT + size))
-    host.move(target, target, size)
+    host.move(target, target, size)  # refuses a bad address before the response is taken
     data, ident = mailbox.wait_response(size)
     host.write(target, data)
     return ident

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import struct
-from typing import Any
+import threading
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from emu import hcomm
 from emu.acl.calls.communicators import using
@@ -17,8 +19,10 @@ from emu.hcomm.channel import ChannelRequest, acquire, check_tag
 from emu.hcomm.constants import CommEngine, CommProtocol, below, member_of
 from emu.memory import host
 from emu.memory.buffer import Buffer, allocate
+from emu.memory.region import Region
 
-res, channel = Header("hccl/hccl_res.h", "hcomm"), Header("hccl/hccl_channel.h", "hcomm")
+res = Header("hccl/hccl_res.h", "hcomm")
+channel = Header("hccl/hccl_channel.h", "hcomm")
 window = Header("hccl/hccl_sym_win.h", "hcomm")
 MAX_THREADS = 1024
 _CHANNEL_MAGIC = 0x0F0F0F0F
@@ -27,46 +31,80 @@ _BUFFER_TAG = "HcclBuffer"
 _ANY_CHIP = "It works on every chip"
 
 
+class _ContextKey(NamedTuple):
+    tag: str
+    engine: int
+
+
+class _RemoteMemoryArrays(NamedTuple):
+    """C arrays that the program has pointers into."""
+
+    memories: ctypes.Array[ctypes.c_char]
+    tags: ctypes.Array[ctypes.c_char_p]
+
+
 class _Owned:
-    """The handles and addresses that were given out for one communicator, and go with it."""
+    """The handles and addresses that were given out for one communicator, and go with it. Any thread may use it."""
 
     def __init__(self, comm_state: CommState) -> None:
-        self._state = runtime()
+        self._acl = runtime()
+        self._lock = threading.Lock()
+        self._handles: dict[object, int] = {}
+        self._shown: set[Region] = set()  # the memory whose addresses other calls accept
         self.device = comm_state.device
-        self.handles: dict[object, int] = {}
-        self.shown: dict[object, Buffer] = {}
-        self.registered: dict[str, _Registered] = {}
-        self.contexts: dict[tuple[str, int], Buffer] = {}
-        self.tables: dict[int, tuple[Any, ...]] = {}  # that the program has pointers into, by channel
+        # Each change of these three is one step: a setdefault or a pop.
+        self.registered: dict[str, _Registered] = {}  # by tag
+        self.contexts: dict[_ContextKey, Buffer] = {}
+        self.remote_arrays: dict[int, _RemoteMemoryArrays] = {}  # by channel
         comm_state.at_end(self._forget)
 
-    def handle(self, thing: object) -> int:
-        if thing not in self.handles:
-            self.handles[thing] = self._state.add(thing)
-        return self.handles[thing]
+    def handle(self, target: object) -> int:
+        with self._lock:
+            if target not in self._handles:
+                self._handles[target] = self._acl.add(target)
+            return self._handles[target]
+
+    def handles(self) -> dict[object, int]:
+        with self._lock:
+            return self._handles.copy()
+
+    def forget_handle(self, target: object) -> None:
+        with self._lock:
+            self._handles.pop(target, None)
 
     def address(self, buffer: Buffer) -> int:
-        """Make it one that other calls accept."""
-        if buffer.region not in self.shown:
-            self.shown[buffer.region] = buffer
-            self._state.pointers.add(buffer.region)
+        """The buffer's address, which other calls accept from now on."""
+        with self._lock:
+            if buffer.region not in self._shown:
+                self._shown.add(buffer.region)
+                self._acl.pointers.add(buffer.region)
         return address_of(buffer)
 
+    def forget_address(self, buffer: Buffer) -> None:
+        with self._lock:
+            if buffer.region in self._shown:
+                self._shown.remove(buffer.region)
+                self._acl.pointers.remove(buffer.region)
+
     def _forget(self) -> None:
-        for handle in self.handles.values():
-            self._state.objects.pop(handle, None)
-        for buffer in self.shown.values():
-            self._state.pointers.remove(buffer.region)
+        with self._lock:
+            for handle in self._handles.values():
+                self._acl.objects.pop(handle, None)
+            for region in self._shown:
+                self._acl.pointers.remove(region)
 
 
+@dataclass(frozen=True, eq=False)
 class _Registered:
-    def __init__(self, tag: str, buffer: Buffer) -> None:
-        self.tag, self.buffer = tag, buffer
+    tag: str
+    buffer: Buffer
 
 
+@dataclass(frozen=True, eq=False)
 class _Window:
-    def __init__(self, made: hcomm.Window, own: Buffer, owned: _Owned) -> None:
-        self.made, self.own, self.owned = made, own, owned
+    window: hcomm.Window
+    own: Buffer  # this rank's part of it
+    owned: _Owned
 
 
 def _owned(handle: int) -> _Owned:
@@ -101,9 +139,10 @@ def thread_acquire_with_stream(handle: int, engine: int, stream: int, notifies: 
     member_of(CommEngine, engine)
     if not stream:
         raise null("stream")
-    owned, wrapped = _owned(handle), runtime().queue(stream).stream
-    for thing, known in owned.handles.items():  # operators ask again at every call
-        if isinstance(thing, hcomm.Thread) and thing.stream is wrapped and len(thing.notifies) >= notifies:
+    owned = _owned(handle)
+    wrapped = runtime().acl_stream(stream).stream
+    for target, known in owned.handles().items():  # operators ask again at every call
+        if isinstance(target, hcomm.Thread) and target.stream is wrapped and len(target.notifies) >= notifies:
             return known
     with using(handle) as comm:
         return owned.handle(hcomm.Thread(comm, wrapped, notifies=notifies))
@@ -115,7 +154,8 @@ def thread_acquire_with_stream(handle: int, engine: int, stream: int, notifies: 
     "The handles stay the same, since every engine can use them",
 )
 def thread_export_to_comm_engine(handle: int, threads: list[int], engine: int) -> list[int]:
-    _owned(handle), member_of(CommEngine, engine)
+    _owned(handle)  # these calls only check the arguments
+    member_of(CommEngine, engine)
     for thread in threads:
         runtime().get(thread, hcomm.Thread, "HCOMM thread")
     return threads
@@ -130,14 +170,13 @@ def comm_mem_reg(handle: int, tag: str, memory: dict[str, int]) -> int:
     check_tag(tag)
     if memory.get("type", 0) == 1:
         raise NotEmulated("another process cannot open host memory")
+    refusal = f"it takes device memory of some size, and a tag that is new; {tag!r} may be in use"
     if tag in owned.registered or tag == _BUFFER_TAG or memory.get("type", 0) or not memory.get("size"):
-        raise EmuError(
-            f"it takes device memory of some size, and a tag that is new; {tag!r} may be in use", HcclCode.PARA
-        )
-    owned.registered[tag] = _Registered(
-        tag, runtime().pointers.on_device("addr", memory.get("addr", 0), memory["size"])
-    )
-    return owned.handle(owned.registered[tag])
+        raise EmuError(refusal, HcclCode.PARA)
+    registered = _Registered(tag, runtime().pointers.on_device("addr", memory.get("addr", 0), memory["size"]))
+    if owned.registered.setdefault(tag, registered) is not registered:  # another thread was first
+        raise EmuError(refusal, HcclCode.PARA)
+    return owned.handle(registered)
 
 
 @res(
@@ -145,19 +184,25 @@ def comm_mem_reg(handle: int, tag: str, memory: dict[str, int]) -> int:
     OUT void **ctx)"""
 )
 def engine_ctx_create(handle: int, tag: str, engine: int, size: int) -> int:
-    owned, key = _owned(handle), (tag, member_of(CommEngine, engine))
+    owned = _owned(handle)
+    key = _ContextKey(tag, member_of(CommEngine, engine))
     check_tag(tag)
-    if key in owned.contexts or not size:
-        raise EmuError(f"it takes a size above 0, and a tag that is new; {tag!r} may be in use", HcclCode.PARA)
-    owned.contexts[key] = allocate(owned.device.internal_heap, size, "u1", f"engine context {tag[:100]}")
-    return owned.address(owned.contexts[key])
+    if size and key not in owned.contexts:
+        context = allocate(owned.device.internal_heap, size, "u1", f"engine context {tag[:100]}")
+        if owned.contexts.setdefault(key, context) is context:  # or another thread was first
+            return owned.address(context)
+    raise EmuError(f"it takes a size above 0, and a tag that is new; {tag!r} may be in use", HcclCode.PARA)
 
 
 def _context(handle: int, tag: str, engine: int) -> Buffer:
-    context = _owned(handle).contexts.get((tag, engine))
+    context = _owned(handle).contexts.get(_ContextKey(tag, engine))
     if context is None:
-        raise Routine(f"there is no context {tag!r} for that engine", HcclCode.PARA)
+        raise _no_context(tag)
     return context
+
+
+def _no_context(tag: str) -> EmuError:
+    return Routine(f"there is no context {tag!r} for that engine", HcclCode.PARA)
 
 
 @res(
@@ -182,9 +227,11 @@ def engine_ctx_copy(handle: int, engine: int, tag: str, source: int, size: int, 
 
 @res("HcclResult HcclEngineCtxDestroy(HcclComm comm, const char *ctxTag, CommEngine engine)")
 def engine_ctx_destroy(handle: int, tag: str, engine: int) -> None:
-    owned, context = _owned(handle), _context(handle, tag, engine)
-    del owned.contexts[tag, engine], owned.shown[context.region]
-    runtime().pointers.remove(context.region)
+    owned = _owned(handle)
+    context = owned.contexts.pop(_ContextKey(tag, engine), None)
+    if context is None:
+        raise _no_context(tag)
+    owned.forget_address(context)
     context.free()
 
 
@@ -208,10 +255,10 @@ def _request(engine: CommEngine, description: dict[str, Any]) -> ChannelRequest:
     if isinstance(handles, int):
         handles = memoryview(host.read(handles, 8 * description.get("memHandleNum", 0))).cast("Q")
     registered = [runtime().get(each, _Registered, "memory handle") for each in handles]
-    return ChannelRequest(
-        description.get("remoteRank", -1), engine, member_of(CommProtocol, description.get("channelProtocol", 0)),
-        description.get("notifyNum", 0), {each.tag: each.buffer for each in registered},
-    )  # fmt: skip
+    peer = description.get("remoteRank", -1)
+    protocol = member_of(CommProtocol, description.get("channelProtocol", 0))
+    memory = {each.tag: each.buffer for each in registered}
+    return ChannelRequest(peer, engine, protocol, description.get("notifyNum", 0), memory)
 
 
 @channel(
@@ -228,12 +275,13 @@ def channel_get_hccl_buffer(handle: int, end: int) -> tuple[int, int]:
     _ANY_CHIP,
 )
 def channel_get_remote_mems(handle: int, end: int) -> tuple[int, int, int]:
-    owned, made = _owned(handle), runtime().get(end, hcomm.Channel, "channel")
-    buffers = {_BUFFER_TAG: made.peer_buffer, **made.peer_memory}
+    owned = _owned(handle)
+    channel_end = runtime().get(end, hcomm.Channel, "channel")
+    buffers = {_BUFFER_TAG: channel_end.peer_buffer, **channel_end.peer_memory}
     rows = b"".join(_COMM_MEM.pack(0, owned.address(each), each.nbytes) for each in buffers.values())
     tags = (ctypes.c_char_p * len(buffers))(*map(os.fsencode, buffers))
-    tables = owned.tables.setdefault(end, (ctypes.create_string_buffer(rows), tags))
-    return len(buffers), ctypes.addressof(tables[0]), ctypes.addressof(tables[1])
+    arrays = owned.remote_arrays.setdefault(end, _RemoteMemoryArrays(ctypes.create_string_buffer(rows), tags))
+    return len(buffers), ctypes.addressof(arrays.memories), ctypes.addressof(arrays.tags)
 
 
 @window(
@@ -244,7 +292,8 @@ def channel_get_remote_mems(handle: int, end: int) -> tuple[int, int, int]:
 def comm_sym_win_register(handle: int, address: int, size: int, flag: int) -> int:
     if flag != 1 or not size:
         raise EmuError("flag must be 1, and size above 0", HcclCode.PARA)
-    owned, buffer = _owned(handle), runtime().pointers.on_device("addr", address, size)
+    owned = _owned(handle)
+    buffer = runtime().pointers.on_device("addr", address, size)
     with using(handle) as comm:
         return owned.handle(_Window(hcomm.Window(comm, buffer), buffer, owned))
 
@@ -252,10 +301,11 @@ def comm_sym_win_register(handle: int, address: int, size: int, flag: int) -> in
 @window("HcclResult HcclCommSymWinDeregister(HcclCommSymWindow winHandle)")
 def comm_sym_win_deregister(handle: int) -> None:
     known = runtime().get(handle, _Window, "window")
-    runtime().remove(known.owned.handles.pop(known))
-    for buffer in known.made.buffers:
-        if buffer is not known.own and known.owned.shown.pop(buffer.region, None) is not None:
-            runtime().pointers.remove(buffer.region)
+    runtime().remove(handle)
+    known.owned.forget_handle(known)
+    for buffer in known.window.buffers:
+        if buffer is not known.own:
+            known.owned.forget_address(buffer)
 
 
 @window(
@@ -263,10 +313,10 @@ def comm_sym_win_deregister(handle: int) -> None:
     OUT size_t *offset)"""
 )
 def comm_sym_win_get(handle: int, address: int, size: int) -> tuple[int, int]:
-    for thing, known in _owned(handle).handles.items():
-        if isinstance(thing, _Window) and 0 <= (offset := address - address_of(thing.own)) < thing.own.nbytes:
-            if offset + size > thing.own.nbytes:
-                raise EmuError(f"{size} bytes at {offset} do not fit a window of {thing.own.nbytes}", HcclCode.PARA)
+    for target, known in _owned(handle).handles().items():
+        if isinstance(target, _Window) and 0 <= (offset := address - address_of(target.own)) < target.own.nbytes:
+            if offset + size > target.own.nbytes:
+                raise EmuError(f"{size} bytes at {offset} do not fit a window of {target.own.nbytes}", HcclCode.PARA)
             return known, offset
     return 0, 0
 
@@ -276,6 +326,6 @@ def comm_sym_win_get(handle: int, address: int, size: int) -> tuple[int, int]:
 )
 def sym_win_get_peer_pointer(handle: int, offset: int, peer: int) -> int:
     known = runtime().get(handle, _Window, "window")
-    buffer = known.made.peer(peer)
+    buffer = known.window.peer(peer)
     base = address_of(buffer) if buffer is known.own else known.owned.address(buffer)
     return base + below(buffer.nbytes, offset, "the offset")

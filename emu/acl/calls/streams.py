@@ -7,7 +7,8 @@ from emu.acl.declarations import rt
 from emu.acl.state import FROM_A2, AclStream, host_timeout, runtime
 from emu.errors import AclCode, EmuError
 
-_FLAGS, _NEVER_SYNCHRONIZED = 0x3F, 0x34
+_FLAGS = 0x3F  # every ACL_STREAM_ flag
+_NEVER_SYNCHRONIZED = 0x34  # the flags of streams that a synchronize does not wait for
 _LEAST_PRIORITY = 7
 
 
@@ -37,18 +38,18 @@ def destroy_stream_force(handle: int) -> None:
 
 
 def _destroyable(handle: int) -> AclStream:
-    state = runtime()
-    queue = state.get(handle, AclStream, "stream")
-    if queue.context is not state.context():
-        raise EmuError(f"{queue.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT)
-    if queue is queue.context.default_stream:
+    acl = runtime()
+    acl_stream = acl.get(handle, AclStream, "stream")
+    if acl_stream.context is not acl.context():
+        raise EmuError(f"{acl_stream.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT)
+    if acl_stream is acl_stream.context.default_stream:
         raise EmuError("the default stream goes with its context")
-    return queue
+    return acl_stream
 
 
 @rt("aclError aclrtSynchronizeStream(aclrtStream stream)", "Of several errors, it returns the first")
 def synchronize_stream(handle: int) -> None:
-    synchronize(runtime().queue(handle), math.inf)
+    synchronize(runtime().acl_stream(handle), math.inf)
 
 
 @rt(
@@ -56,41 +57,41 @@ def synchronize_stream(handle: int) -> None:
     "Of several errors, it returns the first",
 )
 def synchronize_stream_with_timeout(handle: int, milliseconds: int) -> None:
-    synchronize(runtime().queue(handle), host_timeout(milliseconds))
+    synchronize(runtime().acl_stream(handle), host_timeout(milliseconds))
 
 
-def synchronize(queue: AclStream, timeout: float) -> None:
-    if queue.flags & _NEVER_SYNCHRONIZED:
+def synchronize(acl_stream: AclStream, timeout: float) -> None:
+    if acl_stream.flags & _NEVER_SYNCHRONIZED:
         return
-    aborts = queue.aborts
+    aborts = acl_stream.aborts
     try:
-        queue.stream.synchronize(timeout)
+        acl_stream.stream.synchronize(timeout)
     finally:
-        queue.context.check()
-    if queue.aborts != aborts:
-        raise _aborted(queue)
+        acl_stream.context.check()
+    if acl_stream.aborts != aborts:
+        raise _aborted(acl_stream)
 
 
 @rt("aclError aclrtStreamQuery(aclrtStream stream, OUT aclrtStreamStatus *status)")
 def stream_query(handle: int) -> int:
-    queue = runtime().queue(handle)
-    queue.context.check()
-    return int(not queue.stream.query())
+    acl_stream = runtime().acl_stream(handle)
+    acl_stream.context.check()
+    return int(not acl_stream.stream.query())
 
 
 @rt("aclError aclrtStreamGetId(aclrtStream stream, OUT int32_t *streamId)")
 def stream_get_id(handle: int) -> int:
-    return runtime().queue(handle).stream.id
+    return runtime().acl_stream(handle).stream.id
 
 
 @rt("aclError aclrtStreamGetFlags(aclrtStream stream, OUT uint32_t *flags)")
 def stream_get_flags(handle: int) -> int:
-    return runtime().queue(handle).flags
+    return runtime().acl_stream(handle).flags
 
 
 @rt("aclError aclrtStreamGetPriority(aclrtStream stream, OUT uint32_t *priority)")
 def stream_get_priority(handle: int) -> int:
-    return runtime().queue(handle).priority
+    return runtime().acl_stream(handle).priority
 
 
 @rt("aclError aclrtDeviceGetStreamPriorityRange(OUT? int32_t *leastPriority, OUT? int32_t *greatestPriority)")
@@ -100,13 +101,14 @@ def device_get_stream_priority_range() -> tuple[int, int]:
 
 @rt("aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode)")
 def set_stream_failure_mode(handle: int, mode: int) -> None:
-    queue = runtime().queue(handle)
+    acl_stream = runtime().acl_stream(handle)
     if mode not in (0, 1):
         raise EmuError(f"mode must be ACL_CONTINUE_ON_FAILURE or ACL_STOP_ON_FAILURE, not {mode}")
-    if queue.stops and not mode:
+    if acl_stream.stops_on_failure and not mode:
         raise EmuError("a stream that stops on failure cannot go back to continuing", AclCode.FEATURE_NOT_SUPPORT)
     if mode:
-        queue.stops = queue.context.stops = True
+        acl_stream.stops_on_failure = True
+        acl_stream.context.stops_on_failure = True
 
 
 @rt(
@@ -114,16 +116,17 @@ def set_stream_failure_mode(handle: int, mode: int) -> None:
     "It waits for a host function or kernel that has begun. Waits for its dropped event records fail with 107023",
 )
 def stream_abort(handle: int) -> None:
-    state = runtime()
-    state.require(FROM_A2, "stream abort")
-    queue = state.queue(handle)
-    executor = queue.stream.executor
-    queue.aborts += 1
-    executor.drop_tasks(_aborted(queue))
+    acl = runtime()
+    acl.require(FROM_A2, "stream abort")
+    acl_stream = acl.acl_stream(handle)
+    executor = acl_stream.stream.executor
+    with acl.lock:
+        acl_stream.aborts += 1
+    executor.drop_tasks(_aborted(acl_stream))
     executor.drain()
     with contextlib.suppress(EmuError):
         executor.raise_error()
 
 
-def _aborted(queue: AclStream) -> EmuError:
-    return EmuError(f"{queue.stream.executor} was aborted", AclCode.STREAM_ABORT)
+def _aborted(acl_stream: AclStream) -> EmuError:
+    return EmuError(f"{acl_stream.stream.executor} was aborted", AclCode.STREAM_ABORT)

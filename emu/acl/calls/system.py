@@ -4,26 +4,33 @@ import json
 
 import numpy as np
 
+from emu.acl import failures
 from emu.acl.declarations import rt, top
-from emu.acl.failures import last
 from emu.acl.state import runtime
 from emu.errors import AclCode, EmuError
 
-_INVALID_FILE, _PARSE_FILE = 100003, 100006
+_INVALID_FILE = 100003
+_PARSE_FILE = 100006
 _HOST = 1
 _SOC_NAMES = {
-    "910": "Ascend910A", "310P3": "Ascend310P3", "910B": "Ascend910B1", "910_93": "Ascend910_9391",
+    "910": "Ascend910A",
+    "310P3": "Ascend310P3",
+    "910B": "Ascend910B1",
+    "910_93": "Ascend910_9391",
     "950": "Ascend950PR",
-}  # fmt: skip
-_TYPE_SIZES = {
-    **dict.fromkeys((2, 4, 12, 29, 30, *range(34, 42)), 1), **dict.fromkeys((1, 6, 7, 27), 2),
-    **dict.fromkeys((0, 3, 8, 33), 4), **dict.fromkeys((9, 10, 11, 16), 8), 17: 16,
-}  # fmt: skip
+}
+_TYPE_SIZES = {  # in bytes, by aclDataType
+    **dict.fromkeys((2, 4, 12, 29, 30, *range(34, 42)), 1),
+    **dict.fromkeys((1, 6, 7, 27), 2),
+    **dict.fromkeys((0, 3, 8, 33), 4),
+    **dict.fromkeys((9, 10, 11, 16), 8),
+    17: 16,
+}
 
 
 @top("aclError aclInit(const char *configPath?)", "The file must be JSON, but its settings have no effect")
 def init(path: str | None) -> None:
-    state = runtime()
+    acl = runtime()
     if path:
         try:
             with open(path, "rb") as file:
@@ -32,9 +39,10 @@ def init(path: str | None) -> None:
             raise EmuError(f"cannot read {path}: {error.strerror}", _INVALID_FILE) from None
         except (ValueError, RecursionError) as error:
             raise EmuError(f"{path} is not JSON: {error}", _PARSE_FILE) from None
-    with state.lock:
-        state.inits, state.finalized = state.inits + 1, False
-        if state.inits > 1:
+    with acl.lock:
+        acl.inits += 1
+        acl.finalized = False
+        if acl.inits > 1:
             raise EmuError("it was already called", AclCode.REPEAT_INITIALIZE)
 
 
@@ -49,13 +57,13 @@ def finalize_reference() -> int:
 
 
 def _release(count: int) -> int:
-    state = runtime()
-    with state.lock:
-        if state.finalized:
+    acl = runtime()
+    with acl.lock:
+        if acl.finalized:
             raise EmuError("it was already called", AclCode.REPEAT_FINALIZE)
-        state.inits = max(0, state.inits - count)
-        state.finalized = not state.inits
-        return state.inits
+        acl.inits = max(0, acl.inits - count)
+        acl.finalized = not acl.inits
+        return acl.inits
 
 
 @top("aclError aclrtGetVersion(OUT int32_t *majorVersion, OUT int32_t *minorVersion, OUT int32_t *patchVersion)")
@@ -75,21 +83,21 @@ def get_run_mode() -> int:
 
 @top("const char *aclGetRecentErrMsg()")
 def get_recent_err_msg() -> str | None:
-    text = "\n".join(last.texts)
-    last.texts.clear()
+    text = "\n".join(failures.thread.last_error.texts)
+    failures.thread.last_error.texts.clear()
     return text or None
 
 
 @rt("aclError aclrtPeekAtLastError(aclrtLastErrLevel level)")
 def peek_at_last_error(level: int) -> int:
-    return int(AclCode.INVALID_PARAM) if level else last.code
+    return int(AclCode.INVALID_PARAM) if level else failures.thread.last_error.code
 
 
 @rt("aclError aclrtGetLastError(aclrtLastErrLevel level)")
 def get_last_error(level: int) -> int:
     code = peek_at_last_error(level)
     if not level:
-        last.code = 0
+        failures.thread.last_error.code = 0
     return code
 
 
