@@ -42,7 +42,7 @@ def vendor_call(function: Callable[P, T]) -> Callable[P, T]:
     """``api_call``, with the thread's state kept apart from that of whatever interrupts the call."""
     inner = api_call(function)
 
-    @functools.wraps(function)
+    @functools.wraps(inner)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         thread = _thread
         if thread.is_in_call:
