@@ -25,15 +25,15 @@ class Agreement:
         self.workers = direct.workers_for(calls)
 
     @functools.cached_property
-    def plan(self) -> direct.MovePlan:
-        """This member's share of the default algorithm."""
+    def moves(self) -> direct.MovePlan:
+        """What this member does in the default algorithm: its share, or everything if there are no sharers."""
         comm_state = self._comm_state
         calls = self._calls
         dtype = as_dtype(DTYPES[calls[0].dtype])
         send = functools.cache(lambda index: memory_at(comm_state, calls[index].send, dtype))
         recv = functools.cache(lambda index: memory_at(comm_state, calls[index].recv, dtype))
-        moves = direct.moves(calls, comm_state.index, self.workers) if self.workers else direct.moves(calls, 0, 1)
-        return direct.MovePlan(moves, send, recv, None if calls[0].op == NO_OP else UFUNCS[calls[0].op])
+        share = direct.moves(calls, comm_state.index, self.workers) if self.workers else direct.moves(calls, 0, 1)
+        return direct.MovePlan(share, send, recv, None if calls[0].op == NO_OP else UFUNCS[calls[0].op])
 
 
 class Agreements:

@@ -199,4 +199,4 @@ class _CollectiveRendezvous(Rendezvous):
 
     def work(self) -> None:
         if self._collective.steps is None:
-            (self._agreement or self._collective.owner.agreements.current()).plan.run()
+            (self._agreement or self._collective.owner.agreements.current()).moves.run()

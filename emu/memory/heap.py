@@ -31,7 +31,7 @@ class HeapKind(Enum):
     SPARSE = auto()  # internal too; it starts as zeros, and its regions back only what is used
 
 
-class Block(NamedTuple):
+class Extent(NamedTuple):
     """A range that a heap has handed out."""
 
     arena: OwnArena
@@ -64,7 +64,7 @@ class Heap:
         run_cleanups()
         return self._used
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int) -> Extent:
         """For the program's heap, the caller must hold none of our locks, since finalizers may run."""
         size = round_up(max(nbytes, 1), PAGE if self.kind is HeapKind.SPARSE else ALIGNMENT)
         run_cleanups()
@@ -77,7 +77,7 @@ class Heap:
         collect_everything()
         return self._take(size)
 
-    def _take(self, size: int) -> Block:
+    def _take(self, size: int) -> Extent:
         backed = self.kind is not HeapKind.SPARSE
         with self._lock:
             if self._used + size > self.capacity:
@@ -96,28 +96,28 @@ class Heap:
                 assert offset is not None
                 self._arenas.append(arena)
             self._count(size)
-        return Block(arena, offset, size)
+        return Extent(arena, offset, size)
 
-    def give_back(self, block: Block, ranks: Collection[int] | None) -> None:
+    def give_back(self, extent: Extent, ranks: Collection[int] | None) -> None:
         """The room is free at once. The addresses are, once the present tasks of ``ranks`` are done.
 
         With None for those, a process outside the job may be using the addresses, and they are never used again.
         """
         with self._lock:
-            block.arena.give_back_pages(block.offset, block.size)
-            self._count(-block.size)
+            extent.arena.give_back_pages(extent.offset, extent.size)
+            self._count(-extent.size)
         if ranks is None:
             return
-        end_quarantine = functools.partial(self._reuse, block, was_held=True)
+        end_quarantine = functools.partial(self._reuse, extent, was_held=True)
         if not (ranks and self._quarantine.hold(self._rank_context, ranks, end_quarantine)):
-            self._reuse(block, was_held=False)
+            self._reuse(extent, was_held=False)
 
-    def _reuse(self, block: Block, *, was_held: bool) -> None:
-        arena = block.arena
+    def _reuse(self, extent: Extent, *, was_held: bool) -> None:
+        arena = extent.arena
         with self._lock:
             if was_held:  # a late write has given the pages memory again
-                arena.release_unused_pages(block.offset, block.size)
-            arena.give_back_addresses(block.offset, block.size)
+                arena.release_unused_pages(extent.offset, extent.size)
+            arena.give_back_addresses(extent.offset, extent.size)
             if arena.is_empty and arena is not self._arenas[0]:
                 self._arenas.remove(arena)
 

@@ -15,7 +15,7 @@ from emu.ipc.lifetime import token_for
 from emu.ipc.names import MissingName, Uid, c_string
 from emu.job.faults import ALLOCATION
 from emu.memory.arena import Arena
-from emu.memory.heap import Block, Heap, HeapKind
+from emu.memory.heap import Extent, Heap, HeapKind
 
 POISON = 0xFF  # each byte of fresh memory: NaN in every float type, and -1 as an integer
 MAX_EXPORTS = 1000  # of one allocation, as in the stub
@@ -139,8 +139,8 @@ class Allocation(Region):
                 rank_context.faults.fire(fault)
                 message = f"device {device_context.device} is out of memory: the fault {fault.spec!r} was injected"
                 raise EmuError(message, AclCode.MEMORY_ALLOCATION)
-        block = heap.take(nbytes)
-        super().__init__(device_context, block.arena, block.offset, nbytes, name)
+        extent = heap.take(nbytes)
+        super().__init__(device_context, extent.arena, extent.offset, nbytes, name)
         self.is_ours = True
         self._heap = heap
         self._exports: dict[tuple[int, int, str], Export] = {}  # by offset, length and dtype
@@ -151,8 +151,8 @@ class Allocation(Region):
             self.ident = rank_context.new_ident()
             if heap.kind is not HeapKind.INTERNAL:
                 site = rank_context.strings.caller()
-                sync_trace.created(site, "buffer", self.ident, name, device_context.device, block.offset, nbytes)
-        self._claim = _Claim(heap, block, self.ident)
+                sync_trace.created(site, "buffer", self.ident, name, device_context.device, extent.offset, nbytes)
+        self._claim = _Claim(heap, extent, self.ident)
         self._token = token_for(self._claim.end)
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
@@ -214,23 +214,23 @@ class Allocation(Region):
 
 
 class _Claim:
-    """An allocation's hold on its block. It is apart from the allocation, so that it can outlive that."""
+    """An allocation's hold on its extent. It is apart from the allocation, so that it can outlive that."""
 
-    def __init__(self, heap: Heap, block: Block, ident: int) -> None:
+    def __init__(self, heap: Heap, extent: Extent, ident: int) -> None:
         self._heap = heap
-        self._block: Block | None = block
+        self._extent: Extent | None = extent
         self._ident = ident
 
     def end(self, ranks: Collection[int] | None = ()) -> None:
         """``ranks`` may have tasks that use the memory, as for ``Heap.give_back``. Dropped memory has none."""
         rank_context = self._heap.device_context.rank_context
-        block = self._block
-        self._block = None
+        extent = self._extent
+        self._extent = None
         # In a forked child, or after the rank has left, the memory may still be in other processes' use.
-        if block and not rank_context.refusal:
+        if extent and not rank_context.refusal:
             if rank_context.sync_trace:
                 rank_context.sync_trace.ended("buffer", self._ident)
-            self._heap.give_back(block, ranks)
+            self._heap.give_back(extent, ranks)
 
 
 def exported_range(key: bytes, arena: Uid) -> tuple[int, int] | None:
