@@ -14,18 +14,17 @@ from emu.memory.buffer import Buffer
 
 
 class AivAlgorithm:
-    """Made once the members' places are known."""
+    """Owns the buffers of the built-in kernels. It is made once the members' devices are known; any thread may plan."""
 
     def __init__(self, comm_state: CommState) -> None:
-        self.comm_state, config = comm_state, comm_state.config
-        is_one_mesh = comm_state.topology.attributes(comm_state.index)["isSingleMeshAggregation"]
+        self.comm_state = comm_state
         self._setting = Setting(
-            comm_state.soc,
-            comm_state.size,
-            is_one_mesh,
-            config.buffer_bytes,
-            config.deterministic,
-            config.expansion == "AIV_ONLY",
+            soc=comm_state.soc,
+            ranks=comm_state.size,
+            is_one_mesh=comm_state.topology.attributes(comm_state.index)["isSingleMeshAggregation"],
+            buffer_bytes=comm_state.config.buffer_bytes,
+            deterministic=comm_state.config.deterministic,
+            only=comm_state.config.expansion == "AIV_ONLY",
         )
         self.buffers = None if unfit(self._setting) else AivBuffers(comm_state)
 

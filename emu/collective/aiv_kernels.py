@@ -17,21 +17,28 @@ _BROADCAST_FLAGS = MAX_BLOCKS * len(_KINDS)  # after all the others
 
 
 class _BlockShare:
+    """One block's part in a kernel: its peer, its group's share of the data, and its flags."""
+
     def __init__(self, core: Core, areas: int) -> None:
         """The group's share of each data buffer is cut into ``areas`` equal ones."""
-        self.core, self.rank, self.size = core, core.rank, core.size
+        self.core = core
+        self.rank = core.rank
+        self.size = core.size
         self.groups = core.blocks // core.size
         self.group, self.peer = divmod(core.block, core.size)
-        self.is_spare = self.group == self.groups  # of n + 1
-        self.group -= self.is_spare
+        self.is_spare = self.group == self.groups  # the last of n + 1 blocks, which joins the last group
+        if self.is_spare:
+            self.group -= 1
         some = core.op.output if core.op.input is None else core.op.input
         assert some is not None
-        self.input, self.output = (some if each is None else each for each in core.op[:2])
+        self.input = some
+        self.output = some if core.op.output is None else core.op.output
         self._areas = areas
         self.capacity = core.resource.buffer_size // (self.groups * areas) // 32 * 32 // some.dtype.itemsize
-        self.value = core.tag
+        self.value = core.tag  # what this round's signals write
 
     def share(self, count: int) -> tuple[int, int]:
+        """The start and the end of the group's part of ``count`` elements."""
         return count * self.group // self.groups, count * (self.group + 1) // self.groups
 
     def rounds(self, length: int, step: int) -> Iterator[int]:
@@ -62,8 +69,9 @@ class _BlockShare:
             self.core.wait_signal(self._flag(self.rank, kind, rank), self.value, writer=rank)
 
     def reduce_in_turn(self, result: Buffer, source: Buffer) -> None:
-        """After the block of the previous peer."""
-        core, ufunc = self.core, UFUNCS[OPS.index(self.core.op.op)]
+        """Reduce ``source`` into ``result``, once the previous peer's block has. The first peer's block copies."""
+        core = self.core
+        ufunc = UFUNCS[OPS.index(core.op.op)]
         if self.peer:
             core.wait_signal(self._flag(self.rank, _TURN, self.peer - 1), self.value, writer=self.rank)
         core.move_unchecked(result, source, (lambda dst, src: ufunc(dst, src, out=dst)) if self.peer else None)
@@ -71,7 +79,7 @@ class _BlockShare:
         core.set_signal(self._flag(self.rank, _TURN, self.peer), self.value)
 
     def await_last_turn(self) -> None:
-        """Or a block that is a round ahead could write its turn's flag again before the next has seen it."""
+        """Without this, a block that is a round ahead could rewrite its turn's flag before the next block saw it."""
         self.core.wait_signal_ge(self._flag(self.rank, _TURN, self.size - 1), self.value, writer=self.rank)
 
 
@@ -87,7 +95,7 @@ def _all_reduce_whole(b: _BlockShare) -> None:
     """Every rank reduces everything, in one round."""
     everyone = range(b.size)
     for at, count in b.pieces(b.capacity):
-        if b.peer == 0:  # it is the first to write the output, which may be the input
+        if b.peer == 0:  # this block is the first to write the output, which may be the input
             b.core.move(b.area(b.rank, 0, count), b.input[at : at + count])
             b.signal(_READY, *everyone)
         b.wait(_READY, b.peer)
@@ -111,7 +119,7 @@ def _all_reduce_by_slices(b: _BlockShare) -> None:
         b.wait(_REDUCED, b.peer)
         b.core.move(b.output[start:end], b.area(b.peer, b.size, end - start))
         b.signal(_TAKEN, b.peer)
-        if b.peer == 0:  # it is the first to write the result's area again
+        if b.peer == 0:  # this block is the first to write the result's area again
             b.wait(_TAKEN, *range(b.size))
 
 
@@ -146,7 +154,8 @@ def all_gather(core: Core) -> None:
 
 def broadcast(core: Core) -> None:
     """Block j deals with slice j. A rank that is not the root can run ahead, so no other kernel shares these flags."""
-    b, root = _BlockShare(core, core.size), core.op.root
+    b = _BlockShare(core, core.size)
+    root = core.op.root
     others = [rank for rank in range(b.size) if rank != root]
 
     def flag(rank: int, kind: int, sender: int) -> Buffer:
@@ -169,11 +178,18 @@ def broadcast(core: Core) -> None:
 
 
 def all_to_all(core: Core) -> None:
-    b, extra, count = _BlockShare(core, core.size), core.extra, core.op.count
-    sent, sent_at, wanted, wanted_at = (
-        (each[b.peer] for each in extra) if extra.send_counts else (count, count * b.peer) * 2
-    )
-    (out_start, out_end), (in_start, in_end) = b.share(sent), b.share(wanted)
+    b = _BlockShare(core, core.size)
+    extra = core.extra
+    if extra.send_counts:
+        sent = extra.send_counts[b.peer]
+        sent_at = extra.send_displs[b.peer]
+        wanted = extra.recv_counts[b.peer]
+        wanted_at = extra.recv_displs[b.peer]
+    else:
+        sent = wanted = core.op.count
+        sent_at = wanted_at = core.op.count * b.peer
+    out_start, out_end = b.share(sent)
+    in_start, in_end = b.share(wanted)
     for done in b.rounds(max(out_end - out_start, in_end - in_start), b.capacity):
         going = b.input[sent_at + out_start : sent_at + out_end][done : done + b.capacity]
         coming = b.output[wanted_at + in_start : wanted_at + in_end][done : done + b.capacity]
@@ -186,6 +202,11 @@ def all_to_all(core: Core) -> None:
 
 
 KERNELS: dict[str, Callable[[Core], None]] = {
-    "all_reduce": all_reduce, "reduce_scatter": reduce_scatter, "all_gather": all_gather, "broadcast": broadcast,
-    "all_to_all": all_to_all, "all_to_all_v": all_to_all, "all_to_all_vc": all_to_all,
-}  # fmt: skip
+    "all_reduce": all_reduce,
+    "reduce_scatter": reduce_scatter,
+    "all_gather": all_gather,
+    "broadcast": broadcast,
+    "all_to_all": all_to_all,
+    "all_to_all_v": all_to_all,
+    "all_to_all_vc": all_to_all,
+}

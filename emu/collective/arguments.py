@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from emu.collective.transfers import Flow, Item
 from emu.errors import EmuError, HcclCode
@@ -27,8 +28,10 @@ def pair(
     operation: str, send: Buffer | None, recv: Buffer | None, ratio: tuple[int, int] | None
 ) -> tuple[Buffer, Buffer]:
     """Two buffers of one type, whose lengths are as ``ratio`` says."""
-    send, recv = buffer(operation, "send", send), buffer(operation, "recv", recv)
-    sent, wanted = send.array, recv.array
+    send = buffer(operation, "send", send)
+    recv = buffer(operation, "recv", recv)
+    sent = send.array
+    wanted = recv.array
     if sent.dtype != wanted.dtype:
         raise bad(f"{operation}: send holds {sent.dtype}, but recv holds {wanted.dtype}")
     if ratio and sent.size * ratio[1] != wanted.size * ratio[0]:
@@ -56,28 +59,41 @@ def numbers(operation: str, argument: str, values: Iterable[int], size: int) -> 
     return listed
 
 
+class Layout(NamedTuple):
+    """A V call's blocks in one buffer, in elements."""
+
+    counts: list[int]
+    displs: list[int]
+
+
+class _Block(NamedTuple):
+    start: int
+    end: int
+    member: int
+
+
 def layout(
     operation: str, side: str, whole: Buffer, counts: Iterable[int], displs: Iterable[int] | None, size: int
-) -> tuple[list[int], list[int]]:
+) -> Layout:
     """The counts and displacements of a V call's blocks in ``whole``. By default the blocks are packed in order."""
     lengths = numbers(operation, f"the {side} counts", counts, size)
-    starts = (
-        [0, *itertools.accumulate(lengths[:-1])]
-        if displs is None
-        else numbers(operation, f"the {side} displacements", displs, size)
+    if displs is None:
+        starts = [0, *itertools.accumulate(lengths[:-1])]
+    else:
+        starts = numbers(operation, f"the {side} displacements", displs, size)
+    blocks = sorted(
+        _Block(starts[index], starts[index] + lengths[index], index) for index in range(size) if lengths[index]
     )
-    spans = sorted(
-        (start, start + length, index)
-        for index, (start, length) in enumerate(zip(starts, lengths, strict=True))
-        if length
-    )
-    for _, end, index in spans:
-        if end > whole.size:
-            raise bad(f"{operation}: block {index} ends at element {end}, but {side} has only {whole.size}")
-    for first, second in itertools.pairwise(spans if side == "recv" else ()):
-        if first[1] > second[0]:
-            raise bad(f"{operation}: blocks {first[2]} and {second[2]} of recv overlap")
-    return lengths, [start if length else 0 for start, length in zip(starts, lengths, strict=True)]
+    for block in blocks:
+        if block.end > whole.size:
+            raise bad(
+                f"{operation}: block {block.member} ends at element {block.end}, but {side} has only {whole.size}"
+            )
+    if side == "recv":
+        for first, second in itertools.pairwise(blocks):
+            if first.end > second.start:
+                raise bad(f"{operation}: blocks {first.member} and {second.member} of recv overlap")
+    return Layout(lengths, [start if length else 0 for start, length in zip(starts, lengths, strict=True)])
 
 
 def own_block(operation: str, argument: str, part: Buffer, counts: Sequence[int], rank: int) -> None:

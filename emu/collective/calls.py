@@ -13,9 +13,19 @@ from emu.evidence.roster import CALL_BYTES
 from emu.report.findings import Finding, Site
 
 OPERATIONS = (
-    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "scatter", "all_to_all", "barrier",
-    "all_gather_v", "reduce_scatter_v", "all_to_all_v", "all_to_all_vc",
-)  # fmt: skip
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "scatter",
+    "all_to_all",
+    "barrier",
+    "all_gather_v",
+    "reduce_scatter_v",
+    "all_to_all_v",
+    "all_to_all_vc",
+)
 NO_ROOT = -1
 
 _RECORD = struct.Struct("<BBBxiIQI" + "IIIQQ" * 2 + "12x")
@@ -80,7 +90,7 @@ class CollectiveCall(NamedTuple):
         return cls(OPERATIONS[kind], dtype, op, root, config, count, site, stream, send, recv, vectors)
 
     def parameters(self) -> dict[str, str]:
-        """Those that must be the same for all members."""
+        """The parameters that must be the same for all members."""
         shown = {"the operation": self.operation}
         if self.operation != "barrier":
             shown["dtype"] = DTYPES[self.dtype]
@@ -105,11 +115,17 @@ class CollectiveCall(NamedTuple):
         return f"{self.operation}({', '.join(shown)})"
 
 
+_SHARED_FIELDS = slice(CollectiveCall._fields.index("site"))  # all members must have these alike
+
+
 def compare(
     comm: str, number: int, calls: Sequence[CollectiveCall], site_of: Callable[[int], Site], agreed: Callable[[], str]
 ) -> Finding | None:
+    """The finding, if the members' calls do not fit together."""
     first = calls[0]
-    if any(call[:6] != first[:6] for call in calls) or (first.vectors and _shared_counts_differ(calls)):
+    if any(call[_SHARED_FIELDS] != first[_SHARED_FIELDS] for call in calls) or (
+        first.vectors and _shared_counts_differ(calls)
+    ):
         parties = [Party(site_of(index), call.parameters()) for index, call in enumerate(calls)]
         return explain_mismatch(comm, number, parties, agreed())
     vectors = [call.vectors for call in calls if call.vectors and first.operation == "all_to_all_v"]
@@ -130,5 +146,9 @@ def compare(
 
 
 def _shared_counts_differ(calls: Sequence[CollectiveCall]) -> bool:
-    side = {"all_gather_v": 2, "reduce_scatter_v": 0}.get(calls[0].operation)
-    return side is not None and len({tuple(call.vectors[side]) for call in calls if call.vectors}) > 1
+    vectors = [call.vectors for call in calls if call.vectors]
+    if calls[0].operation == "all_gather_v":
+        return len({tuple(each.recv_counts) for each in vectors}) > 1
+    if calls[0].operation == "reduce_scatter_v":
+        return len({tuple(each.send_counts) for each in vectors}) > 1
+    return False

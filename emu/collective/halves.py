@@ -20,12 +20,17 @@ _SMALLEST = np.ones(1, "u4").view("f4")
 
 def pays(dtype: np.dtype[np.generic], count: int, sources: int) -> bool:
     """The extra calls cost more than they save on short arrays; and ml_dtypes' own bfloat16 is not as slow."""
-    return count >= BLOCK // 4 if dtype == np.float16 else dtype.name == "bfloat16" and count >= BLOCK and sources >= 4
+    if dtype == np.float16:
+        return count >= BLOCK // 4
+    return dtype.name == "bfloat16" and count >= BLOCK and sources >= 4
 
 
 class HalfSum:
+    """Sums up to ``BLOCK`` elements at a time. It has scratch memory, so only one thread at a time may call it."""
+
     def __init__(self, dtype: np.dtype[np.generic]) -> None:
-        self._dtype, self._shift = dtype, 13 if dtype == np.float16 else 16
+        self._dtype = dtype
+        self._shift = 13 if dtype == np.float16 else 16
         self._largest = 65000.0 if dtype == np.float16 else 3e38  # so that no sum reaches infinity
         self._scratch = np.empty((2, BLOCK), "i4")
 
@@ -37,11 +42,13 @@ class HalfSum:
         bound = peaks.view(self._dtype).astype("f8").sum() * (1 + 2.0 ** (self._shift - 23)) ** len(sources)
         if not (bound < self._largest and (_SMALLEST + _SMALLEST).view("u4")[0]):  # -ffast-math flushes subnormals
             return False
-        shift, floats = self._shift, (total.view("f4"), addend.view("f4"))
+        shift = self._shift
+        float_total = total.view("f4")
+        float_addend = addend.view("f4")
         self._widen(sources[0], total)
         for source in sources[1:]:
             self._widen(source, addend)
-            np.add(*floats, out=floats[0])
+            float_total += float_addend
             np.right_shift(total, shift, out=addend)
             addend &= 1
             total += addend

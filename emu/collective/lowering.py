@@ -13,11 +13,13 @@ from typing import NamedTuple
 from emu.collective.calls import CollectiveCall, Vectors
 from emu.collective.schedules import Schedule, Step
 
-# Places other than a member's buffer, which is named by that member's number.
+# The areas that a copy can name, besides a member's buffer, which it names by the member's number.
 SEND, RECV, SPARE = -1, -2, -3
 
 
 class CopyStep(NamedTuple):
+    """From one area to another. Offsets and the count are in elements."""
+
     target: int
     target_at: int
     source: int
@@ -38,10 +40,26 @@ class SignalStep(NamedTuple):
 Instruction = CopyStep | SignalStep
 
 
+def _record(kind: str, peer: int, lane: int = 0) -> SignalStep:
+    return SignalStep(False, kind, peer, lane)
+
+
+def _wait(kind: str, peer: int, lane: int = 0) -> SignalStep:
+    return SignalStep(True, kind, peer, lane)
+
+
+class _Blocks(NamedTuple):
+    """How a call's data is cut up, for one member."""
+
+    counts: Sequence[int]  # each block's length
+    inputs: dict[int, int]  # where each block that the member gives is in its send buffer
+    outputs: dict[int, int]  # and each that it gets, in its receive buffer
+
+
 def lower(
     call: CollectiveCall, me: int, servers: Sequence[int], schedule: Schedule, capacity: int
 ) -> Iterator[Instruction]:
-    """``servers`` has each member's, and ``capacity`` is the elements that a buffer holds."""
+    """``servers`` has each member's server, and ``capacity`` is the elements that a buffer holds."""
     size = len(servers)
     counts, inputs, outputs = _blocks(call, me, size)
     own = [[each for each in step if me in (each.source, each.target)] for step in schedule]
@@ -52,24 +70,25 @@ def lower(
         yield from _merged(CopyStep(me, starts[block], SEND, at + done, sizes[block]) for block, at in inputs.items())
         for lanes, steps in itertools.groupby(filter(None, own), lambda step: step[0].lanes):
             for lane in range(1, lanes):
-                yield from (SignalStep(False, "fork", lane), SignalStep(True, "fork", lane, lane))
+                yield _record("fork", lane)
+                yield _wait("fork", lane, lane)
             for step in steps:
                 yield from _step(step, me, servers, starts)
-            yield from (SignalStep(False, "join", lane, lane) for lane in range(1, lanes))
-            yield from (SignalStep(True, "join", lane) for lane in range(1, lanes))
+            yield from (_record("join", lane, lane) for lane in range(1, lanes))
+            yield from (_wait("join", lane) for lane in range(1, lanes))
         yield from _merged(CopyStep(RECV, at + done, me, starts[block], sizes[block]) for block, at in outputs.items())
 
 
-def _blocks(call: CollectiveCall, me: int, size: int) -> tuple[Sequence[int], dict[int, int], dict[int, int]]:
-    """Each block's length; and where those that this member gives, and those that it gets, are in its own buffers."""
-    operation, count, is_root = call.operation, call.count_, me == call.root
+def _blocks(call: CollectiveCall, me: int, size: int) -> _Blocks:
+    own = {me: 0}
     if vectors := call.vectors:
-        if operation == "all_gather_v":
-            return vectors.recv_counts, {me: 0}, dict(enumerate(vectors.recv_displs))
-        return vectors.send_counts, dict(enumerate(vectors.send_displs)), {me: 0}
-    total = count if operation in ("all_reduce", "reduce", "broadcast") else count * size
+        if call.operation == "all_gather_v":
+            return _Blocks(vectors.recv_counts, own, dict(enumerate(vectors.recv_displs)))
+        return _Blocks(vectors.send_counts, dict(enumerate(vectors.send_displs)), own)
+    total = call.count_ if call.operation in ("all_reduce", "reduce", "broadcast") else call.count_ * size
     edges = [total * block // size for block in range(size + 1)]
-    whole, own = dict(enumerate(edges[:-1])), {me: 0}
+    whole = dict(enumerate(edges[:-1]))
+    is_root = me == call.root
     inputs, outputs = {
         "all_reduce": (whole, whole),
         "reduce": (whole, whole if is_root else {}),
@@ -77,40 +96,31 @@ def _blocks(call: CollectiveCall, me: int, size: int) -> tuple[Sequence[int], di
         "all_gather": (own, whole),
         "reduce_scatter": (whole, own),
         "scatter": (whole if is_root else {}, own),
-    }[operation]
-    return [end - start for start, end in itertools.pairwise(edges)], inputs, outputs
+    }[call.operation]
+    return _Blocks([end - start for start, end in itertools.pairwise(edges)], inputs, outputs)
 
 
 def _step(step: Step, me: int, servers: Sequence[int], starts: Sequence[int]) -> Iterator[Instruction]:
     sends = [each for each in step if each.source == me]
-    yield from (SignalStep(False, "ready", each.target, each.lane) for each in sends)
+    yield from (_record("ready", each.target, each.lane) for each in sends)
     for each in step:
         if each.target != me:
             continue
-        yield SignalStep(True, "ready", each.source, each.lane)
+        yield _wait("ready", each.source, each.lane)
+        is_rdma = servers[each.source] != servers[me]
         pulls = []
         for block in each.blocks:
             length = starts[block + 1] - starts[block]
             start, end = (starts[block] + length * lane // each.lanes for lane in (each.lane, each.lane + 1))
-            pulls.append(
-                CopyStep(
-                    me,
-                    start,
-                    each.source,
-                    start,
-                    end - start,
-                    each.reduce,
-                    each.lane,
-                    servers[each.source] != servers[me],
-                )
-            )
+            pulls.append(CopyStep(me, start, each.source, start, end - start, each.reduce, each.lane, is_rdma))
         for pull in _merged(pulls):
             if pull.rdma and pull.reduce:  # RDMA cannot reduce
-                yield from (pull._replace(target=SPARE, reduce=False), pull._replace(source=SPARE, rdma=False))
+                yield pull._replace(target=SPARE, reduce=False)
+                yield pull._replace(source=SPARE, rdma=False)
             else:
                 yield pull
-        yield SignalStep(False, "done", each.source, each.lane)
-    yield from (SignalStep(True, "done", each.target, each.lane) for each in sends)
+        yield _record("done", each.source, each.lane)
+    yield from (_wait("done", each.target, each.lane) for each in sends)
 
 
 def _merged(copies: Iterable[CopyStep]) -> list[CopyStep]:
@@ -128,18 +138,22 @@ def _merged(copies: Iterable[CopyStep]) -> list[CopyStep]:
 def pairwise(call: CollectiveCall, me: int, servers: Sequence[int], capacity: int) -> Iterator[Instruction]:
     """All-to-all: in step k, send to the member k ahead and receive from the one k behind."""
     size = len(servers)
-    counts, displs = [call.count_] * size, [call.count_ * each for each in range(size)]
+    counts = [call.count_] * size
+    displs = [call.count_ * each for each in range(size)]
     sent, sent_at, wanted, wanted_at = call.vectors or Vectors(counts, displs, counts, displs)
     yield from _merged([CopyStep(RECV, wanted_at[me], SEND, sent_at[me], sent[me])])
     for distance in range(1, size):
-        target, source = (me + distance) % size, (me - distance) % size
+        target = (me + distance) % size
+        source = (me - distance) % size
         for done in range(0, max(sent[target], wanted[source]), capacity):
-            going, coming = min(capacity, sent[target] - done), min(capacity, wanted[source] - done)
+            going = min(capacity, sent[target] - done)
+            coming = min(capacity, wanted[source] - done)
             if going > 0:
-                yield from (CopyStep(me, 0, SEND, sent_at[target] + done, going), SignalStep(False, "ready", target))
+                yield CopyStep(me, 0, SEND, sent_at[target] + done, going)
+                yield _record("ready", target)
             if coming > 0:
-                yield SignalStep(True, "ready", source)
+                yield _wait("ready", source)
                 yield CopyStep(RECV, wanted_at[source] + done, source, 0, coming, rdma=servers[source] != servers[me])
-                yield SignalStep(False, "done", source)
+                yield _record("done", source)
             if going > 0:
-                yield SignalStep(True, "done", target)
+                yield _wait("done", target)

@@ -11,9 +11,25 @@ from emu.errors import EmuError, HcclCode
 
 # HcclDataType's and HcclReduceOp's numbers are the positions in these.
 DTYPES = (
-    "int8", "int16", "int32", "float16", "float32", "int64", "uint64", "uint8", "uint16", "uint32", "float64",
-    "bfloat16", "", "", "", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu",
-)  # fmt: skip
+    "int8",
+    "int16",
+    "int32",
+    "float16",
+    "float32",
+    "int64",
+    "uint64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "float64",
+    "bfloat16",
+    "",
+    "",
+    "",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e8m0fnu",
+)
 OPS = ("sum", "prod", "max", "min")
 UFUNCS = (np.add, np.multiply, np.maximum, np.minimum)
 NO_OP = 255

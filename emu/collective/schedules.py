@@ -45,10 +45,9 @@ def ring(size: int, order: Sequence[int] | None = None, lane: int = 0, lanes: in
 
 
 def multi_ring(size: int, soc: str = "") -> Schedule:
-    orders = [list(map(int, text)) for text in _RING_ORDERS.get((soc, size), ())] or [
-        list(range(size)),
-        [0, *range(size - 1, 0, -1)],
-    ]
+    orders = [list(map(int, text)) for text in _RING_ORDERS.get((soc, size), ())]
+    if not orders:
+        orders = [list(range(size)), [0, *range(size - 1, 0, -1)]]  # one ring each way
     # Lane 0 is the user's stream, which has the last ring.
     rings = [ring(size, order, lane, len(orders)) for lane, order in enumerate(reversed(orders))]
     return [[transfer for step in steps for transfer in step] for steps in zip(*rings, strict=True)]
@@ -72,13 +71,12 @@ def halving_doubling(size: int) -> Schedule:
     owned = [(2 * at, 2 * at + 1) if at < extra else (at + extra,) for at in range(power)]
     steps = [[BlockTransfer(2 * at + 1, 2 * at, tuple(range(size))) for at in range(extra)]]
     for distance in (power >> shift for shift in range(1, power.bit_length())):
-        halves = [(at, at ^ distance, (at ^ distance) // distance * distance) for at in range(power)]
-        steps.append(
-            [
-                BlockTransfer(owned[at][0], owned[to][0], sum(owned[start : start + distance], ()))
-                for at, to, start in halves
-            ]
-        )
+        step = []
+        for at in range(power):
+            partner = at ^ distance
+            start = partner // distance * distance  # of the half that the partner keeps
+            step.append(BlockTransfer(owned[at][0], owned[partner][0], sum(owned[start : start + distance], ())))
+        steps.append(step)
     return [*steps, [BlockTransfer(2 * at, 2 * at + 1, (2 * at + 1,), reduce=False) for at in range(extra)]]
 
 
@@ -87,13 +85,12 @@ def nhr(size: int, direction: int = -1) -> Schedule:
     steps = []
     for distance in (1 << shift for shift in range((size - 1).bit_length())):
         count = (size - 1 + distance) // (2 * distance)
-        targets = [(source, (source + direction * distance) % size) for source in range(size)]
-        steps.append(
-            [
-                BlockTransfer(source, to, tuple((to + direction * j * 2 * distance) % size for j in range(count)))
-                for source, to in targets
-            ]
-        )
+        step = []
+        for source in range(size):
+            target = (source + direction * distance) % size
+            blocks = tuple((target + direction * j * 2 * distance) % size for j in range(count))
+            step.append(BlockTransfer(source, target, blocks))
+        steps.append(step)
     return steps
 
 
@@ -110,16 +107,14 @@ FAMILIES: dict[str, Callable[[int], Schedule]] = {
 class Level(NamedTuple):
     family: str
     size: int
-    position: tuple[int, ...]  # each member's place in its group of this level
+    position: tuple[int, ...]  # each member's index in its group of this level
 
 
 def levels_of(topology: Topology, requested: Sequence[str]) -> tuple[Level, ...]:
     """Within a server, across servers and across pods. What is uneven is flattened into the level above."""
     placements = topology.placements
-    servers, pods = (
-        _ordinals([placement.server for placement in placements]),
-        _ordinals([placement.pod for placement in placements]),
-    )
+    servers = _ordinals([placement.server for placement in placements])
+    pods = _ordinals([placement.pod for placement in placements])
     devices = _positions(servers)
     if len(set(collections.Counter(servers).values())) > 1:
         positions = [(0,) * len(placements), tuple(range(len(placements)))]
@@ -163,15 +158,16 @@ def _hardwares_choice(topology: Topology, level: int, size: int) -> str:
 
 
 def reduce_scatter(levels: Sequence[Level], soc: str) -> Iterator[Step]:
-    """Level after level. A member is left with the blocks of those that share its places in the levels so far."""
-    places = list(zip(*(level.position for level in levels), strict=True))
-    member_at = {place: member for member, place in enumerate(places)}
+    """Level after level. A member is left with the blocks of those that share its positions in the levels so far."""
+    addresses = list(zip(*(level.position for level in levels), strict=True))  # each member's position in every level
+    member_at = {address: member for member, address in enumerate(addresses)}
     for depth, level in enumerate(levels):
         blocks = collections.defaultdict(list)
-        for member, place in enumerate(places):
-            blocks[place[: depth + 1]].append(member)
-        groups = dict.fromkeys((place[:depth], place[depth + 1 :]) for place in places)
-        for step in multi_ring(level.size, soc) if level.family == "multi-ring" else FAMILIES[level.family](level.size):
+        for member, address in enumerate(addresses):
+            blocks[address[: depth + 1]].append(member)
+        groups = dict.fromkeys((address[:depth], address[depth + 1 :]) for address in addresses)
+        steps = multi_ring(level.size, soc) if level.family == "multi-ring" else FAMILIES[level.family](level.size)
+        for step in steps:
             yield [
                 each._replace(
                     source=member_at[(*before, each.source, *after)],
@@ -222,6 +218,8 @@ def schedule_for(operation: str, levels: tuple[Level, ...], soc: str, size: int,
     if operation == "all_reduce" or root < 0:  # without a root: every link that any root would use
         return steps + backwards(steps)
     gather = towards(root, backwards(steps), size)
-    return {"reduce": steps + gather, "scatter": backwards(gather), "broadcast": backwards(gather) + backwards(steps)}[
-        operation
-    ]
+    if operation == "reduce":
+        return steps + gather
+    if operation == "scatter":
+        return backwards(gather)
+    return backwards(gather) + backwards(steps)  # a broadcast is a scatter and an all-gather

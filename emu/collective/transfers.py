@@ -30,9 +30,13 @@ from emu.memory.buffer import Buffer
 from emu.stream.executor import StreamExecutor
 from emu.stream.task import Operation, Task
 
-# A mailbox: how many transfers are done; then for each side, how many it has posted, and the last of them.
-_DONE, _SIDE_WORDS = 0, 10
-_POSTED, _LOCATION, _DTYPE, _COUNT, _SITE, _STREAM = 0, slice(1, 6), 6, 7, 8, 9
+# A mailbox's words: how many transfers are done; then the sender's side, and the receiver's.
+_DONE = 0
+_SIDE_WORDS = 10
+# A side's words: how many transfers it has posted, and the last of them.
+_POSTED = 0
+_LOCATION = slice(1, 6)
+_DTYPE, _COUNT, _SITE, _STREAM = range(6, _SIDE_WORDS)
 
 
 class Flow(NamedTuple):
@@ -46,6 +50,11 @@ class Item(NamedTuple):
     flow: Flow
     buffer: Buffer
     dtype: int
+
+
+class Route(NamedTuple):
+    sender: int
+    receiver: int
 
 
 class Transfers:
@@ -63,9 +72,9 @@ class Transfers:
             self.mailbox(flow)  # a full /dev/shm is then this call's error, and not the task's
         return TransferBatch(site, self, items, flows)
 
-    def route(self, flow: Flow) -> tuple[int, int]:
-        """The sender and the receiver."""
-        return (self.comm_state.index, flow.peer) if flow.sends else (flow.peer, self.comm_state.index)
+    def route(self, flow: Flow) -> Route:
+        me = self.comm_state.index
+        return Route(me, flow.peer) if flow.sends else Route(flow.peer, me)
 
     def mailbox(self, flow: Flow) -> memoryview:
         return self.comm_state.roster.mailbox(*self.route(flow))
@@ -126,18 +135,18 @@ class TransferBatch(Operation):
         comm_state = self.owner.comm_state
         mailbox = self.owner.mailbox(flow)
         route = self.owner.route(flow)
-        sides = [_side(mailbox, sends).tolist() for sends in (True, False)]
-        shapes = [f"{side[_COUNT]} {DTYPES[side[_DTYPE]]}" for side in sides]
-        if shapes[0] != shapes[1]:
-            calls = zip(route, sides, ("sends", "receives"), shapes, strict=True)
+        sender = _side(mailbox, sends=True).tolist()
+        receiver = _side(mailbox, sends=False).tolist()
+        if _shape(sender) != _shape(receiver):
             sites = [
-                comm_state.site_of(index, side[_SITE], side[_STREAM], f"{verb} {shape}")
-                for index, side, verb, shape in calls
+                comm_state.site_of(route.sender, sender[_SITE], sender[_STREAM], f"sends {_shape(sender)}"),
+                comm_state.site_of(route.receiver, receiver[_SITE], receiver[_STREAM], f"receives {_shape(receiver)}"),
             ]
             both = ", but ".join(f"rank {each.rank} {each.what}" for each in sites)
             finding = mismatch_finding(f"on communicator {comm_state.name!r}, {both}", sites, [])
             raise comm_state.refuse(finding, is_collective=False)
-        source, target = (memory_at(comm_state, Location(*side[_LOCATION]), np.dtype("u1")) for side in sides)
+        source = memory_at(comm_state, Location(*sender[_LOCATION]), np.dtype("u1"))
+        target = memory_at(comm_state, Location(*receiver[_LOCATION]), np.dtype("u1"))
         target[...] = source
         sleepers = []
         with comm_state.rank_context.holding(comm_state.lot, self.site):
@@ -153,14 +162,14 @@ class TransferBatch(Operation):
         self._trace_accesses(task, sync_trace)
         for flow, items in self.flows.items():
             if flow.sends:
-                posted = _side(self.owner.mailbox(flow), True)[_POSTED]
+                posted = _side(self.owner.mailbox(flow), sends=True)[_POSTED]
                 for number in range(posted, posted + len(items)):
                     sync_trace.release((self.owner.ident(flow, of_sender=True), number), ONCE)
 
     def trace_end(self, task: Task, sync_trace: SyncTrace) -> None:
         for flow, items in self.flows.items():
             if not flow.sends:
-                posted = _side(self.owner.mailbox(flow), False)[_POSTED]
+                posted = _side(self.owner.mailbox(flow), sends=False)[_POSTED]
                 for number in range(posted - len(items), posted):
                     sync_trace.acquire((self.owner.ident(flow, of_sender=True), number), ONCE)
         self._trace_accesses(task, sync_trace)
@@ -170,7 +179,7 @@ class TransferBatch(Operation):
         comm = self.owner.comm_state.ident
         ranges = [item.buffer.trace_range(READ if item.flow.sends else WRITE) for item in self.items]
         for flow in self.flows:
-            byte = 1 + 2 * flow.peer + flow.sends
+            byte = 1 + 2 * flow.peer + int(flow.sends)
             ranges.append(MemoryRange(comm, 0, byte, byte + 1, WRITE))
         ranges.append(MemoryRange(comm, 0, 0, 1, READ))  # at odds with a collective, but not with other transfers
         sync_trace.access(self.site, task.label.type.name.lower(), ranges)
@@ -181,8 +190,12 @@ def _side(mailbox: memoryview, sends: bool) -> memoryview:
     return mailbox[start : start + _SIDE_WORDS]
 
 
+def _shape(side: Sequence[int]) -> str:
+    return f"{side[_COUNT]} {DTYPES[side[_DTYPE]]}"
+
+
 class _Progress:
-    """How far one run of a batch has come."""
+    """How far one run of a batch has come. Only the stream's worker touches it."""
 
     def __init__(self, batch: TransferBatch, stream: int) -> None:
         self.batch = batch

@@ -1,7 +1,7 @@
 """Flags: words of device memory that a stream or a core can block on until they hold some value.
 
-Waiters sleep in the arena's parking lot. A write wakes those of the words that it covers; a collective's does not, so
-they look again every two seconds. The arena also keeps who last wrote each flag, for reports.
+Waiters sleep in the arena's parking lot. A write wakes those of the words that it covers; a collective's write
+does not, so waiters look again every two seconds. The arena also keeps who last wrote each flag, for reports.
 """
 
 import struct
@@ -35,14 +35,20 @@ class Writer(NamedTuple):
 
 
 class Flag:
-    """One element of an integer buffer. ``label`` is what reports call it."""
+    """One element of an integer buffer. ``label`` is what reports call it.
+
+    It keeps the buffer's memory alive. Any thread of any process may read or change the value, under the arena's mutex.
+    """
 
     __slots__ = ("arena", "format", "ident", "label", "offset", "rank_context", "region", "sync_trace")
 
     def __init__(self, buffer: Buffer, label: str = "", *, format: str = "Q") -> None:
         self.region = region = buffer.region
-        self.arena, self.rank_context = region.arena, region.device_context.rank_context
-        self.offset, self.format, self.label = buffer.offset, format, label
+        self.arena = region.arena
+        self.rank_context = region.device_context.rank_context
+        self.offset = buffer.offset
+        self.format = format
+        self.label = label
         self.sync_trace = self.rank_context.sync_trace
         self.ident = (self.arena.ident + self.offset) & 2**56 - 1
         self.arena.back_header()
@@ -76,13 +82,14 @@ class Flag:
 
     def store(self, value: int, site: int, block: int, how: int) -> list[Sleeper]:
         """With the lot locked. The value wraps. Returns whom to wake."""
-        memory, rank_context, offset = self.arena.segment.bytes, self.rank_context, self.offset
+        memory = self.arena.segment.bytes
+        rank_context = self.rank_context
+        offset = self.offset
         size = struct.calcsize(self.format)
         memory[offset : offset + size] = (value % 256**size).to_bytes(size, "little")
         who = (rank_context.rank + 1) << 2 | how
-        _WRITER.pack_into(
-            memory, _writer_at(offset), _stamp(offset, self.read()), rank_context.job.id, who, block, site
-        )
+        stamp = _stamp(offset, self.read())
+        _WRITER.pack_into(memory, _writer_at(offset), stamp, rank_context.job.id, who, block, site)
         return self.arena.mutex.unpark(offset)
 
     def trace_acquire(self, until: Until | None = None, wanted: int = 0) -> None:
@@ -121,15 +128,29 @@ class FlagWait(ParkedWait):
     kind = WaitKind.FLAG
 
     def __init__(
-        self, flag: Flag, until: Until, wanted: int, site: int, timeout: float, *, clears: bool = False,
-        writer: int | None = None, is_tag: bool = False,
-    ) -> None:  # fmt: skip
-        self._flag, self._until, self._wanted, self._clears = flag, until, wanted, clears
-        self.lot, self.home, self.ident = flag.arena.mutex, flag.arena.uid, flag.ident
+        self,
+        flag: Flag,
+        until: Until,
+        wanted: int,
+        site: int,
+        timeout: float,
+        *,
+        clears: bool = False,
+        writer: int | None = None,
+        is_tag: bool = False,
+    ) -> None:
+        self._flag = flag
+        self._until = until
+        self._wanted = wanted
+        self._clears = clears
+        self.lot = flag.arena.mutex
+        self.home = flag.arena.uid
+        self.ident = flag.ident
         self.tag = self.offset = flag.offset
         self.value = wanted % 2**64
         self.index = _Terms(until, flag.format, is_tag, writer).pack()
-        self.site, self.timeout = site, timeout
+        self.site = site
+        self.timeout = timeout
 
     def advance(self) -> list[Sleeper] | None:
         flag = self._flag
@@ -164,22 +185,29 @@ class Seen(NamedTuple):
 def observe(posted: PostedWait) -> Seen | None:
     """Values can fall again, so a wait also counts as over if its sleeper has left the lot."""
     name = f"{DEVICE_MEMORY}{counter_home(posted)}"
-    until, format, is_tag, meant = _Terms.unpack(posted.index_)
-    word = files.read(name, posted.offset, struct.calcsize(format))
-    entry, lot = files.read(name, _writer_at(posted.offset), _WRITER.size), files.read(name, 0, ParkingLot.size)
+    terms = _Terms.unpack(posted.index_)
+    word = files.read(name, posted.offset, struct.calcsize(terms.format))
+    entry = files.read(name, _writer_at(posted.offset), _WRITER.size)
+    lot = files.read(name, 0, ParkingLot.size)
     if not (word and entry and lot):
         return None
-    value, wanted = struct.unpack(format, word)[0], struct.unpack_from(format, posted.value.to_bytes(8, "little"))[0]
+    (value,) = struct.unpack(terms.format, word)
+    (wanted,) = struct.unpack_from(terms.format, posted.value.to_bytes(8, "little"))
     semaphore = Uid(posted.semaphore_job, posted.semaphore_rank, posted.semaphore_serial)
-    stamp, job, rank, block, site = _WRITER.unpack(entry)
-    return Seen(
-        until, wanted, value, bool(TESTS[until][1](value, wanted)) or not is_parked(lot, semaphore), meant, is_tag,
-        Writer(job, (rank >> 2) - 1, rank & 3, block, site) if rank and stamp == _stamp(posted.offset, value) else None,
-    )  # fmt: skip
+    is_over = bool(TESTS[terms.until][1](value, wanted)) or not is_parked(lot, semaphore)
+    writer = _last_writer(entry, posted.offset, value)
+    return Seen(terms.until, wanted, value, is_over, terms.writer, terms.is_tag, writer)
+
+
+def _last_writer(entry: bytes, offset: int, value: int) -> Writer | None:
+    stamp, job, who, block, site = _WRITER.unpack(entry)
+    if not who or stamp != _stamp(offset, value):
+        return None
+    return Writer(job, (who >> 2) - 1, who & 3, block, site)
 
 
 def _stamp(offset: int, value: int) -> int:
-    """So that an entry does not count for another word, or once a copy has changed this one."""
+    """Ties a writer's entry to one word and value, so that the entry is void once a copy has changed the word."""
     return (offset // 4 + value * 0x9E3779B1) & 0xFFFFFFFF
 
 

@@ -30,6 +30,7 @@ IDENT, RECORDS, WAITS, MERGED, RECORDER, RECORD_SITE, KEY, OUTSIDERS, NAME, SITE
 _FACT_WORDS = IMPORTERS + MAX_RANKS // 64
 
 # Peers' pools and lots, each mapped once however many of its notifies and events are open.
+# They need no lock: if two threads open one at once, either mapping serves.
 _pools: weakref.WeakValueDictionary[Uid, Pool] = weakref.WeakValueDictionary()
 _lots: weakref.WeakValueDictionary[Uid, ParkingLot] = weakref.WeakValueDictionary()
 
@@ -65,14 +66,14 @@ class Pool:
         if pool is None:
             segment = Segment.open(f"{NOTIFY}{uid}", lasting=True)
             lot = open_lot(uid._replace(serial=segment.words[_LOT_SERIAL]))
-            pool = _pools[uid] = cls(uid, segment, lot)
+            pool = _pools.setdefault(uid, cls(uid, segment, lot))
         return pool
 
     def facts(self, slot: int) -> memoryview:
         return self.words[_FACTS + slot * _FACT_WORDS :][:_FACT_WORDS]
 
     def claim(self, ident: int) -> int:
-        """Take the lowest free slot."""
+        """With the lot locked: take the lowest free slot."""
         try:
             slot = self.words[OCCUPIED_FLAG:RECORD_CNT].tolist().index(0)
         except ValueError:
@@ -90,6 +91,7 @@ class Pool:
         return slot
 
     def release(self, slot: int) -> None:
+        """With the lot locked."""
         self.facts(slot)[IDENT] = 0
         self.words[RECORD_CNT + slot] = self.words[OCCUPIED_FLAG + slot] = 0
         self.words[REF_CNT] -= 1
@@ -99,6 +101,8 @@ HOST = 0x3FFFFF  # in place of a stream
 
 
 class Recorder(NamedTuple):
+    """Who recorded a notify or an event. It packs into one word."""
+
     job: int
     rank: int
     stream: int
@@ -118,5 +122,6 @@ def read_facts(pool: Uid, slot: int) -> tuple[int, ...] | None:
 
 
 def importers(facts: tuple[int, ...]) -> list[int]:
+    """The ranks that have the notify open."""
     words = enumerate(facts[IMPORTERS:])
     return [64 * at + bit for at, word in words if word for bit in range(64) if word >> bit & 1]
