@@ -54,6 +54,12 @@ def test_signals(launch):
     launch(kernel, 4)
 
 
+def test_a_local_buffer_starts_as_garbage(launch):
+    seen = []
+    launch(lambda core: seen.append(core.local(192 << 10, "u1").numpy()), 2)
+    assert [set(each.tolist()) for each in seen] == [{0xFF}] * 2
+
+
 def test_a_failing_block_ends_the_others_and_the_next_launch_runs(launch):
     def kernel(core):
         assert core.block != 2, "not me"
@@ -137,15 +143,8 @@ def test_the_examples_are_right_and_clean(example, options):
     assert (done.stdout, done.stderr) == (f"ok: {options[1]} ranks\n", "")
 
 
-def test_qos_attributes_and_the_choice_of_aiv_show_in_a_trace(program, tmp_path):
-    path = program("""
-        comm, dev = emu.world(expansion_mode="AIV"), emu.device()
-        dev.default_stream.set_qos(emu.QosConfig(mpam_id=127, qos=7), engine_type=emu.QosEngineType.HCCL)
-        dev.default_stream.launch(print, attributes={"schem_mode": 1})
-        x = dev.zeros(8)
-        comm.all_reduce(x, x)
-        comm.all_reduce(x, x, "prod")
-    """)
+def test_qos_attributes_and_the_choice_of_aiv_show_in_a_trace(tmp_path):
+    path = ROOT / "tests/aiv/programs/traced_choices.py"
     assert run(EMURUN, "-n", 2, "--trace", tmp_path / "trace", path).returncode == 0
     events = [
         each

@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from oracle import OPERATIONS, Case, cases, perform
-from support import EMURUN, hold, refused, run
+from support import EMURUN, ROOT, hold, refused, run
 
 import emu
 
@@ -214,3 +215,25 @@ def test_the_hardwares_schedules_show_as_tasks_with_rdma_between_servers(program
     }
     assert {"notify_wait ringSignal[0]", "notify_wait ringSignalAux[0]"} <= {task["name"] for task in tasks}
     assert {os.path.basename(task["args"]["file"]) for task in tasks} == {"prog.py"}
+
+
+def test_a_schedule_longer_than_the_queue_is_right_and_whole_in_a_trace(tmp_path):
+    ranks = 6
+
+    def tasks_of_main_streams(rounds):
+        """For each rank, how many tasks of each kind the stream with the collective ran."""
+        count = rounds * ((1 << 20) // ranks)
+        program = ROOT / "tests/collective/programs/long_schedule.py"
+        done = run(EMURUN, "-n", ranks, "--trace", tmp_path / "t.json", program, count)
+        assert (done.returncode, done.stderr) == (0, "")
+        tasks = [event for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"] if event["ph"] == "X"]
+        main_streams = {task["pid"]: task["tid"] for task in tasks if task["cat"] == "collective"}
+        return [
+            collections.Counter(task["cat"] for task in tasks if task["tid"] == main_streams[rank])
+            for rank in range(ranks)
+        ]
+
+    for short, long in zip(tasks_of_main_streams(8), tasks_of_main_streams(96), strict=True):
+        assert short.pop("collective") == long.pop("collective") == 2
+        assert long == {kind: 12 * count for kind, count in short.items()}
+        assert long.total() > 2048

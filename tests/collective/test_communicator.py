@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import EMU, is_gone, names_of, refused, run, started, until
+from support import EMU, ROOT, is_gone, names_of, refused, run, started, until
 
 import emu
 
@@ -111,16 +111,8 @@ def test_destroy_gives_everything_back_and_the_buffer_is_backed_only_as_used():
 
 
 @pytest.mark.parametrize("algorithm", ["", "ring"])
-def test_root_info_joins_programs_started_by_hand_and_a_dead_one_is_noticed(program, tmp_path, algorithm):
-    path = program("""
-        rank, file = int(sys.argv[1]), sys.argv[2]
-        x = emu.device(rank).array([rank + 1], "i4")
-        if rank == 0: open(file, "wb").write(emu.Communicator.root_info())
-        print(x.export()[:8], flush=True)
-        comm = emu.Communicator.from_root_info(open(file, "rb").read(), rank, 2)
-        comm.all_reduce(x, x); emu.device().synchronize(); print(x.numpy(), flush=True)
-        if rank: comm.all_reduce(x, x); emu.device().synchronize()
-    """)
+def test_root_info_joins_programs_started_by_hand_and_a_dead_one_is_noticed(tmp_path, algorithm):
+    path = ROOT / "tests/collective/programs/joins_by_root_info.py"
     with started(sys.executable, path, 0, tmp_path / "info", env={"HCCL_ALGO": algorithm}) as root:
         job = root.stdout.readline().strip()
         other = run(sys.executable, path, 1, tmp_path / "info", env={"HCCL_ALGO": algorithm})

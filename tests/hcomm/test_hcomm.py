@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import hold, refused
+from support import hold, is_blocked, refused, until
 
 import emu
 from emu import hcomm
@@ -89,6 +89,75 @@ def test_what_is_refused():
     emu.barrier()
 
 
+@pytest.mark.ranks(2)
+def test_a_batch_transfer_runs_overlapping_items_in_order():
+    comm, thread, channel, own, peer = pair(range(6))
+    if comm.rank == 0:
+        items = [
+            hcomm.Transfer(Type.HCOMM_TRANSFER_TYPE_WRITE, peer[:4], own[:4]),
+            hcomm.Transfer(Type.HCOMM_TRANSFER_TYPE_READ, own[:4], peer[2:]),
+            hcomm.Transfer(Type.HCOMM_TRANSFER_TYPE_WRITE_REDUCE, peer[1:5], own[1:5]),
+        ]
+        thread.transfer(channel, items)
+        thread.copy(own[1:], own[:5])
+        thread.synchronize()
+    emu.barrier()
+    assert own.numpy().tolist() == [[2, 2, 3, 14, 15, 4], [0, 4, 16, 18, 18, 15]][comm.rank]
+
+
+def _record_twice_and_wait_once(way):
+    """Whether, after two records and one wait, a second wait blocks until a third record."""
+    comm, thread, channel, _, peer = pair([1])
+    other = hcomm.Thread(comm)
+    record = {
+        "thread to thread": lambda: other.record(thread, 0),
+        "thread to channel": lambda: other.record(channel, 0),
+        "with a write": lambda: other.write(channel, peer, emu.device().zeros(1, "i4"), notify=0),
+        "host to channel": lambda: channel.record(0),
+    }[way]
+    source = thread if way == "thread to thread" else channel
+    record()
+    record()
+    other.synchronize()
+    emu.barrier()
+    thread.wait(source, 0)
+    thread.synchronize()
+    thread.wait(source, 0)
+    until(lambda: is_blocked(thread.stream) or thread.stream.query())
+    was_merged = not thread.stream.query()
+    emu.barrier()
+    record()
+    thread.synchronize()
+    other.synchronize()
+    emu.barrier()
+    comm.destroy()
+    return was_merged
+
+
+@pytest.mark.ranks(2, expect="lost-signal")
+def test_records_on_a_set_notify_merge():
+    for way in ("thread to thread", "thread to channel", "with a write", "host to channel"):
+        assert _record_twice_and_wait_once(way), way
+
+
+def _second_record_waits():
+    comm = emu.world()
+    recorder = hcomm.Thread(comm)
+    waiter = hcomm.Thread(comm, notifies=1)
+    recorder.record(waiter, 0)
+    recorder.record(waiter, 0)
+    until(lambda: is_blocked(recorder.stream) or recorder.stream.query())
+    has_waited = not recorder.stream.query()
+    waiter.wait(waiter, 0)
+    waiter.wait(waiter, 0)
+    waiter.synchronize()
+    return has_waited
+
+
+def test_in_stub_mode_a_record_on_a_set_notify_waits():
+    assert emu.run(_second_record_waits, notify_mode="stub") == [True]
+
+
 def test_batch_mode_holds_tasks_back(emu_device):
     thread, a, b = hcomm.Thread(emu.world()), emu_device.zeros(1), emu_device.array([1], "f4")
     with hcomm.batch("tag"):
@@ -121,7 +190,7 @@ def test_default_timeouts_belong_to_the_os_thread(emu_device):
     other = threading.Thread(target=impatient)
     other.start()
     other.join()
-    assert codes == [507046] and hcomm.host.wait_limit(thread.comm_state, None)[0] == 1836
+    assert codes == [507046] and hcomm.host.wait_limit(thread.comm_state, None).seconds == 1836
 
 
 @pytest.mark.ranks(3, check=True)
