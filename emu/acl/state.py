@@ -191,7 +191,7 @@ class AclContext:
         if region.freed_at is not None:  # it was a communicator's
             return
         if isinstance(region, Allocation):
-            self.device.retire(region)
+            region.retire()
         else:
             region.free()
 

@@ -16,6 +16,8 @@ from emu.ipc.segment import PAGE, round_up
 from emu.memory.arena import ALIGNMENT, OwnArena
 from emu.memory.quarantine import Quarantine
 
+MAX_RETIRED_BYTES = 64 << 30  # of one heap; retired addresses take no memory, but their arenas stay mapped
+
 
 def format_bytes(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
@@ -57,6 +59,7 @@ class Heap:
         self._arenas: list[OwnArena] = []
         self._lock = threading.Lock()
         self._used = 0
+        self._retired_bytes = 0
         self._count(0)
 
     @property
@@ -98,14 +101,18 @@ class Heap:
             self._count(size)
         return Extent(arena, offset, size)
 
-    def give_back(self, extent: Extent, ranks: Collection[int] | None) -> None:
+    def give_back(self, extent: Extent, ranks: Collection[int] | None, *, retires: bool = False) -> None:
         """The room is free at once. The addresses are, once the present tasks of ``ranks`` are done.
 
         With None for those, a process outside the job may be using the addresses, and they are never used again.
+        Nor are they if the caller ``retires`` them, up to a limit.
         """
         with self._lock:
             extent.arena.give_back_pages(extent.offset, extent.size)
             self._count(-extent.size)
+            if retires and self._retired_bytes < MAX_RETIRED_BYTES:
+                self._retired_bytes += extent.size
+                return
         if ranks is None:
             return
         end_quarantine = functools.partial(self._reuse, extent, was_held=True)

@@ -197,6 +197,11 @@ class Allocation(Region):
                     else:
                         export.revoke()
 
+    def retire(self) -> None:
+        """Free it, and keep its addresses out of use, so that no stale pointer can reach a later allocation."""
+        self._claim.retires = True
+        self.free()
+
     def _give_back(self) -> None:
         with self.device_context.rank_context.memory_lock:
             exports = [*self._exports.values(), *self._closed]
@@ -220,6 +225,7 @@ class _Claim:
         self._heap = heap
         self._extent: Extent | None = extent
         self._ident = ident
+        self.retires = False
 
     def end(self, ranks: Collection[int] | None = ()) -> None:
         """``ranks`` may have tasks that use the memory, as for ``Heap.give_back``. Dropped memory has none."""
@@ -230,7 +236,7 @@ class _Claim:
         if extent and not rank_context.refusal:
             if rank_context.sync_trace:
                 rank_context.sync_trace.ended("buffer", self._ident)
-            self._heap.give_back(extent, ranks)
+            self._heap.give_back(extent, ranks, retires=self.retires)
 
 
 def exported_range(key: bytes, arena: Uid) -> tuple[int, int] | None:

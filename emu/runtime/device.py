@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Collection
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -18,8 +17,7 @@ from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
 from emu.memory.dtypes import as_dtype
 from emu.memory.flag import Flag
-from emu.memory.heap import Block, Heap, HeapKind
-from emu.memory.region import Allocation
+from emu.memory.heap import Heap, HeapKind
 from emu.notify.event import Event, create_event, open_event
 from emu.notify.notify import Notify, create_notify, open_notify
 from emu.notify.pool import Pool
@@ -28,22 +26,6 @@ from emu.stream.rdma import MAX_QUEUE_PAIRS, QueuePair
 from emu.stream.stream import Stream, drain_all, raise_first
 
 MAX_STREAMS = 1984
-MAX_RETIRED_BYTES = 64 << 30  # of a device's addresses; they take no memory, but their arenas stay mapped
-
-
-class _RetiringHeap(Heap):
-    """The program's heap. It can take an allocation back without ever handing out its addresses again."""
-
-    def __init__(self, device_context: DeviceContext) -> None:
-        super().__init__(device_context)
-        self.retiring: set[int] = set()  # the addresses of the allocations to do that with
-        self._retired_bytes = 0  # threads may lose an update, which only moves the limit a little
-
-    def give_back(self, block: Block, ranks: Collection[int] | None) -> None:
-        if block.arena.address + block.offset in self.retiring and self._retired_bytes < MAX_RETIRED_BYTES:
-            self._retired_bytes += block.size
-            ranks = None
-        super().give_back(block, ranks)
 
 
 class Device(Handle):
@@ -57,7 +39,7 @@ class Device(Handle):
         self.physical_id = device_context.device
         self.internal_heap = Heap(device_context, HeapKind.INTERNAL)
         self.sparse_heap = Heap(device_context, HeapKind.SPARSE)
-        self._heap = _RetiringHeap(device_context)
+        self._heap = Heap(device_context)
         self._lock = threading.RLock()
         self._streams: dict[Stream, None] = {}
         self._default_stream: Stream | None = None
@@ -188,15 +170,6 @@ class Device(Handle):
         word = allocate(self.internal_heap, 1, "u8", label)
         word.array[0] = 0
         return Flag(word, label, format=format)
-
-    def retire(self, allocation: Allocation) -> None:
-        """Free it, and keep its addresses out of use, so that no stale pointer can reach a later allocation."""
-        address = allocation.arena.address + allocation.offset
-        self._heap.retiring.add(address)
-        try:
-            allocation.free()
-        finally:
-            self._heap.retiring.discard(address)
 
     def executors(self) -> list[StreamExecutor]:
         with self._lock:

@@ -142,6 +142,11 @@ class Explainer:
                 f"{self._who(second)} {_VERBS[second.mode]} {span}, not all of which were ever written",
                 "Write or zero them first.",
             )
+        if hazard.kind == "use-after-free" and first.actor == second.actor:
+            return _Wording(
+                f"use after free: {self._who(first)} {first.what} {_label(subject)}, and then uses it",
+                "Free it only after its last use.",
+            )
         if hazard.kind == "use-after-free":
             return _Wording(
                 f"use after free: {self._who(first)} {first.what} {_label(subject)}, "

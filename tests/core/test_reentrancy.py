@@ -67,7 +67,7 @@ def test_every_public_call_is_guarded():
         if not name.startswith("_") and (f"`{name}(" in manual or f".{name}(" in manual)
     }
     calls |= {name: getattr(emu, name) for name in emu.__all__ if name.islower() and name != "run"}
-    calls |= {name: getattr(acl.rt, name) for name in acl.rt.__all__}
+    calls |= {name: getattr(acl.rt, name).__wrapped__ for name in acl.rt.__all__}
     assert len(calls) > 150
     assert [name for name, call in calls.items() if call.__code__ is not guard] == ["Buffer.view"]  # it shares nothing
 
