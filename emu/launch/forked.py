@@ -58,7 +58,9 @@ class PythonCommand:
 
     def _execute(self) -> None:
         main = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=importlib.machinery.BuiltinImporter)
+        vars(main).update(__builtins__=builtins, __loader__=importlib.machinery.BuiltinImporter)
+        if sys.version_info < (3, 14):
+            vars(main).update(__annotations__={})
         sys.modules["__main__"] = main
         sys.argv = [self.how or self.target, *self.arguments]
         sys.orig_argv = [sys.executable, *filter(None, [self.how]), self.target, *self.arguments]
@@ -71,7 +73,9 @@ class PythonCommand:
         else:
             path = os.path.join(os.getcwd(), self.target)
             loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            vars(main).update(__file__=path, __loader__=loader)
+            if sys.version_info < (3, 15):
+                vars(main).update(__cached__=None)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 

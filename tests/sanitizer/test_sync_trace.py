@@ -55,8 +55,8 @@ def before_each_chunk(monkeypatch, action):
         ("access", records.MemoryAccess(site=1, what="a copy", ranges=[MemoryRange(2, 3, 4, 5, WRITE)])),
         ("release", records.Release(key=("k", 1), lifetime=KEPT)),
         ("acquire", records.Acquire(key="k", lifetime=KEPT)),
-        ("notify_record", records.NotifyRecord(site=1, notify=2, label="n")),
-        ("notify_wait", records.NotifyWait(notify=2)),
+        ("notify_record", records.NotifyRecorded(site=1, notify=2, label="n")),
+        ("notify_wait", records.NotifyConsumed(notify=2)),
         ("created", records.Created(site=1, kind="buffer", ident=2, name="x", device=3, offset=4, length=5)),
         ("ended", records.Ended(kind="buffer", ident=2)),
         ("free", records.Free(site=1, allocation=2, handle=3)),
@@ -184,11 +184,11 @@ def test_the_version_tells_a_finalizers_task_to_take_a_new_key(trace):
 def test_a_start_that_failed_can_be_repeated_and_a_forked_child_adds_nothing(path):
     done = run(sys.executable, ROOT / "tests/sanitizer/programs/thread_starts.py", path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", "")
+    tries_of_the_thread_that_ran = 1 if sys.version_info >= (3, 13) else 2
     assert [type(record) for record in records_in(path)] == [
         records.Release,
         records.Release,
-        records.Acquire,
-        records.Acquire,
+        *[records.Acquire] * tries_of_the_thread_that_ran,
         records.Join,
         records.RankLeft,
     ]

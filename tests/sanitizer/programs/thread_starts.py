@@ -24,6 +24,8 @@ try:
     thread.start()
 except RuntimeError:
     threading.stack_size(0)
+    if sys.version_info >= (3, 13):  # Python itself refuses a second try
+        thread = threading.Thread(target=print, args=["ran"])
     thread.start()
 thread.join()
 trace.end()
