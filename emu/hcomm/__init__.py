@@ -8,6 +8,17 @@ from emu.hcomm.memory import Window, buffer
 from emu.hcomm.thread import Thread, Transfer
 
 __all__ = [
-    "Channel", "CommEngine", "CommProtocol", "HcommTransferType", "Mailbox", "Thread", "Transfer", "Window", "batch",
-    "buffer", "channels", "set_notify_timeout", "set_queue_timeout",
-]  # fmt: skip
+    "Channel",
+    "CommEngine",
+    "CommProtocol",
+    "HcommTransferType",
+    "Mailbox",
+    "Thread",
+    "Transfer",
+    "Window",
+    "batch",
+    "buffer",
+    "channels",
+    "set_notify_timeout",
+    "set_queue_timeout",
+]
