@@ -11,7 +11,8 @@ from emu.evidence.strings import Line
 from emu.hang.graph import WaitGraph
 from emu.report.findings import Site, count_of
 
-_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+# How the names of libraries' files begin. The last is the code that NumPy before 1.25 generates around its functions.
+_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen", "<__array_function__")
 _INSTALLED = re.compile("(site|dist)-packages")
 _TASKS_SHOWN = 3
 

@@ -296,8 +296,11 @@ def _blocked_in(pid: int, tid: int) -> str:
     """Where a thread sleeps, in words; nothing if it runs."""
     if _kernel_state(f"{pid}/task/{tid}") not in ("S", "D"):
         return ""
-    function = _read_proc(f"{pid}/task/{tid}/wchan").strip("0")
+    symbol = _read_proc(f"{pid}/task/{tid}/wchan")
+    if symbol in ("", "0"):  # the kernel does not tell
+        return "in a system call"
+    function = symbol.partition(".")[0]  # without the compiler's suffix, such as ".constprop.0"
     for word, meaning in _KERNEL_WAITS.items():
         if word in function:
             return meaning
-    return f"in the kernel's {function}" if function else "in a system call"
+    return f"in the kernel's {function}"

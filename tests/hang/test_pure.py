@@ -4,10 +4,11 @@ from html.parser import HTMLParser
 
 from hypothesis import given, settings, strategies as st
 
-from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
+from emu.evidence.snapshot import Actor, Frame, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
 from emu.evidence.strings import Line
 from emu.hang.blame import explain_running, explain_stuck, explain_timeout
 from emu.hang.proof import prove
+from emu.hang.sites import users_line
 from emu.report.findings import Finding, name_ranks
 from emu.report.html import render_html
 from emu.report.text import render
@@ -106,6 +107,15 @@ def test_a_rank_that_moved_during_the_snapshot_proves_nothing():
 def test_a_thousand_ranks_fit_on_a_screen():
     lines = render(ring(1000)[1]).splitlines()
     assert len(lines) < 20 and max(map(len, lines)) <= 120
+
+
+def test_code_that_numpy_generates_is_not_the_users():
+    stack = [
+        Frame("/home/train.py", 10, "<module>"),
+        Frame("/env/site-packages/numpy/core/numeric.py", 206, "ones"),
+        Frame("<__array_function__ internals>", 200, "copyto"),
+    ]
+    assert users_line(stack) == Line("/home/train.py", 10)
 
 
 def test_ranks_are_folded():

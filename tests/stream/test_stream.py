@@ -60,7 +60,7 @@ def test_a_kernel_gets_reads_then_writes_and_cannot_write_its_reads():
     dev = emu.device()
     s, a, b, out = dev.stream(), dev.array([5, 7]), dev.array([1, 2]), dev.zeros(2, "i8")
     s.launch(np.subtract, reads=[a, b], writes=[out])
-    s.launch(lambda values: values.fill(0), reads=[a])
+    s.launch(lambda values: np.copyto(values, 0), reads=[a])
     with refused(507015, "read-only"):
         s.synchronize()
     assert (out.numpy().tolist(), a.numpy().tolist()) == ([4, 5], [5, 7])
