@@ -9,7 +9,7 @@ import sys as _sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from emu.collective.communicator import Communicator as Communicator, world as world
-    from emu.errors import EmuError as EmuError
+    from emu.errors import AclCode as AclCode, EmuError as EmuError, HcclCode as HcclCode
     from emu.memory.buffer import Buffer as Buffer
     from emu.notify.event import Event as Event
     from emu.notify.notify import Notify as Notify
@@ -38,7 +38,7 @@ _PACKAGES = ("acl", "aiv", "hcomm")
 _HOMES = {
     name: module
     for module, names in {
-        "emu.errors": "EmuError",
+        "emu.errors": "AclCode EmuError HcclCode",
         "emu.collective.communicator": "Communicator world",
         "emu.memory.buffer": "Buffer",
         "emu.notify.event": "Event",

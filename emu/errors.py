@@ -7,45 +7,47 @@ from typing import Any, NamedTuple
 
 
 class AclCode(IntEnum):
-    """The ``ACL_ERROR_*`` values in use. All but the first four are ``ACL_ERROR_RT_*``."""
+    """The runtime's codes that the emulator gives, by the vendor's names less ``ACL_ERROR_``."""
 
     INVALID_PARAM = 100000
     REPEAT_INITIALIZE = 100002
+    INVALID_FILE = 100003
+    PARSE_FILE = 100006
     REPEAT_FINALIZE = 100037
     FEATURE_UNSUPPORTED = 200006
 
-    PARAM_INVALID = 107000
-    INVALID_DEVICEID = 107001
-    CONTEXT_NULL = 107002
-    STREAM_CONTEXT = 107003
-    EVENT_TIMESTAMP_INVALID = 107006
-    ADDR_UNALIGNED = 107008
-    STREAM_SUBSCRIBE = 107011
-    THREAD_SUBSCRIBE = 107012
-    STREAM_NO_CB_REG = 107015
-    INVALID_HANDLE = 107017
-    WAIT_TIMEOUT = 107019
-    TASK_TIMEOUT = 107020
-    STREAM_ABORT = 107023
-    FEATURE_NOT_SUPPORT = 207000
-    MEMORY_ALLOCATION = 207001
-    NO_DEVICE = 207004
-    NO_EVENT_RESOURCE = 207007
-    NO_STREAM_RESOURCE = 207008
-    NO_NOTIFY_RESOURCE = 207009
-    INTERNAL_ERROR = 507000
-    TS_ERROR = 507001
-    REPORT_TIMEOUT = 507012
-    AICORE_TIMEOUT = 507014
-    AICORE_EXCEPTION = 507015
-    VECTOR_CORE_TIMEOUT = 507034
-    VECTOR_CORE_EXCEPTION = 507035
-    STREAM_SYNC_TIMEOUT = 507046
-    EVENT_SYNC_TIMEOUT = 507047
+    RT_PARAM_INVALID = 107000
+    RT_INVALID_DEVICEID = 107001
+    RT_CONTEXT_NULL = 107002
+    RT_STREAM_CONTEXT = 107003
+    RT_EVENT_TIMESTAMP_INVALID = 107006
+    RT_ADDR_UNALIGNED = 107008
+    RT_STREAM_SUBSCRIBE = 107011
+    RT_THREAD_SUBSCRIBE = 107012
+    RT_STREAM_NO_CB_REG = 107015
+    RT_INVALID_HANDLE = 107017
+    RT_WAIT_TIMEOUT = 107019
+    RT_TASK_TIMEOUT = 107020
+    RT_STREAM_ABORT = 107023
+    RT_FEATURE_NOT_SUPPORT = 207000
+    RT_MEMORY_ALLOCATION = 207001
+    RT_NO_DEVICE = 207004
+    RT_NO_EVENT_RESOURCE = 207007
+    RT_NO_STREAM_RESOURCE = 207008
+    RT_NO_NOTIFY_RESOURCE = 207009
+    RT_INTERNAL_ERROR = 507000
+    RT_TS_ERROR = 507001
+    RT_REPORT_TIMEOUT = 507012
+    RT_AICORE_TIMEOUT = 507014
+    RT_AICORE_EXCEPTION = 507015
+    RT_VECTOR_CORE_TIMEOUT = 507034
+    RT_VECTOR_CORE_EXCEPTION = 507035
+    RT_STREAM_SYNC_TIMEOUT = 507046
+    RT_EVENT_SYNC_TIMEOUT = 507047
 
 
 class HcclCode(IntEnum):
-    """The ``HCCL_E_*`` values in use."""
+    """HCCL's codes that the emulator gives, by the vendor's names less ``HCCL_E_``."""
 
     PARA = 1
     PTR = 2
@@ -79,7 +81,7 @@ class EmuError(Exception):
     verdict = ""  # names the diagnosis that this error carries
     follows_rank: int | None = None  # the rank whose end caused this error
 
-    def __init__(self, message: str, code: int = AclCode.PARAM_INVALID) -> None:
+    def __init__(self, message: str, code: int = AclCode.RT_PARAM_INVALID) -> None:
         super().__init__(message)
         self.code = int(code)
         self.findings: list[dict[str, Any]] = []

@@ -17,18 +17,21 @@ from emu.runtime import api
 
 _TEXTS_KEPT = 8
 _MAX_JOB_EVENTS = 1000
-_ROUTINE = (AclCode.REPORT_TIMEOUT, AclCode.REPEAT_INITIALIZE)
-_UNSUPPORTED = (AclCode.FEATURE_NOT_SUPPORT, AclCode.FEATURE_UNSUPPORTED)
+_ROUTINE = (AclCode.RT_REPORT_TIMEOUT, AclCode.REPEAT_INITIALIZE)
+_UNSUPPORTED = (AclCode.RT_FEATURE_NOT_SUPPORT, AclCode.FEATURE_UNSUPPORTED)
 _AS_HCCL: dict[int, int] = {
     AclCode.INVALID_PARAM: HcclCode.PTR,
-    AclCode.STREAM_CONTEXT: HcclCode.PARA,
-    AclCode.MEMORY_ALLOCATION: HcclCode.MEMORY,
-    AclCode.NO_NOTIFY_RESOURCE: HcclCode.UNAVAIL,
-    AclCode.NO_STREAM_RESOURCE: HcclCode.UNAVAIL,
+    AclCode.RT_STREAM_CONTEXT: HcclCode.PARA,
+    AclCode.RT_MEMORY_ALLOCATION: HcclCode.MEMORY,
+    AclCode.RT_NO_NOTIFY_RESOURCE: HcclCode.UNAVAIL,
+    AclCode.RT_NO_STREAM_RESOURCE: HcclCode.UNAVAIL,
     **dict.fromkeys(_UNSUPPORTED, HcclCode.NOT_SUPPORT),
-    **dict.fromkeys((AclCode.TASK_TIMEOUT, AclCode.WAIT_TIMEOUT, AclCode.STREAM_SYNC_TIMEOUT), HcclCode.TIMEOUT),
     **dict.fromkeys(
-        (AclCode.PARAM_INVALID, AclCode.INVALID_DEVICEID, AclCode.INVALID_HANDLE, AclCode.ADDR_UNALIGNED), HcclCode.PARA
+        (AclCode.RT_TASK_TIMEOUT, AclCode.RT_WAIT_TIMEOUT, AclCode.RT_STREAM_SYNC_TIMEOUT), HcclCode.TIMEOUT
+    ),
+    **dict.fromkeys(
+        (AclCode.RT_PARAM_INVALID, AclCode.RT_INVALID_DEVICEID, AclCode.RT_INVALID_HANDLE, AclCode.RT_ADDR_UNALIGNED),
+        HcclCode.PARA,
     ),
 }
 
@@ -70,7 +73,7 @@ class NotEmulated(EmuError):
     """The hardware may well do it, so the user is told even if the program looks only at the code."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"it is not emulated: {reason}", AclCode.FEATURE_NOT_SUPPORT)
+        super().__init__(f"it is not emulated: {reason}", AclCode.RT_FEATURE_NOT_SUPPORT)
 
 
 class Routine(EmuError):
@@ -87,10 +90,10 @@ def returned(call: VendorCall, error: EmuError) -> int:
     if call.is_hccl and code >= AclCode.INVALID_PARAM:
         code = int(_AS_HCCL.get(code, HcclCode.RUNTIME))
     elif not call.is_hccl and code < AclCode.INVALID_PARAM:  # a collective has failed on the stream
-        code = int(AclCode.INTERNAL_ERROR)
+        code = int(AclCode.RT_INTERNAL_ERROR)
     text = f"{call.name} returned {code}: {error}"
     thread.last_error.texts.appendleft(text)
-    if code >= AclCode.PARAM_INVALID and code != AclCode.FEATURE_UNSUPPORTED:
+    if code >= AclCode.RT_PARAM_INVALID and code != AclCode.FEATURE_UNSUPPORTED:
         thread.last_error.code = code
     if not (code in _ROUTINE or isinstance(error, Routine)):
         _report(text, code, error)

@@ -145,7 +145,7 @@ class Pointers:
         if buffer is None or is_pinned(buffer):
             raise EmuError(f"{argument}, {address:#x}, is not device memory")
         if address % kind.itemsize:
-            raise EmuError(f"{argument}, {address:#x}, is not a multiple of {kind.itemsize}", AclCode.ADDR_UNALIGNED)
+            raise EmuError(f"{argument}, {address:#x}, is not a multiple of {kind.itemsize}", AclCode.RT_ADDR_UNALIGNED)
         return Buffer(buffer.region, buffer.offset, buffer.nbytes, kind)
 
     def _look_up(self, address: int, nbytes: int) -> Region | _DeadPointer | None:

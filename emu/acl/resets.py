@@ -23,7 +23,7 @@ class Reset(NamedTuple):
         line = self.device.device_context.rank_context.strings.line(self.site)
         where = f" at {line}" if line else ""
         message = f"{subject} is no longer valid: device {self.device.id} was reset{where}, by {self.call}"
-        return EmuError(message, AclCode.INVALID_HANDLE)
+        return EmuError(message, AclCode.RT_INVALID_HANDLE)
 
 
 class OpenDevice:

@@ -72,12 +72,12 @@ class AclRuntime:
             return target
         if not handle:
             raise null(f"the {what}")
-        raise EmuError(f"{handle:#x} is no {what} of this process, or was destroyed", AclCode.INVALID_HANDLE)
+        raise EmuError(f"{handle:#x} is no {what} of this process, or was destroyed", AclCode.RT_INVALID_HANDLE)
 
     def remove(self, handle: int) -> None:
         """Of several threads that destroy the same handle, only one gets past this."""
         if self.objects.pop(handle, None) is None:
-            raise EmuError(f"another thread has just destroyed {handle:#x}", AclCode.INVALID_HANDLE)
+            raise EmuError(f"another thread has just destroyed {handle:#x}", AclCode.RT_INVALID_HANDLE)
 
     def destroy(self, handle: int, kind: type[Resource], what: str) -> None:
         resource = self.get_even_if_reset(handle, kind, what)
@@ -90,7 +90,7 @@ class AclRuntime:
         if context is None or context.handle not in self.objects:
             problem = "has none" if context is None else "had one, which was destroyed or reset"
             raise EmuError(
-                f"this call needs a context, and this thread {problem}; set a device first", AclCode.CONTEXT_NULL
+                f"this call needs a context, and this thread {problem}; set a device first", AclCode.RT_CONTEXT_NULL
             )
         self.rank_context.thread.device = context.device.physical_id
         return context
@@ -105,7 +105,7 @@ class AclRuntime:
         acl_stream = self.acl_stream(handle)
         if acl_stream.context is not context:
             raise EmuError(
-                f"{acl_stream.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT
+                f"{acl_stream.stream.executor} is not of this thread's current context", AclCode.RT_STREAM_CONTEXT
             )
         context.check()
         return acl_stream.stream
@@ -113,7 +113,7 @@ class AclRuntime:
     def require(self, socs: tuple[str, ...], what: str) -> None:
         if self.soc not in socs:
             message = f"the {self.soc} has no {what}; --soc or EMU_SOC selects one of {', '.join(socs)}"
-            raise EmuError(message, AclCode.FEATURE_NOT_SUPPORT)
+            raise EmuError(message, AclCode.RT_FEATURE_NOT_SUPPORT)
 
 
 def runtime() -> AclRuntime:
@@ -157,7 +157,7 @@ class AclContext:
 
     def on_failure(self, error: EmuError) -> None:
         """Called by a stream's worker."""
-        if self.stops_on_failure and self.error is None and error.code != AclCode.STREAM_ABORT:
+        if self.stops_on_failure and self.error is None and error.code != AclCode.RT_STREAM_ABORT:
             self.error = error
             for acl_stream in list(self.streams.values()):
                 acl_stream.stream.executor.drop_tasks(error)
@@ -226,7 +226,7 @@ class AclStream:
                 context.streams[self.handle] = self
                 return
         self.destroy(force=True)
-        raise EmuError("another thread has just destroyed or reset this thread's context", AclCode.CONTEXT_NULL)
+        raise EmuError("another thread has just destroyed or reset this thread's context", AclCode.RT_CONTEXT_NULL)
 
     def destroy(self, *, force: bool) -> None:
         context = self.context

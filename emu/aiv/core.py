@@ -90,7 +90,7 @@ class Core(Handle):
         nbytes = operator.index(count) * kind.itemsize
         if not 0 <= nbytes <= LOCAL_BYTES - start:
             message = f"{nbytes} bytes do not fit the local buffer: {start} of its {LOCAL_BYTES} are in use"
-            raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+            raise EmuError(message, AclCode.RT_MEMORY_ALLOCATION)
         self._local_used += round_up(nbytes, _FLAG_BYTES)
         return Buffer(self._local, start, nbytes, kind)
 
@@ -223,7 +223,7 @@ class Core(Handle):
     def _atomic(self, op: str | None, dst: Buffer) -> Combine | None:
         if op is not None and (op not in ("sum", "max", "min") or dst.dtype.name not in ATOMIC_TYPES):
             message = f"an atomic copy does sum, max or min of {', '.join(ATOMIC_TYPES)}; not {op} of {dst.dtype}"
-            raise EmuError(message, AclCode.FEATURE_NOT_SUPPORT)
+            raise EmuError(message, AclCode.RT_FEATURE_NOT_SUPPORT)
         return None if op is None else combiner(op, dst.dtype)
 
     def move_unchecked(

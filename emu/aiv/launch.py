@@ -85,7 +85,7 @@ class RunningLaunch:
 
     def check_time(self) -> None:
         if self.seconds_left() < 0:
-            raise EmuError(f"it ran past the launch's timeout of {self._timeout:g} s", AclCode.VECTOR_CORE_TIMEOUT)
+            raise EmuError(f"it ran past the launch's timeout of {self._timeout:g} s", AclCode.RT_VECTOR_CORE_TIMEOUT)
 
     def run_on(self, blocks: Sequence[StreamExecutor], kernel: Kernel) -> None:
         site = self.launch.site
@@ -106,7 +106,7 @@ class RunningLaunch:
         self.errors.append(error)
         if self.errors[0] is error:
             for block in self._blocks:
-                block.drop_tasks(EmuError("another block has failed", AclCode.STREAM_ABORT))
+                block.drop_tasks(EmuError("another block has failed", AclCode.RT_STREAM_ABORT))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +126,7 @@ class _Block(Operation):
         core = Core(self.running, executor, executor.hardware)
         try:
             if not self.running.errors:
-                call_program(task, self.kernel, [core], AclCode.VECTOR_CORE_EXCEPTION)
+                call_program(task, self.kernel, [core], AclCode.RT_VECTOR_CORE_EXCEPTION)
         except EmuError as cause:
             error = cause.with_message(f"block {executor.block}: {cause}")
             error.__cause__ = cause.__cause__ or cause

@@ -22,7 +22,7 @@ class Agreement:
     def __init__(self, comm_state: CommState, calls: list[CollectiveCall]) -> None:
         self._comm_state = comm_state
         self._calls = calls
-        self.workers = direct.workers_for(calls)
+        self.sharers = direct.sharers_for(calls)
 
     @functools.cached_property
     def moves(self) -> direct.MovePlan:
@@ -32,7 +32,7 @@ class Agreement:
         dtype = as_dtype(DTYPES[calls[0].dtype])
         send = functools.cache(lambda index: memory_at(comm_state, calls[index].send, dtype))
         recv = functools.cache(lambda index: memory_at(comm_state, calls[index].recv, dtype))
-        share = direct.moves(calls, comm_state.index, self.workers) if self.workers else direct.moves(calls, 0, 1)
+        share = direct.moves(calls, comm_state.index, self.sharers) if self.sharers else direct.moves(calls, 0, 1)
         return direct.MovePlan(share, send, recv, None if calls[0].op == NO_OP else UFUNCS[calls[0].op])
 
 

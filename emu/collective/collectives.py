@@ -114,6 +114,8 @@ class Collective(Operation):
             self.check_buffers()
         except Exception as error:
             comm_state.break_down(error if isinstance(error, EmuError) else EmuError(repr(error)))
+            if comm_state.header[roster.WORKING]:
+                comm_state.quarantine_for(range(comm_state.header[roster.SHARERS]))
             raise
         self.owner.agreements.last_finished = self.cached.call
 
@@ -195,7 +197,7 @@ class _CollectiveRendezvous(Rendezvous):
 
     def decide(self) -> int:
         self._agreement = self._collective.owner.agreements.current()
-        return self._agreement.workers if self._collective.steps is None else 0
+        return self._agreement.sharers if self._collective.steps is None else 0
 
     def work(self) -> None:
         if self._collective.steps is None:

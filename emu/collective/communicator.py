@@ -171,9 +171,9 @@ class Communicator(CollectiveMethods):
                 name = f"rank table {os.path.realpath(path)}"
                 job = Job.join(Identity(job_id(name), name))
                 foreign = process.hold(job.id)
-                job.space.leave()
+                job.namespace.leave()
             claim = _Claim(job.id, key, rank)
-            with claim.segment(job.lot()) as lot:
+            with claim.segment(job.exchange_lot()) as lot:
                 comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
             comm._claim = claim
             comm._foreign = foreign
@@ -358,7 +358,7 @@ def world(**options: Any) -> Communicator:
         comm = registry.current.get("world")
         if comm is None or not comm._is_in_use():
             claim = _Claim(job.id, "world", rank)
-            with claim.segment(job.lot()) as lot:
+            with claim.segment(job.exchange_lot()) as lot:
                 comm = Communicator._create(process.device(), lot, job.size, rank, "world", options, _AllRanks(job))
             comm._claim = claim
             registry.current["world"] = comm

@@ -18,12 +18,12 @@ from emu.memory.reduce import Array
 BLOCK_BYTES = 512 << 10  # a block of the result stays in the cache while every source is added to it
 # Waking a member must cost less than it saves. More members than cores only even out the load, which saves less.
 _BYTES_PER_CORE = 1 << 20
-_BYTES_PER_WORKER = 16 << 20
+_BYTES_PER_SHARER = 16 << 20
 _CORES = os.cpu_count() or 1  # unlike the affinity, the same in every member
-# Each worker maps every member's memory. Past this size only a few work, so that mappings grow linearly. Nor does the
+# Each sharer maps every member's memory. Past this size only a few work, so that mappings grow linearly. Nor does the
 # last to arrive do little work for more than a few, since that is another member each time.
 _ALL_WORK_UP_TO = 64
-_FEW_WORKERS = 16
+_FEW_SHARERS = 16
 
 Span = tuple[int, int]  # a member, and an offset in elements
 
@@ -36,31 +36,31 @@ class Move(NamedTuple):
     count_: int
 
 
-def workers_for(calls: Sequence[CollectiveCall]) -> int:
+def sharers_for(calls: Sequence[CollectiveCall]) -> int:
     """How many members share the work; 0 if the last to arrive should do it all."""
     size = len(calls)
     nbytes = sum(call.send.nbytes + call.recv.nbytes for call in calls)
-    wanted = max(min(nbytes // _BYTES_PER_CORE, _CORES), nbytes // _BYTES_PER_WORKER)
-    if calls[0].operation == "barrier" or (wanted <= 1 and size <= _FEW_WORKERS):
+    wanted = max(min(nbytes // _BYTES_PER_CORE, _CORES), nbytes // _BYTES_PER_SHARER)
+    if calls[0].operation == "barrier" or (wanted <= 1 and size <= _FEW_SHARERS):
         return 0
-    return max(1, min(wanted, size if size <= _ALL_WORK_UP_TO else _FEW_WORKERS))
+    return max(1, min(wanted, size if size <= _ALL_WORK_UP_TO else _FEW_SHARERS))
 
 
-def moves(calls: Sequence[CollectiveCall], worker: int, workers: int) -> Iterator[Move]:
-    """One worker's share. No two shares touch the same output, or the input that an in-place output replaces."""
+def moves(calls: Sequence[CollectiveCall], sharer: int, sharers: int) -> Iterator[Move]:
+    """One sharer's part. No two shares touch the same output, or the input that an in-place output replaces."""
     operation = calls[0].operation
     count = calls[0].count_
     root = calls[0].root
     everyone = range(len(calls))
     if operation in ("all_reduce", "reduce", "broadcast"):
-        start = count * worker // workers
-        end = count * (worker + 1) // workers
+        start = count * sharer // sharers
+        end = count * (sharer + 1) // sharers
         targets = [root] if operation == "reduce" else [each for each in everyone if each != root]
         sources = [root] if operation == "broadcast" else everyone
         yield Move([(each, start) for each in targets], [(each, start) for each in sources], end - start)
         return
     vectors = [call.vectors for call in calls if call.vectors]
-    for me in everyone[worker::workers]:
+    for me in everyone[sharer::sharers]:
         if operation == "all_gather":
             yield Move([(each, me * count) for each in everyone], [(me, 0)], count)
         elif operation == "all_gather_v":

@@ -338,7 +338,7 @@ class CollectiveMethods(Handle):
     def checked_parts(self) -> Parts:
         parts = self.parts
         if parts is None:
-            raise EmuError(f"communicator {self._name!r} was destroyed", AclCode.INVALID_HANDLE)
+            raise EmuError(f"communicator {self._name!r} was destroyed", AclCode.RT_INVALID_HANDLE)
         return parts
 
     def checked_state(self) -> CommState:

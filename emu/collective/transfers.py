@@ -126,6 +126,7 @@ class TransferBatch(Operation):
                     self._copy(flow)
         except EmuError as error:
             comm_state.break_down(error)
+            comm_state.quarantine_for(flow.peer for flow in self.flows)
             raise
 
     def discard(self, task: Task) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from emu.comm.waits import CommWait
-from emu.evidence.roster import ARRIVALS, ARRIVED, BROKEN_BY, PHASE, WORKED, WORKERS, WORKING
+from emu.evidence.roster import ARRIVALS, ARRIVED, BROKEN_BY, PHASE, SHARERS, WORKED, WORKING
 from emu.evidence.wait_table import WaitKind
 from emu.ipc.parking import Sleeper, wake
 
@@ -30,7 +30,7 @@ class Rendezvous(CommWait):
         raise NotImplementedError
 
     def decide(self) -> int:
-        """With the lot locked, once all have published: how many members are to work. With 0, this one does it all."""
+        """With the lot locked, once all have published: how many sharers there are. With 0, this member works alone."""
         raise NotImplementedError
 
     def work(self) -> None:
@@ -61,7 +61,7 @@ class Rendezvous(CommWait):
         if header[PHASE] < 2 * number - 1:
             self.target = 2 * number - 1
             return None
-        if comm_state.index < header[WORKERS] and comm_state.row[WORKED] < number:
+        if comm_state.index < header[SHARERS] and comm_state.row[WORKED] < number:
             self._has_share = True
             return sleepers
         wake(sleepers)
@@ -77,12 +77,12 @@ class Rendezvous(CommWait):
         header[ARRIVALS] += 1
         if header[ARRIVALS] < comm_state.size:
             return []
-        workers = self.decide()
+        sharers = self.decide()
         header[ARRIVALS] = 0
-        header[WORKERS] = header[WORKING] = workers
-        if workers:
+        header[SHARERS] = header[WORKING] = sharers
+        if sharers:
             header[PHASE] = 2 * self.number - 1
-            return self.lot.unpark_range(0, workers)
+            return self.lot.unpark_range(0, sharers)
         self.work()
         header[PHASE] = 2 * self.number
         return self.lot.unpark_range(0, comm_state.size)

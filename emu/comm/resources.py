@@ -12,7 +12,7 @@ Action = Callable[[], object]
 
 
 def destroyed_error(name: str) -> EmuError:
-    return EmuError(f"communicator {name!r} was destroyed", AclCode.INVALID_HANDLE)
+    return EmuError(f"communicator {name!r} was destroyed", AclCode.RT_INVALID_HANDLE)
 
 
 class Resources:

@@ -21,6 +21,7 @@ from emu.ipc.parking import ParkingLot, wake
 from emu.job.job import lease_of
 from emu.memory.arena import Arena
 from emu.memory.buffer import Buffer, allocate, open_memory
+from emu.memory.quarantine import Quarantine
 from emu.memory.region import Owner
 from emu.report.findings import Finding, Site
 from emu.report.text import render
@@ -116,8 +117,14 @@ class CommState:
             self.lot.give()
         wake(sleepers)
 
+    def quarantine_for(self, indexes: Iterable[int]) -> None:
+        """This member's call has failed, but those members may still be writing to its buffers."""
+        processes = [roster.unpack_who(self.roster.row(index)[roster.WHO]) for index in indexes]
+        if ranks := {each.rank for each in processes if each.job == self.rank_context.job.id}:
+            self.rank_context.part(Quarantine).hold_all(self.rank_context, ranks)
+
     def abandon(self) -> None:
-        self.break_down(EmuError("a stream dropped the call", AclCode.STREAM_ABORT))
+        self.break_down(EmuError("a stream dropped the call", AclCode.RT_STREAM_ABORT))
 
     def refuse(self, finding: Finding, *, is_collective: bool) -> EmuError:
         """Report a mismatch that this member has found, and return the error to fail with."""
@@ -132,7 +139,7 @@ class CommState:
         index = header[BROKEN_BY] - 1
         finding = self.explain_mismatch() if header[roster.IS_MISMATCH] else None
         message = f"communicator {self.name!r} is unusable, because a call on it failed on rank {self.job_rank(index)}"
-        if header[roster.BROKEN_CODE] == AclCode.STREAM_ABORT:
+        if header[roster.BROKEN_CODE] == AclCode.RT_STREAM_ABORT:
             message += ", or was dropped there"
         error = _error_of(finding) if finding else EmuError(message, header[roster.BROKEN_CODE])
         culprit = self.roster.process(index)
@@ -222,7 +229,7 @@ def _open_arena(job: int, rank: int, serial: int) -> Arena:
     try:
         return Arena.open(f"{DEVICE_MEMORY}{Uid(job, rank, serial)}")
     except MissingName:
-        raise EmuError(f"rank {rank} has freed a buffer that the call uses", AclCode.INVALID_HANDLE) from None
+        raise EmuError(f"rank {rank} has freed a buffer that the call uses", AclCode.RT_INVALID_HANDLE) from None
 
 
 def _error_of(finding: Finding) -> EmuError:

@@ -98,7 +98,7 @@ class Transport:
                 data = files.read(self._file(index))
                 if not data:
                     message = f"rank {self.comm_state.job_rank(index)} has destroyed the communicator"
-                    raise EmuError(message, AclCode.INVALID_HANDLE)
+                    raise EmuError(message, AclCode.RT_INVALID_HANDLE)
                 arena_name, notify_keys = json.loads(data)
                 self._peers[index] = _Peer(Arena.open(arena_name), notify_keys)
             return self._peers[index]

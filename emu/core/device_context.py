@@ -43,7 +43,7 @@ class DeviceContext:
             has = "has no device" if current is None else f"is on device {current}"
             raise EmuError(
                 f"this thread {has}, but {what} is on device {self.device}; call emu.device({self.logical_id}) first",
-                AclCode.CONTEXT_NULL if current is None else AclCode.STREAM_CONTEXT,
+                AclCode.RT_CONTEXT_NULL if current is None else AclCode.RT_STREAM_CONTEXT,
             )
 
 

@@ -15,7 +15,7 @@ from emu.evidence.sync_trace import RECENT
 from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
 from emu.ipc.parking import ParkingLot, Sleeper
-from emu.job.job import Row, Shared
+from emu.job.job import JobWord, RankWord
 
 MAX_ROUND_BYTES = 1 << 30
 _PART = struct.Struct("<QQ")  # rank and length, before each payload in a round's file
@@ -29,7 +29,7 @@ class Exchange:
 
     def __init__(self, rank_context: RankContext) -> None:
         self._rank_context = rank_context
-        self._lot = rank_context.job.lot()
+        self._lot = rank_context.job.exchange_lot()
         self._busy = threading.RLock()  # only ever tried, so nobody waits for it
         self._current: _Round | None = None
 
@@ -59,7 +59,7 @@ class Exchange:
         try:
             if interrupted:  # this call is a handler's or a finalizer's, and its round is the one after that call's
                 self._complete(interrupted, timeout)
-            current = self._current = _Round(payload, rank_context.job.words[Shared.ROUNDS] + 1)
+            current = self._current = _Round(payload, rank_context.job.words[JobWord.ROUNDS] + 1)
             if rank_context.sync_trace:
                 rank_context.sync_trace.release(("round", current.number), RECENT)
             data = memoryview(self._complete(current, timeout))
@@ -97,7 +97,7 @@ class _Round:
 
 
 class _RoundWait(ParkedWait):
-    code = AclCode.WAIT_TIMEOUT
+    code = AclCode.RT_WAIT_TIMEOUT
     tag = 0
 
     def __init__(self, rank_context: RankContext, lot: ParkingLot, round_: _Round, timeout: float) -> None:
@@ -112,25 +112,25 @@ class _RoundWait(ParkedWait):
     def advance(self) -> list[Sleeper] | None:
         rank_context = self._rank_context
         words = rank_context.job.words
-        if words[Shared.ROUNDS] >= self._number:
+        if words[JobWord.ROUNDS] >= self._number:
             return []
-        if rank_context.row[Row.ARRIVED] != self._number:
+        if rank_context.row[RankWord.ARRIVED] != self._number:
             if self._payload:
                 self._append(self._payload)
-            rank_context.row[Row.ARRIVED] = self._number
+            rank_context.row[RankWord.ARRIVED] = self._number
         if self._missing():
             self.target = self._number
             return None
         files.unlink(_round_file(rank_context, self._number - 1))  # every rank has read it, or it would not be here
-        words[Shared.EXCHANGE_BYTES] = 0
-        words[Shared.ROUNDS] = self._number
+        words[JobWord.EXCHANGE_BYTES] = 0
+        words[JobWord.ROUNDS] = self._number
         return self.lot.unpark(self.tag)
 
     def withdraw(self) -> bool:
         """Take the arrival back, so that the call can be made again."""
-        if self._rank_context.job.words[Shared.ROUNDS] >= self._number:
+        if self._rank_context.job.words[JobWord.ROUNDS] >= self._number:
             return True
-        self._rank_context.row[Row.ARRIVED] = self._number - 1
+        self._rank_context.row[RankWord.ARRIVED] = self._number - 1
         if self._payload:
             self._append(b"")
         return False
@@ -141,14 +141,14 @@ class _RoundWait(ParkedWait):
         return f"{'rank' if len(missing) == 1 else 'ranks'} {names} to call emu.{self.kind.name.lower()}()"
 
     def _missing(self) -> list[int]:
-        arrived = self._rank_context.job.column(Row.ARRIVED)
+        arrived = self._rank_context.job.column(RankWord.ARRIVED)
         if min(arrived) >= self._number:
             return []
         return [rank for rank, number in enumerate(arrived) if number < self._number]
 
     def _append(self, payload: bytes) -> None:
         words = self._rank_context.job.words
-        at = words[Shared.EXCHANGE_BYTES]
+        at = words[JobWord.EXCHANGE_BYTES]
         name = _round_file(self._rank_context, self._number)
         if payload and at + len(payload) > MAX_ROUND_BYTES:
             raise EmuError("one emu.exchange() carries at most 1 GiB from all ranks; export a buffer instead")
@@ -157,7 +157,7 @@ class _RoundWait(ParkedWait):
         except EmuError:
             files.truncate(name, at)
             raise
-        words[Shared.EXCHANGE_BYTES] = at + _PART.size + len(payload)
+        words[JobWord.EXCHANGE_BYTES] = at + _PART.size + len(payload)
 
 
 def _round_file(rank_context: RankContext, number: int) -> str:

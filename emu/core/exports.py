@@ -13,7 +13,7 @@ from emu.evidence.sync_trace import KEPT
 from emu.ipc import namespace
 from emu.ipc.names import MissingName, Uid
 from emu.ipc.segment import Segment
-from emu.job.job import Row, lease_of
+from emu.job.job import RankWord, lease_of
 from emu.job.keys import CLOSED, IMPORTERS, IN_JOB, KEY_PATTERN, OUTSIDERS, PIDS, RESTRICTED, allowed_pids, segment_name
 from emu.topology.model import MAX_RANKS
 
@@ -45,7 +45,7 @@ class Export:
             known = allowed_pids(self._cells)
             added = [pid for pid in pids if pid not in known]
             if len(known) + len(added) > MAX_RANKS:
-                raise EmuError(f"a key can allow at most {MAX_RANKS} pids", AclCode.MEMORY_ALLOCATION)
+                raise EmuError(f"a key can allow at most {MAX_RANKS} pids", AclCode.RT_MEMORY_ALLOCATION)
             for at, pid in enumerate(added, PIDS + len(known)):
                 self._cells[at] = pid
         if self._sync_trace:
@@ -106,7 +106,7 @@ def open_key(rank_context: RankContext, kind: str, key: str | bytes) -> Segment:
     cells = segment.bytes.cast("I")
     if cells[CLOSED]:
         raise EmuError(f"cannot open this {kind} key: {exporter} has closed it")
-    if cells[RESTRICTED] and rank_context.row[Row.PID] not in (allowed := allowed_pids(cells)):
+    if cells[RESTRICTED] and rank_context.row[RankWord.PID] not in (allowed := allowed_pids(cells)):
         raise EmuError(
             f"cannot open this {kind} key: pid {os.getpid()} is not allowed; "
             f"{exporter} exported it with allow={allowed}"

@@ -26,13 +26,13 @@ from emu.ipc.mutex import Mutex
 from emu.ipc.names import UidSource
 from emu.ipc.semaphore import Semaphore
 from emu.job.clock import RunningClock
-from emu.job.job import Job, Row, Shared, State
+from emu.job.job import Job, JobWord, Membership, RankWord
 from emu.job.task_types import TaskType
 
 T = TypeVar("T")
 _YIELD_NS = 100_000
 _NAP = 0.02  # seconds
-_VERDICTS = int(Shared.VERDICTS)
+_VERDICTS = int(JobWord.VERDICTS)
 
 
 class HangHook(Protocol):
@@ -82,7 +82,7 @@ class RankContext:
         try:
             self.wait_table = WaitTable(job.file(f"waits-{rank}"), self.new_uid)
         except EmuError:
-            job.space.leave()
+            job.namespace.leave()
             raise
         self.schedule: ScheduleHook | None = None
         self.faults = ArmedFaults(rank, lambda spec: add_job_event(job, "fault-fired", spec=spec, rank=rank))
@@ -102,7 +102,7 @@ class RankContext:
         self._parts: dict[object, Any] = {}
         self._all.add(self)
         safepoints.start(self.sync_trace)
-        self.row[Row.STATE] = State.JOINED
+        self.row[RankWord.STATE] = Membership.JOINED
 
     def new_ident(self) -> int:
         """A number for a notify, an event or an allocation, which no other in any job has."""
@@ -117,7 +117,7 @@ class RankContext:
 
     def check(self) -> None:
         if self.refusal:
-            raise EmuError(self.refusal, AclCode.INVALID_HANDLE)
+            raise EmuError(self.refusal, AclCode.RT_INVALID_HANDLE)
 
     def block(self, wait: Wait) -> None:
         """Wait. Every wait of the emulator comes here, so each shows in the wait table, and can time out or be ended.
@@ -240,12 +240,12 @@ class RankContext:
             self.has_left = True
         if self.sync_trace:
             self.sync_trace.end()
-        self.row[Row.LEFT_AT] = monotonic_ns()
-        self.row[Row.STATE] = State.FAILED if failed else State.LEFT
+        self.row[RankWord.LEFT_AT] = monotonic_ns()
+        self.row[RankWord.STATE] = Membership.FAILED if failed else Membership.LEFT
         if not (self.job.launcher_pid or self.ends_with_process):
             # Nobody else would end the blocked host threads, and they keep the process alive.
-            self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.INVALID_HANDLE))
-        self.job.space.leave()
+            self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.RT_INVALID_HANDLE))
+        self.job.namespace.leave()
         safepoints.stop(self.sync_trace)
 
 

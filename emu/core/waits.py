@@ -25,7 +25,7 @@ class Wait:
     """
 
     kind: WaitKind
-    code: int = AclCode.TASK_TIMEOUT  # of the error when the wait times out or is found stuck
+    code: int = AclCode.RT_TASK_TIMEOUT  # of the error when the wait times out or is found stuck
     timeout = math.inf
     timeout_source = TimeoutSource.CALLER
     site = 0
@@ -70,7 +70,7 @@ class Wait:
     @property
     def is_task(self) -> bool:
         """Whether this is a stream's own wait, and not a call of host code."""
-        return self.code == AclCode.TASK_TIMEOUT
+        return self.code == AclCode.RT_TASK_TIMEOUT
 
     def expired(self) -> EmuError:
         return EmuError(f"timed out after {self.timeout:g} s waiting for {self.describe()}", self.code)

@@ -92,7 +92,7 @@ class FaultEvent(NamedTuple):
 def add_job_event(job: Job, kind: str, **facts: Any) -> None:
     """Best effort: a full ``/dev/shm`` loses the event, and never hides the caller's own error."""
     line = json.dumps({"kind": kind, "at": time.monotonic_ns(), **facts})
-    if not job.space.close.alive:  # this process has left the job, whose names may be gone
+    if not job.namespace.is_open:  # this process has left the job, whose names may be gone
         return
     with contextlib.suppress(EmuError):
         # The first newline cuts this event off from one that a dying writer left unfinished.

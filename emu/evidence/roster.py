@@ -18,7 +18,7 @@ from emu.topology.model import MAX_RANKS, Placement
 
 # The header's words. JOINED and LINKED count members.
 # PHASE is 2n - 1 once all have arrived at call n, and 2n once it is done.
-SIZE, JOINED, PHASE, ARRIVALS, WORKERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED = range(11)
+SIZE, JOINED, PHASE, ARRIVALS, SHARERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED = range(11)
 _HEADER_WORDS = 16 + MAX_NAME_BYTES // 8
 # A row's words. WHO is a packed JobRank, and 0 while it is not known which process the member is.
 WHO, STATE, PID, SERVER, DEVICE, POD, CONFIG, ARRIVED, WORKED, PROGRESS = range(10)

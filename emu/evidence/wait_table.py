@@ -208,7 +208,7 @@ class WaitTable:
             count = self._segment.words[0]
             if count == MAX_ACTORS:
                 message = f"a process can have at most {MAX_ACTORS} streams and blocked threads"
-                raise EmuError(message, AclCode.NO_STREAM_RESOURCE)
+                raise EmuError(message, AclCode.RT_NO_STREAM_RESOURCE)
             self._segment.reserve(_SLOTS_AT + count * _SLOT, _SLOT)
             actor = ActorSlot(self._segment, count, Semaphore.create(self._new_uid()))
             self._actors.append(actor)

@@ -22,7 +22,7 @@ from emu.hang.handler import publish, turn_to_diagnose
 from emu.hang.stacks import current_frames, free_threads, publish_stacks
 from emu.hang.watchdog import Watchdog
 from emu.ipc.semaphore import Semaphore
-from emu.job.job import Row, Shared
+from emu.job.job import JobWord, RankWord
 from emu.stream.worker import STOP_COUNTER, EmulatorThread, Worker
 
 _QUICK_TICK = 0.005  # seconds, while the program makes garbage and no calls
@@ -47,7 +47,7 @@ class RankAgent(Worker):
         self._prompter = Prompter()
         self._watchdog: Watchdog | None = None
         self.start("emu agent")
-        rank_context.row[Row.AGENT] = self._semaphore.uid.serial
+        rank_context.row[RankWord.AGENT] = self._semaphore.uid.serial
 
     def pre_start(self) -> None:
         """``interval`` is the time between two looks at the job."""
@@ -132,7 +132,7 @@ class RankAgent(Worker):
 
     def _take_census(self) -> None:
         rank_context = self._rank_context
-        request = rank_context.job.words[Shared.STACK_REQUEST]
+        request = rank_context.job.words[JobWord.STACK_REQUEST]
         table = rank_context.wait_table.copy()
         frames = current_frames()
         try:
@@ -141,11 +141,11 @@ class RankAgent(Worker):
             count = len(free) + len(natives) + _sleepers_have_work()
             # If the table has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
             rank_context.wait_table.publish_census(table.fingerprint, count)
-            if rank_context.row[Row.STACK_ANSWER] != request:
+            if rank_context.row[RankWord.STACK_ANSWER] != request:
                 if rank_context.sync_trace:  # the job may be about to be ended
                     rank_context.sync_trace.flush()
                 publish_stacks(rank_context, frames, free, natives)
-                rank_context.row[Row.STACK_ANSWER] = request
+                rank_context.row[RankWord.STACK_ANSWER] = request
         finally:
             _let_go_of(frames)
 
@@ -153,10 +153,10 @@ class RankAgent(Worker):
         job = self._rank_context.job
         watchdog = self._watchdog = self._watchdog or Watchdog(job, self._nap)
         now = time.monotonic_ns()
-        if now - job.words[Shared.LAST_WATCH] < 0.9e9 * watchdog.interval:
+        if now - job.words[JobWord.LAST_WATCH] < 0.9e9 * watchdog.interval:
             return
         if any(slot.wait for slot in self._rank_context.wait_table.copy().slots):
-            job.words[Shared.LAST_WATCH] = now
+            job.words[JobWord.LAST_WATCH] = now
             with contextlib.suppress(EmuError), turn_to_diagnose(job) as ours:
                 if ours and (verdict := watchdog.check()) and verdict.stuck:
                     publish(watchdog, verdict, proved=True)

@@ -16,7 +16,7 @@ from emu.hang.describe_flag import FlagDescriber
 from emu.hang.sites import at
 from emu.ipc import files
 from emu.job import keys
-from emu.job.job import Job, Row, Shared
+from emu.job.job import Job, JobWord, RankWord
 from emu.job.task_types import TaskType
 from emu.notify import pool
 from emu.notify.event import read_lane
@@ -203,7 +203,7 @@ class Describer:
         data = files.read(keys.segment_name("notify", counter_home(posted)._replace(serial=facts[pool.KEY] - 1)))
         if not data:  # the notify's owner has ended, so nobody can open the key any more
             return _Openers(frozenset(), opened_outside)
-        reach = keys.reach_of(self.job, data)
+        reach = keys.access_of(self.job, data)
         return _Openers(reach.openers, opened_outside or reach.outsiders)
 
     def _event(self, wait: WaitInfo, source: _Source) -> None:
@@ -249,11 +249,11 @@ class Describer:
     def _exchange(self, wait: WaitInfo, source: _Source) -> None:
         number = source.posted.target
         if number not in self._not_arrived:
-            arrivals = enumerate(self.job.column(Row.ARRIVED))
+            arrivals = enumerate(self.job.column(RankWord.ARRIVED))
             self._not_arrived[number] = frozenset(rank for rank, reached in arrivals if reached < number)
         wait.what = f"waits in emu.{WaitKind(source.posted.kind).name.lower()}()"
         wait.all_of = self._not_arrived[number]
-        wait.signalled = not wait.all_of or self.job.words[Shared.ROUNDS] >= number
+        wait.signalled = not wait.all_of or self.job.words[JobWord.ROUNDS] >= number
         if not wait.signalled:
             wait.facts = [f"{agree(wait.all_of, 'has', 'have')} not reached it (call {number} of the job)"]
 

@@ -128,8 +128,8 @@ class _CommView:
             late = [member for member, row in enumerate(self.roster.rows) if row[roster.ARRIVED] < number]
             state = "not there yet"
         else:
-            workers = self.roster.rows[: self.roster.header[roster.WORKERS]]
-            late = [member for member, row in enumerate(workers) if row[roster.WORKED] < number]
+            sharers = self.roster.rows[: self.roster.header[roster.SHARERS]]
+            late = [member for member, row in enumerate(sharers) if row[roster.WORKED] < number]
             state = "still working on it"
         facts = [f"{self._membership}; {state}: {self._names(late)}", *self._destroyed(late)] if late else []
         return _Stragglers(late, self._in_job(late), facts)

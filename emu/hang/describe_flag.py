@@ -25,7 +25,7 @@ class _Export(NamedTuple):
 
     start: int
     end: int
-    reach: keys.Reach
+    reach: keys.KeyAccess
 
 
 class FlagDescriber:
@@ -80,7 +80,7 @@ class FlagDescriber:
             for name in self._key_names_of(arena.rank):
                 if (data := files.read(name)) and (span := exported_range(data, arena)):
                     start, end = span
-                    exports.append(_Export(start, end, keys.reach_of(self._job, data)))
+                    exports.append(_Export(start, end, keys.access_of(self._job, data)))
         return self._exports[arena]
 
     def _key_names_of(self, rank: int) -> list[str]:

@@ -22,12 +22,12 @@ from emu.hang.watchdog import Verdict, Watchdog
 from emu.ipc.names import Uid
 from emu.ipc.namespace import Namespace
 from emu.ipc.parking import post_semaphore
-from emu.job.job import DIAGNOSIS_LEASE, Job, Shared
+from emu.job.job import DIAGNOSIS_LEASE, Job, JobWord
 from emu.report.findings import Finding
 from emu.report.text import render
 
 _FRESH_NS = 2_000_000_000  # an older explanation would show stacks that have moved on
-_HOST_TIMEOUTS = (AclCode.STREAM_SYNC_TIMEOUT, AclCode.EVENT_SYNC_TIMEOUT)
+_HOST_TIMEOUTS = (AclCode.RT_STREAM_SYNC_TIMEOUT, AclCode.RT_EVENT_SYNC_TIMEOUT)
 _TURN_WITHIN_S = 5.0  # after that long, whoever is diagnosing is taken to be stopped
 
 
@@ -155,7 +155,7 @@ def _add_verdict(
         waits=waits,
     )
     if proved:
-        job.words[Shared.VERDICTS] = number  # waiters read the job events only when this word changes
+        job.words[JobWord.VERDICTS] = number  # waiters read the job events only when this word changes
     return str(number)
 
 

@@ -15,7 +15,7 @@ from emu.evidence.wait_table import SlotOwner, SlotRecord, WaitTableCopy
 from emu.hang.describe import Describer, released_by
 from emu.hang.stacks import dumped_stack
 from emu.ipc.names import Uid
-from emu.job.job import Job, Row, State
+from emu.job.job import Job, Membership, RankWord
 from emu.job.task_types import TaskType
 
 # How many tasks a snapshot keeps on either side of a stream's current one.
@@ -56,15 +56,15 @@ class JobReader:
 
     def _phase(self, rank: int) -> Phase:
         row = self._rows[rank]
-        ended = row[Row.ENDED_AT]
-        state = row[Row.STATE]
-        if state == State.FAILED or (ended and row[Row.WAIT_STATUS]):
+        ended = row[RankWord.ENDED_AT]
+        state = row[RankWord.STATE]
+        if state == Membership.FAILED or (ended and row[RankWord.WAIT_STATUS]):
             return Phase.FAILED
-        if state == State.ABSENT:
+        if state == Membership.ABSENT:
             return Phase.EXITED if ended else Phase.STARTING
-        if state == State.LEFT:
+        if state == Membership.LEFT:
             return Phase.EXITED
-        if self.job.is_alive(rank) or row[Row.STATE] != state:  # it may have left in order just now
+        if self.job.is_alive(rank) or row[RankWord.STATE] != state:  # it may have left in order just now
             return Phase.ALIVE
         return Phase.EXITED if ended else Phase.VANISHED
 
@@ -88,13 +88,13 @@ class JobReader:
     def _rank(self, describer: Describer, rank: int, sample: RankSample) -> RankState:
         row = self._rows[rank]
         wait_table = sample.wait_table
-        state = RankState(rank, sample.phase, pid=row[Row.PID] or row[Row.CHILD_PID] or None)
+        state = RankState(rank, sample.phase, pid=row[RankWord.PID] or row[RankWord.CHILD_PID] or None)
         state.usage = {device: DeviceUsage(*used) for device, used in wait_table.usage().items()}
         state.has_free_thread = wait_table.free_threads != 0
         if state.is_gone:
-            if ended := row[Row.LEFT_AT] or row[Row.ENDED_AT]:
+            if ended := row[RankWord.LEFT_AT] or row[RankWord.ENDED_AT]:
                 state.ended_ago = (time.monotonic_ns() - ended) / 1e9
-            state.status_pending = bool(row[Row.CHILD_PID]) and not row[Row.ENDED_AT]
+            state.status_pending = bool(row[RankWord.CHILD_PID]) and not row[RankWord.ENDED_AT]
         shows_waits = state.phase == Phase.FAILED or not state.is_gone  # a failed rank's waits may explain its failure
         for slot in wait_table.slots:
             owner = slot.owner
@@ -139,7 +139,7 @@ class JobReader:
     def _failure(self, rank: int, event: FailureEvent | None) -> Failure:
         """From the rank's exit status, and from the ``event`` in which it told of its exception, if it could."""
         row = self._rows[rank]
-        status = os.waitstatus_to_exitcode(row[Row.WAIT_STATUS]) if row[Row.ENDED_AT] else 0
+        status = os.waitstatus_to_exitcode(row[RankWord.WAIT_STATUS]) if row[RankWord.ENDED_AT] else 0
         if status < 0:
             failure = Failure(f"was killed by {_signal_name(-status)}", 128 - status)
             failure.stack = dumped_stack(self.job, rank, fatal=True)
@@ -147,7 +147,7 @@ class JobReader:
             failure = Failure(f"exited with status {status}", status)
         else:
             failure = Failure("failed")
-        failure.at = row[Row.LEFT_AT] or row[Row.ENDED_AT]
+        failure.at = row[RankWord.LEFT_AT] or row[RankWord.ENDED_AT]
         if returned := [error for error in self.job_events.returned_errors() if error.rank == rank]:
             last = returned[-1]
             failure.last_error = TaskInfo(f"last got an error here: {last.what}", parse_line(last.site))

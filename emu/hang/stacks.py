@@ -25,7 +25,7 @@ from emu.hang.native import NativeProgram
 from emu.ipc import files
 from emu.ipc.names import Uid
 from emu.ipc.parking import post_semaphore
-from emu.job.job import Job, Row, Shared, pid_namespace
+from emu.job.job import Job, JobWord, RankWord, pid_namespace
 from emu.stream.worker import EmulatorThread
 
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -175,7 +175,7 @@ def open_dump(rank_context: RankContext) -> int:
 
 
 def wake_agent(job: Job, rank: int) -> None:
-    if serial := job.row(rank)[Row.AGENT]:
+    if serial := job.row(rank)[RankWord.AGENT]:
         post_semaphore(Uid(job.id, rank, serial))
 
 
@@ -202,17 +202,17 @@ def ask_for_stacks(job: Job, nap: Nap) -> int:
         silent = [
             rank
             for rank in silent
-            if job.row(rank)[Row.STACK_ANSWER] < request and job.is_alive(rank) and not _is_stopped(job, rank)
+            if job.row(rank)[RankWord.STACK_ANSWER] < request and job.is_alive(rank) and not _is_stopped(job, rank)
         ]
         # Several threads and processes may ask at once. An answer to a later request serves this one too, but if an
         # earlier request has overwritten it, the ranks would seem not to answer.
-        if job.words[Shared.STACK_REQUEST] < request:
+        if job.words[JobWord.STACK_REQUEST] < request:
             _post_request(job, request, silent)
     return request
 
 
 def _post_request(job: Job, request: int, ranks: list[int]) -> None:
-    job.words[Shared.STACK_REQUEST] = request
+    job.words[JobWord.STACK_REQUEST] = request
     for rank in ranks:
         wake_agent(job, rank)
 
@@ -223,10 +223,10 @@ def add_stacks(job: Job, snapshot: Snapshot, request: int, nap: Nap, *, may_sign
     for rank in snapshot.ranks:
         rank.stopped = not rank.is_gone and _is_stopped(job, rank.rank)
         if rank.phase == Phase.ALIVE and not rank.stopped:
-            rank.answers = job.row(rank.rank)[Row.STACK_ANSWER] >= request
+            rank.answers = job.row(rank.rank)[RankWord.STACK_ANSWER] >= request
             if rank.answers:
                 rank.threads = _read_threads(job, rank.rank)
-            elif may_signal and job.row(rank.rank)[Row.AGENT]:
+            elif may_signal and job.row(rank.rank)[RankWord.AGENT]:
                 silent.append(rank)
     _add_dumped_stacks(job, silent, nap)
 
@@ -270,9 +270,9 @@ def _add_dumped_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:
 def _pid(job: Job, rank: int) -> int:
     """The rank's pid, or 0 if that number would mean another process in the caller's pid namespace."""
     row = job.row(rank)
-    if not row[Row.PID]:
-        return row[Row.CHILD_PID] if job.launcher_pid == os.getpid() else 0
-    return row[Row.PID] if row[Row.PID_NAMESPACE] == pid_namespace() else 0
+    if not row[RankWord.PID]:
+        return row[RankWord.CHILD_PID] if job.launcher_pid == os.getpid() else 0
+    return row[RankWord.PID] if row[RankWord.PID_NAMESPACE] == pid_namespace() else 0
 
 
 def _read_proc(path: str) -> str:

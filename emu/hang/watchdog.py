@@ -18,7 +18,7 @@ from emu.hang.proof import Proof, prove
 from emu.hang.reader import JobReader, RankSample
 from emu.hang.stacks import Nap, add_stacks, ask_for_stacks, wake_agent
 from emu.job.faults import Fault
-from emu.job.job import Job, Row
+from emu.job.job import Job, RankWord
 from emu.notify.pool import HOST
 from emu.report.findings import Finding, Site
 
@@ -182,7 +182,7 @@ class Watchdog:
             line = strings[record.rank].line(record.site)
             return Site(
                 rank=record.rank,
-                pid=self.job.row(record.rank)[Row.PID],
+                pid=self.job.row(record.rank)[RankWord.PID],
                 device=event.device if record.rank == event.later.rank else None,
                 stream=None if record.stream == HOST else record.stream,
                 comm=None,

@@ -86,9 +86,9 @@ class Mutex:
 
     def give(self) -> None:
         if _unlock(self._address):
-            raise EmuError(f"this thread does not hold {self.segment.name}", AclCode.INTERNAL_ERROR)
+            raise EmuError(f"this thread does not hold {self.segment.name}", AclCode.RT_INTERNAL_ERROR)
 
 
 def _check(result: int) -> None:
     if result:
-        raise EmuError(f"a process-shared mutex failed: {os.strerror(result)}", AclCode.INTERNAL_ERROR)
+        raise EmuError(f"a process-shared mutex failed: {os.strerror(result)}", AclCode.RT_INTERNAL_ERROR)

@@ -105,7 +105,7 @@ def explain(error: OSError, what: str, *, verb: str = "allocate") -> EmuError:
         reason += "; raise the sysctl fs.file-max"
     elif error.errno == errno.ENOMEM:
         reason += "; check free memory, ulimit -v and vm.max_map_count"
-    return kind(f"cannot {verb} {what}: {reason}", AclCode.MEMORY_ALLOCATION)
+    return kind(f"cannot {verb} {what}: {reason}", AclCode.RT_MEMORY_ALLOCATION)
 
 
 @contextlib.contextmanager

@@ -35,33 +35,17 @@ def job_file(job: int) -> str:
     return f"{JOB}{job:08x}"
 
 
-class _Closer:
-    """Releases a handle's locks, once. Unlike a ``weakref.finalize``, it still works inside ``atexit`` functions."""
-
-    def __init__(self, held: dict[str, locks.HeldLock]) -> None:
-        self._pending = [held]
-
-    @property
-    def alive(self) -> bool:
-        return bool(self._pending)
-
-    def __call__(self) -> bool:
-        """Returns whether this call did the work. Of several threads' calls, only one does."""
-        try:
-            held = self._pending.pop()
-        except IndexError:
-            return False
-        while held:
-            _, lock = held.popitem()
-            lock.release()
-        return True
+def _release_all(held: dict[str, locks.HeldLock]) -> None:
+    while held:
+        _, lock = held.popitem()
+        lock.release()
 
 
 class Namespace:
     """A handle on a job's file. By itself it only observes; ``enter`` gives a handle that keeps the job alive.
 
     It owns the locks that were taken through it, and no descriptor. Any thread may query it, close it or leave it.
-    ``close()`` drops the locks, and ``close.alive`` says that this has not happened yet. In a forked child, every
+    ``close()`` drops the locks, and ``is_open`` says that this has not happened yet. In a forked child, every
     handle is closed.
     """
 
@@ -74,9 +58,22 @@ class Namespace:
         if self._inode is None:
             raise MissingName(self._name)
         self._held: dict[str, locks.HeldLock] = {}  # by the name of the locked file
-        self.close = _Closer(self._held)
-        self._token = token_for(self.close)
+        self._open = [True]  # popping is atomic, so of several threads that close the handle, one does the work
+        self._token = token_for(_release_all, self._held)
         self.instances.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
+    def close(self) -> bool:
+        """Returns whether this call did the work."""
+        try:
+            self._open.pop()
+        except IndexError:
+            return False
+        _release_all(self._held)
+        return True
 
     @classmethod
     def enter(cls, job: int, populate: Callable[[int], None] | None) -> Namespace:

@@ -36,7 +36,7 @@ class ParkingLot(Mutex):
         words = self._words
         count = words[_COUNT]
         if count == CAPACITY:
-            raise EmuError(f"more than {CAPACITY} threads wait on one device at once", AclCode.NO_STREAM_RESOURCE)
+            raise EmuError(f"more than {CAPACITY} threads wait on one device at once", AclCode.RT_NO_STREAM_RESOURCE)
         job, rank, serial = semaphore.uid
         words[_FIRST + 2 * count] = tag << 16 | rank
         words[_FIRST + 2 * count + 1] = job << 32 | serial

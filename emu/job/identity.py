@@ -111,7 +111,7 @@ def _check_one_machine(launcher: _Launcher, environ: Mapping[str, str], size: in
     if environ.get(launcher.local_size, str(size)) != str(size) or environ.get(launcher.machines, "1") != "1":
         raise EmuError(
             f"{launcher.name} spread this job over several machines, but its ranks must share one /dev/shm",
-            AclCode.FEATURE_NOT_SUPPORT,
+            AclCode.RT_FEATURE_NOT_SUPPORT,
         )
 
 

@@ -31,7 +31,7 @@ DIAGNOSIS_LEASE = 1  # held by the one rank that is diagnosing a hang
 _FIRST_RANK_LEASE = 2
 
 
-class Shared(IntEnum):
+class JobWord(IntEnum):
     """The job's own words."""
 
     ROUNDS = 0  # completed exchanges; this word and the next change only under the job's parking lot
@@ -41,7 +41,7 @@ class Shared(IntEnum):
     STACK_REQUEST = 4  # changes when the ranks' stacks are wanted
 
 
-class Row(IntEnum):
+class RankWord(IntEnum):
     """A rank's words. Each has one writer, and reads as 0 until it is known."""
 
     STATE = 0
@@ -60,8 +60,8 @@ class Row(IntEnum):
 _ROW_WORDS = 16
 
 
-class State(IntEnum):
-    """The values of ``Row.STATE``."""
+class Membership(IntEnum):
+    """The values of ``RankWord.STATE``."""
 
     ABSENT = 0
     JOINED = 1
@@ -73,17 +73,17 @@ class Job:
     """One process's handle on a job, as its launcher, one of its ranks, or an observer.
 
     It owns a mapping of the job's table, and the ``Namespace`` that keeps the job alive. Any thread may use it: its
-    attributes never change, and ``Shared`` and ``Row`` say who may write each word.
+    attributes never change, and ``JobWord`` and ``RankWord`` say who may write each word.
     """
 
     def __init__(self, space: Namespace) -> None:
-        self.space = space
+        self.namespace = space
         self.id = space.job
         self._segment = Segment.open(job_file(self.id), lasting=True)
         self.words = self._segment.words
         description = _parse_description(bytes(self._segment.bytes[_DESCRIPTION]))
         if description.get("layout") != _LAYOUT:
-            raise EmuError(f"job {self.id:08x} runs another version of hccl-emu", AclCode.FEATURE_NOT_SUPPORT)
+            raise EmuError(f"job {self.id:08x} runs another version of hccl-emu", AclCode.RT_FEATURE_NOT_SUPPORT)
         self.size: int = description["size"]
         self.name: str = description["name"]
         self.command: str = description["command"]
@@ -121,7 +121,7 @@ class Job:
         except MissingName:
             raise EmuError(f"emurun started this process for job {who.name}, which has ended") from None
         if job.size != who.size:
-            job.space.leave()
+            job.namespace.leave()
             raise EmuError(f"job {who.name!r} has {job.size} ranks, but this process was told of {who.size}")
         return job
 
@@ -138,36 +138,36 @@ class Job:
         return frozenset(range(self.size))
 
     def row(self, rank: int) -> memoryview:
-        """A rank's words, to be indexed by ``Row``."""
+        """A rank's words, to be indexed by ``RankWord``."""
         start = _FIRST_ROW_WORD + rank * _ROW_WORDS
         return self.words[start : start + _ROW_WORDS]
 
-    def column(self, field: Row) -> list[int]:
+    def column(self, field: RankWord) -> list[int]:
         """One word of every rank."""
         return self.words[_FIRST_ROW_WORD + field :: _ROW_WORDS].tolist()
 
     def claim(self, rank: int) -> None:
         """Become ``rank``. Each rank is claimed once in a job's life."""
         row = self.row(rank)
-        if not self.space.take_lease(lease_of(rank)) or row[Row.STATE] != State.ABSENT:
-            self.space.leave()
-            holder = f"pid {row[Row.PID]}" if row[Row.PID] else "another process"
+        if not self.namespace.take_lease(lease_of(rank)) or row[RankWord.STATE] != Membership.ABSENT:
+            self.namespace.leave()
+            holder = f"pid {row[RankWord.PID]}" if row[RankWord.PID] else "another process"
             name = self.name or f"{self.id:08x}"
             raise EmuError(
                 f"rank {rank} of job {name!r} was already claimed by {holder}. Give each "
                 "process its own RANK (and WORLD_SIZE), or unset EMU_JOB to give this one a job of its own"
             )
-        row[Row.PID] = os.getpid()
-        row[Row.PID_NAMESPACE] = pid_namespace()
+        row[RankWord.PID] = os.getpid()
+        row[RankWord.PID_NAMESPACE] = pid_namespace()
 
     def is_alive(self, rank: int) -> bool:
         """Whether a process has claimed ``rank``, and has neither left nor died."""
-        return self.space.is_leased(lease_of(rank))
+        return self.namespace.is_leased(lease_of(rank))
 
     def launcher_is_alive(self) -> bool:
-        return self.space.is_leased(_LAUNCHER_LEASE)
+        return self.namespace.is_leased(_LAUNCHER_LEASE)
 
-    def lot(self) -> ParkingLot:
+    def exchange_lot(self) -> ParkingLot:
         """The parking lot that guards exchanges."""
         return ParkingLot.open(_lot_id(self.id), lasting=True)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from emu.ipc.names import DEVICE_MEMORY, EVENT, NOTIFY, Uid
-from emu.job.job import Job, Row
+from emu.job.job import Job, RankWord
 from emu.topology.model import MAX_RANKS
 
 _PREFIXES = {"memory": DEVICE_MEMORY, "notify": NOTIFY, "event": EVENT}
@@ -29,7 +29,7 @@ def segment_name(kind: str, uid: Uid) -> str:
     return f"{_PREFIXES[kind]}{uid}-key"
 
 
-class Reach(NamedTuple):
+class KeyAccess(NamedTuple):
     """Who can use a key."""
 
     importers: frozenset[int]  # the ranks that have opened it
@@ -37,19 +37,19 @@ class Reach(NamedTuple):
     outsiders: bool  # whether a process of another job has opened it, or might
 
 
-def reach_of(job: Job, copy: bytes) -> Reach:
+def access_of(job: Job, copy: bytes) -> KeyAccess:
     """Who can use a key, from an observer's copy of the key's segment."""
     cells = memoryview(copy).cast("I")
     importers = frozenset(rank for rank, opened in enumerate(copy[IMPORTERS][: job.size]) if opened)
     if cells[CLOSED]:
-        return Reach(importers, importers, bool(cells[OUTSIDERS]))
+        return KeyAccess(importers, importers, bool(cells[OUTSIDERS]))
     if not cells[RESTRICTED]:
         # A key that was never seen to reach a rank of this job may be on its way to another.
-        return Reach(importers, job.everyone, bool(cells[OUTSIDERS]) or not cells[IN_JOB] or job.size == 1)
+        return KeyAccess(importers, job.everyone, bool(cells[OUTSIDERS]) or not cells[IN_JOB] or job.size == 1)
     allowed = set(allowed_pids(cells))
-    pids = job.column(Row.PID)
+    pids = job.column(RankWord.PID)
     openers = frozenset(rank for rank, pid in enumerate(pids) if pid in allowed)
-    return Reach(importers, openers, bool(cells[OUTSIDERS]) or not allowed <= {*pids})
+    return KeyAccess(importers, openers, bool(cells[OUTSIDERS]) or not allowed <= {*pids})
 
 
 def allowed_pids(cells: memoryview) -> list[int]:

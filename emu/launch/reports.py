@@ -14,7 +14,7 @@ from emu.evidence.strings import StringTableReader
 from emu.evidence.task_log import StreamLabel, TaskLogCopy, TaskRecord, read_spill
 from emu.evidence.wait_table import WaitTableCopy
 from emu.ipc.names import Uid
-from emu.job.job import Job, Row
+from emu.job.job import Job, RankWord
 from emu.report.findings import Finding, report_json
 from emu.report.trace import Track, trace_events
 
@@ -61,7 +61,7 @@ def gather_tracks(job: Job, spill: IO[bytes]) -> list[Track]:
     strings = [StringTableReader(job.file(f"strings-{rank}")).loaded() for rank in range(job.size)]
     tracks = []
     for (rank, stream, device, name), by_position in sorted(logs.items()):
-        ended_at = job.row(rank)[Row.ENDED_AT] or time.monotonic_ns()
+        ended_at = job.row(rank)[RankWord.ENDED_AT] or time.monotonic_ns()
         records = sorted(by_position.values())
         tracks.append(Track(rank, device, stream, strings[rank].text(name), records, strings[rank], ended_at))
     return tracks

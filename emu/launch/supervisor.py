@@ -19,7 +19,7 @@ from emu.ipc import namespace
 from emu.ipc.files import path_for_others
 from emu.job.clock import RunningClock
 from emu.job.identity import rank_environment
-from emu.job.job import Job, Row, Shared
+from emu.job.job import Job, JobWord, RankWord
 from emu.job.settings import Settings
 from emu.launch.children import Children
 from emu.launch.output import Output
@@ -83,7 +83,7 @@ def run_job(plan: JobPlan, output: Output, announce: Callable[[Finding], None] =
             sync_traces = stack.enter_context(_nameless_file())
             settings = dataclasses.replace(settings, sync_trace=path_for_others(sync_traces))
         job = Job.start(sum(program.count for program in plan.programs), settings, command=plan.command, launcher=True)
-        stack.callback(job.space.leave)
+        stack.callback(job.namespace.leave)
         outcome = _Supervisor(plan, job, output, announce).run()
         if plan.check:
             from emu.sanitizer.analysis import check
@@ -161,7 +161,7 @@ class _Supervisor:
             if self._children.stop_signal:
                 break
             self._tick()
-            self._job.row(rank)[Row.CHILD_PID] = self._children.start(rank, program.enter, environments[rank])
+            self._job.row(rank)[RankWord.CHILD_PID] = self._children.start(rank, program.enter, environments[rank])
 
     def _tick(self) -> float:
         """Read the clock. Every loop that blocks must do so, or its time is taken for a stop."""
@@ -183,8 +183,8 @@ class _Supervisor:
 
     def _on_exit(self, rank: int, wait_status: int) -> None:
         row = self._job.row(rank)
-        row[Row.WAIT_STATUS] = wait_status
-        row[Row.ENDED_AT] = time.monotonic_ns()
+        row[RankWord.WAIT_STATUS] = wait_status
+        row[RankWord.ENDED_AT] = time.monotonic_ns()
         if wait_status:
             self._next_check = 0
 
@@ -223,7 +223,7 @@ class _Supervisor:
         self._next_check = time.monotonic() + self._watchdog.interval
         if verdict := self._watchdog.check():
             return verdict
-        if self._job.words[Shared.VERDICTS]:  # a rank proved a hang first, as its wait expired
+        if self._job.words[JobWord.VERDICTS]:  # a rank proved a hang first, as its wait expired
             return self._empty_verdict()
         self._announce_timeouts()
         return None

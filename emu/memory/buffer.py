@@ -71,7 +71,9 @@ class Buffer(Handle):
         if self.nbytes % new.itemsize:
             raise EmuError(f"{self.nbytes} bytes are not a whole number of {new} elements")
         if self.offset % new.alignment:
-            raise EmuError(f"this view does not start at a multiple of {new.alignment} bytes", AclCode.ADDR_UNALIGNED)
+            raise EmuError(
+                f"this view does not start at a multiple of {new.alignment} bytes", AclCode.RT_ADDR_UNALIGNED
+            )
         return Buffer(self.region, self.offset, self.nbytes, new)
 
     @api_call

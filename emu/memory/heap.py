@@ -88,7 +88,7 @@ class Heap:
                     f"device {self.device_context.device} is out of memory: {format_bytes(size)} wanted, with "
                     f"{format_bytes(self._used)} of {format_bytes(self.capacity)} in use. Free some, or raise the "
                     "capacity with --device-memory or EMU_DEVICE_MEMORY",
-                    AclCode.MEMORY_ALLOCATION,
+                    AclCode.RT_MEMORY_ALLOCATION,
                 )
             for arena in self._arenas:
                 if (offset := arena.take(size, backed=backed)) is not None:
@@ -116,7 +116,7 @@ class Heap:
         if ranks is None:
             return
         end_quarantine = functools.partial(self._reuse, extent, was_held=True)
-        if not (ranks and self._quarantine.hold(self._rank_context, ranks, end_quarantine)):
+        if not self._quarantine.hold(self._rank_context, ranks, end_quarantine):
             self._reuse(extent, was_held=False)
 
     def _reuse(self, extent: Extent, *, was_held: bool) -> None:

@@ -83,7 +83,7 @@ class _PrivateArena(Arena):
             self.data = np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
         except (OSError, OverflowError) as error:
             raise EmuError(
-                f"cannot allocate {nbytes} bytes of host memory: {error}", AclCode.MEMORY_ALLOCATION
+                f"cannot allocate {nbytes} bytes of host memory: {error}", AclCode.RT_MEMORY_ALLOCATION
             ) from None
         self.address = self.data.ctypes.data
         self.name = f"host {self.address:x}"

@@ -27,17 +27,27 @@ class Quarantine:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._held: collections.deque[_Held] = collections.deque()
+        self._holding_all: list[None] = []  # an item for each ``hold_all`` that is in force
 
     def hold(self, rank_context: RankContext, ranks: Iterable[int], release: Callable[[], object]) -> bool:
-        """Arrange for ``release`` to be called once these ranks' present tasks are done. False if they have none."""
+        """Have ``release`` called once these ranks' present tasks are done. False if there is nothing to wait for."""
         self.release_expired(rank_context)
         try:
             unfinished = {rank: streams for rank in ranks if (streams := _busy_streams(rank_context, rank))}
         except EmuError:  # no descriptor is left to read a peer's table with, so the addresses stay taken
             return True
-        if unfinished:
-            self._held.append(_Held(unfinished, release))
-        return bool(unfinished)
+        if not (unfinished or self._holding_all):
+            return False
+        self._held.append(_Held(unfinished, release))
+        return True
+
+    def hold_all(self, rank_context: RankContext, ranks: Iterable[int]) -> None:
+        """A call has failed while these peers may be working on its buffers. Release nothing until they are done."""
+        with contextlib.suppress(EmuError):
+            unfinished = {rank: _busy_streams(rank_context, rank) for rank in ranks}
+            with self._lock:
+                self._holding_all.append(None)
+                self._held.appendleft(_Held(unfinished, self._holding_all.pop))
 
     def release_expired(self, rank_context: RankContext) -> None:
         if not self._held:

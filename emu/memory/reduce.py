@@ -56,5 +56,5 @@ def combiner(op: str, dtype: np.dtype[Any]) -> Combine:
         raise EmuError(f"op must be 'sum', 'prod', 'max' or 'min', not {op!r:.60}")
     if dtype.name not in REDUCIBLE:
         supported = ", ".join(REDUCIBLE)
-        raise EmuError(f"{dtype} cannot be reduced; these can: {supported}", AclCode.FEATURE_NOT_SUPPORT)
+        raise EmuError(f"{dtype} cannot be reduced; these can: {supported}", AclCode.RT_FEATURE_NOT_SUPPORT)
     return combine

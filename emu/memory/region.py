@@ -96,7 +96,7 @@ class Region:
             rank_context.check()
             self._trace_stale_use()
             line = rank_context.strings.line(self.freed_at or 0)
-            raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", AclCode.INVALID_HANDLE)
+            raise EmuError(f"{self} was freed{f' at {line}' if line else ''}", AclCode.RT_INVALID_HANDLE)
 
     def free(self) -> None:
         """Once the rank has left its job, or in a forked child, there is nothing to do."""
@@ -138,7 +138,7 @@ class Allocation(Region):
             for fault in rank_context.faults.due(ALLOCATION, device_context.device, name):
                 rank_context.faults.fire(fault)
                 message = f"device {device_context.device} is out of memory: the fault {fault.spec!r} was injected"
-                raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+                raise EmuError(message, AclCode.RT_MEMORY_ALLOCATION)
         extent = heap.take(nbytes)
         super().__init__(device_context, extent.arena, extent.offset, nbytes, name)
         self.is_ours = True
@@ -163,7 +163,7 @@ class Allocation(Region):
                 return export.extend(allow)
             if len(self._exports) == MAX_EXPORTS:
                 message = f"at most {MAX_EXPORTS} ranges of one allocation can be exported"
-                raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+                raise EmuError(message, AclCode.RT_MEMORY_ALLOCATION)
             name_map = _NameMap(
                 real_name=self.arena.name.encode(),
                 mapped_name=b"",
@@ -277,7 +277,7 @@ class Imported(Region):
         super().check()
         if not self._name_map[_VALID_FLAG_AT]:
             self._trace_stale_use()
-            raise EmuError(f"{self} was freed by its exporter, rank {self.owner.rank}", AclCode.INVALID_HANDLE)
+            raise EmuError(f"{self} was freed by its exporter, rank {self.owner.rank}", AclCode.RT_INVALID_HANDLE)
 
     def export(self, offset: int, nbytes: int, dtype: str, allow: Iterable[int] | None) -> str:
         raise EmuError(f"{self} was imported; only its owner can export it. Pass the owner's key on instead")

@@ -107,7 +107,7 @@ class SharedEvent:
                 break
         if idle is None:
             raise EmuError(
-                f"more than {MAX_LANES} streams have unfinished records of {self}", AclCode.NO_EVENT_RESOURCE
+                f"more than {MAX_LANES} streams have unfinished records of {self}", AclCode.RT_NO_EVENT_RESOURCE
             )
         return idle
 
@@ -172,7 +172,7 @@ class Event(Handle):
         shared = self.checked_state()
         ticket = shared.latest().ticket
         wait = EventWait(shared, ticket, shared.rank_context.strings.caller(), check_timeout(timeout, math.inf))
-        wait.code = AclCode.EVENT_SYNC_TIMEOUT
+        wait.code = AclCode.RT_EVENT_SYNC_TIMEOUT
         shared.rank_context.block(wait)
         shared.trace_acquire(ticket)
 
@@ -217,16 +217,16 @@ class Event(Handle):
         shared = self.checked_state()
         _, status, timestamp = shared.latest()
         if status == NOT_RECORDED:
-            raise EmuError(f"{shared} has no time: it was never recorded", AclCode.INTERNAL_ERROR)
+            raise EmuError(f"{shared} has no time: it was never recorded", AclCode.RT_INTERNAL_ERROR)
         if status == PENDING or not timestamp:
-            raise EmuError(f"{shared} has no time yet: synchronize it first", AclCode.EVENT_TIMESTAMP_INVALID)
+            raise EmuError(f"{shared} has no time yet: synchronize it first", AclCode.RT_EVENT_TIMESTAMP_INVALID)
         return timestamp
 
     def checked_state(self) -> SharedEvent:
         shared = self._shared
         if shared is None:
             subject = f"event {self._name!r}" if self._name else "the event"
-            raise EmuError(f"{subject} was destroyed", AclCode.INVALID_HANDLE)
+            raise EmuError(f"{subject} was destroyed", AclCode.RT_INVALID_HANDLE)
         shared.rank_context.check()
         return shared
 
@@ -282,7 +282,7 @@ class EventWait(ParkedWait):
         if lane[_COMPLETED] >= number:
             self.withdraw()
             if number and lane[_FIRST_DROPPED] <= number <= lane[_LAST_DROPPED]:
-                raise EmuError(f"the stream that was to record {event} stopped before it did", AclCode.STREAM_ABORT)
+                raise EmuError(f"the stream that was to record {event} stopped before it did", AclCode.RT_STREAM_ABORT)
             return []
         # Another job's semaphore loses its name when that job ends, and then could not be posted.
         if not self.is_parked and not event.words[_SEMAPHORE_TAKEN] and event.uid.job == event.rank_context.job.id:

@@ -113,7 +113,7 @@ class Notify(Handle):
     def check(self) -> None:
         self.device_context.rank_context.check()
         if self._destroyed:
-            raise EmuError(f"{self} was destroyed", AclCode.INVALID_HANDLE)
+            raise EmuError(f"{self} was destroyed", AclCode.RT_INVALID_HANDLE)
 
     def __str__(self) -> str:
         return f"notify {self._name!r}" if self._name else f"notify {self._slot}"
@@ -178,7 +178,7 @@ class _NotifyUse(ParkedWait):
         self.timeout_source = timeout_source
 
     def _stale(self) -> EmuError:
-        return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", AclCode.INVALID_HANDLE)
+        return EmuError(f"{self._notify} was destroyed by its owner, rank {self.home.rank}", AclCode.RT_INVALID_HANDLE)
 
 
 class NotifyWait(_NotifyUse):

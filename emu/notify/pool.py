@@ -79,7 +79,7 @@ class Pool:
         except ValueError:
             raise EmuError(
                 f"device {self.device} has no notify left: all {NOTIFY_MAX} are in use. destroy() gives one back",
-                AclCode.NO_NOTIFY_RESOURCE,
+                AclCode.RT_NO_NOTIFY_RESOURCE,
             ) from None
         self.segment.reserve(8 * (_FACTS + slot * _FACT_WORDS), 8 * _FACT_WORDS)
         facts = self.facts(slot)

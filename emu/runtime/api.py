@@ -20,7 +20,7 @@ from emu.hang.stacks import current_frames
 from emu.ipc import libc, namespace
 from emu.job.faults import FailedTask, Fault
 from emu.job.identity import identify
-from emu.job.job import Job, Row, State
+from emu.job.job import Job, Membership, RankWord
 from emu.job.settings import Settings, check_timeout
 from emu.report.text import plain, render, wants_colour
 from emu.runtime.device import Device
@@ -156,7 +156,7 @@ def _hook_multiprocessing(own: RankProcess) -> None:
             return
         threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
         at_exit(runs_finalizers=False)  # os._exit runs none, and a forked child has its parent's objects
-        if own.rank_context.row[Row.STATE] == State.FAILED:
+        if own.rank_context.row[RankWord.STATE] == Membership.FAILED:
             sys.stdout.flush()
             os._exit(1)
 

@@ -71,7 +71,7 @@ class Device(Handle):
             if len(self._streams) == MAX_STREAMS:
                 message = f"device {self.physical_id} has no stream left: all {MAX_STREAMS} are in use"
                 message += ". destroy() gives one back"
-                raise EmuError(message, AclCode.NO_STREAM_RESOURCE)
+                raise EmuError(message, AclCode.RT_NO_STREAM_RESOURCE)
             stream = Stream(self.device_context, checked_name(name), stop_on_failure, self.forget_stream)
             self._streams[stream] = None
             return stream
@@ -124,7 +124,7 @@ class Device(Handle):
         with self._lock:
             if len(self._queue_pairs) == MAX_QUEUE_PAIRS:
                 message = f"device {self.physical_id} has no queue pair left: all {MAX_QUEUE_PAIRS} are in use"
-                raise EmuError(message, AclCode.MEMORY_ALLOCATION)
+                raise EmuError(message, AclCode.RT_MEMORY_ALLOCATION)
             pair = QueuePair(self.device_context, self._queue_pairs.discard)
             self._queue_pairs.add(pair)
             return pair

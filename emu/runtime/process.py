@@ -71,7 +71,7 @@ class RankProcess:
         elif isinstance(index, Integral):
             physical = visibility.physical_id(topology, int(index))
         else:
-            raise EmuError(f"a device's index is a whole number, not {index!r:.60}", AclCode.INVALID_DEVICEID)
+            raise EmuError(f"a device's index is a whole number, not {index!r:.60}", AclCode.RT_INVALID_DEVICEID)
         with self._lock:
             if physical not in self._devices:
                 logical = visibility.logical_id(topology, physical)
@@ -92,7 +92,7 @@ class RankProcess:
             return None
         space = Namespace.enter(job, None)
         with self._lock:
-            self._held = [*(each for each in self._held if each.close.alive), space]
+            self._held = [*(each for each in self._held if each.is_open), space]
         return space
 
     def warnings(self) -> list[Finding]:

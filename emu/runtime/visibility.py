@@ -25,7 +25,7 @@ def physical_id(topology: Topology, logical: int) -> int:
     ids = visible_devices(topology)
     if not 0 <= logical < len(ids):
         seen = f"devices 0 to {len(ids) - 1}" if ids else "none"
-        raise EmuError(f"there is no device {logical}: this process sees {seen}{hint()}", AclCode.INVALID_DEVICEID)
+        raise EmuError(f"there is no device {logical}: this process sees {seen}{hint()}", AclCode.RT_INVALID_DEVICEID)
     return ids[logical]
 
 

@@ -7,7 +7,7 @@ from typing import IO
 
 from emu.evidence.strings import Line, StringTableReader
 from emu.evidence.sync_trace import SyncTraceReader
-from emu.job.job import Job, Row
+from emu.job.job import Job, RankWord
 from emu.report.findings import Finding, name_ranks
 from emu.sanitizer.checker import Checker
 from emu.sanitizer.hazards import Explainer, incomplete
@@ -16,7 +16,7 @@ from emu.sanitizer.hazards import Explainer, incomplete
 def check(job: Job, file: IO[bytes], *, ended_well: bool) -> list[Finding]:
     """The findings in the sync trace ``file``. Call it once the ranks have ended, while their string tables exist."""
     trace = SyncTraceReader(file)
-    pids = job.column(Row.PID)
+    pids = job.column(RankWord.PID)
     string_tables = [StringTableReader(job.file(f"strings-{rank}")) for rank in range(job.size)]
 
     @functools.cache

@@ -35,7 +35,7 @@ def failure_of(call: VendorCall) -> int:
     """What the call returns if the emulator itself has failed."""
     if call.result not in ("aclError", "HcclResult", "int32_t"):
         return 0
-    return HcclCode.INTERNAL if call.is_hccl else AclCode.INTERNAL_ERROR
+    return HcclCode.INTERNAL if call.is_hccl else AclCode.RT_INTERNAL_ERROR
 
 
 def exports(listed: Iterable[VendorCall]) -> str:

@@ -36,7 +36,7 @@ class _Outcome(NamedTuple):
     code: int = 0  # of its error
 
 
-_OK, _ABORTED = _Outcome(), _Outcome(code=AclCode.STREAM_ABORT)
+_OK, _ABORTED = _Outcome(), _Outcome(code=AclCode.RT_STREAM_ABORT)
 
 
 class StreamExecutor(Worker):
@@ -107,7 +107,7 @@ class StreamExecutor(Worker):
     def has_room(self) -> bool:
         """Under the submit lock. Raises if the stream takes no more tasks at all."""
         if self.closed:
-            raise EmuError(f"{self} was destroyed", AclCode.INVALID_HANDLE)
+            raise EmuError(f"{self} was destroyed", AclCode.RT_INVALID_HANDLE)
         if self.stop_on_failure and self.error:
             self.raise_error()
         position = self.counts[ENQUEUED]
@@ -145,7 +145,7 @@ class StreamExecutor(Worker):
         dropped_before = self._drop_until
         self.rank_context.block(wait)
         if self._drop_until != dropped_before:
-            raise EmuError(f"{self} dropped its tasks while this call waited for room", AclCode.STREAM_ABORT)
+            raise EmuError(f"{self} dropped its tasks while this call waited for room", AclCode.RT_STREAM_ABORT)
 
     # For any thread.
 
@@ -223,7 +223,7 @@ class StreamExecutor(Worker):
         with self._lock:  # or the worker could end, and its slot go to another thread, halfway through
             if not self._has_ended:
                 self.interval = 0
-                self.actor.interrupt(EmuError(f"{self} was destroyed", AclCode.STREAM_ABORT))
+                self.actor.interrupt(EmuError(f"{self} was destroyed", AclCode.RT_STREAM_ABORT))
                 self.actor.semaphore.give()
 
     # For the worker.
@@ -342,7 +342,7 @@ class StreamExecutor(Worker):
         if isinstance(cause, EmuError):
             error = cause.with_message(f"{preamble}: {cause}")
         else:
-            error = EmuError(f"{preamble}: {cause!r}", AclCode.INTERNAL_ERROR)
+            error = EmuError(f"{preamble}: {cause!r}", AclCode.RT_INTERNAL_ERROR)
             error.__cause__ = cause
         error.failed_task = FailedAt(self.device, self.id, line)
         task.leftovers = (cause, error)

@@ -22,5 +22,5 @@ def strike(task: Task) -> bool:
         else:
             if fault.on_failure:
                 fault.on_failure(FailedTask(task.id, executor.id, executor.device))
-            raise EmuError(f"the fault {fault.spec!r} was injected", AclCode.TS_ERROR)
+            raise EmuError(f"the fault {fault.spec!r} was injected", AclCode.RT_TS_ERROR)
     return True

@@ -215,12 +215,12 @@ class Kernel(Operation):
         arrays = [*map(buffer.read_only, self.reads), *(each.checked_array().view() for each in self.writes)]
         clock = task.executor.rank_context.clock
         started = clock.now()
-        call_program(task, self.function, arrays, AclCode.AICORE_EXCEPTION)
+        call_program(task, self.function, arrays, AclCode.RT_AICORE_EXCEPTION)
         buffer.finish(self.writes, self.reads)
         seconds = clock.now() - started
         if seconds > self.timeout:
             message = f"it ran for {seconds:.3g} s, past its timeout of {self.timeout:g} s"
-            raise EmuError(message, AclCode.AICORE_TIMEOUT)
+            raise EmuError(message, AclCode.RT_AICORE_TIMEOUT)
 
     def trace_start(self, task: Task, sync_trace: SyncTrace) -> None:
         ranges = [each.trace_range(READ) for each in self.reads] + [each.trace_range(WRITE) for each in self.writes]
@@ -238,7 +238,7 @@ class Callback(Operation):
         return TaskLabel(TaskType.CALLBACK_FUNC, self.name)
 
     def run(self, task: Task) -> None:
-        call_program(task, self.function, [], AclCode.INTERNAL_ERROR)
+        call_program(task, self.function, [], AclCode.RT_INTERNAL_ERROR)
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ class StreamWait(Wait):
 
     def before_posting(self) -> None:
         executor = self._executor
-        self.code = AclCode.TASK_TIMEOUT if self.kind in _WAITS_OF_TASKS else AclCode.STREAM_SYNC_TIMEOUT
+        self.code = AclCode.RT_TASK_TIMEOUT if self.kind in _WAITS_OF_TASKS else AclCode.RT_STREAM_SYNC_TIMEOUT
         self.site = executor.rank_context.strings.caller() if self._site is None else self._site
         self.home = executor.uid
         self.index = executor.actor.index
@@ -44,7 +44,7 @@ class StreamWait(Wait):
         executor = self._executor
         executor.sleepers[semaphore] = self._count  # before the check, or the worker could finish unseen in between
         error = executor.error
-        has_timed_out = error and error.code == AclCode.TASK_TIMEOUT and self.kind == WaitKind.STREAM
+        has_timed_out = error and error.code == AclCode.RT_TASK_TIMEOUT and self.kind == WaitKind.STREAM
         if executor.counts[DONE] >= self._count or (has_timed_out and self._is_stalled()):
             executor.sleepers.pop(semaphore, None)
             return True

@@ -94,7 +94,7 @@ class QueuePair(Handle):
             if index is None:
                 raise EmuError(
                     f"all {MAX_WQES} WQEs of this queue pair are posted; one is free again once its rdma_send has run",
-                    AclCode.MEMORY_ALLOCATION,
+                    AclCode.RT_MEMORY_ALLOCATION,
                 )
             self._peer = peer
             self._posted.add(index)
@@ -103,7 +103,7 @@ class QueuePair(Handle):
     def _check(self) -> None:
         self.device_context.rank_context.check()
         if self._destroyed:
-            raise EmuError("the queue pair was destroyed", AclCode.INVALID_HANDLE)
+            raise EmuError("the queue pair was destroyed", AclCode.RT_INVALID_HANDLE)
 
 
 def check_request(request: WorkRequest, device_context: DeviceContext) -> None:
@@ -114,7 +114,7 @@ def check_request(request: WorkRequest, device_context: DeviceContext) -> None:
     pair._check()
     if pair.device_context is not device_context:
         devices = f"device {pair.device_context.device}, the stream on device {device_context.device}"
-        raise EmuError(f"the queue pair is on {devices}", AclCode.STREAM_CONTEXT)
+        raise EmuError(f"the queue pair is on {devices}", AclCode.RT_STREAM_CONTEXT)
 
 
 @dataclass(frozen=True, eq=False)

@@ -240,7 +240,7 @@ class Stream(Handle):
     def _check(self) -> None:
         self._rank_context.check()
         if self.executor.closed:
-            raise EmuError(f"{self.executor} was destroyed", AclCode.INVALID_HANDLE)
+            raise EmuError(f"{self.executor} was destroyed", AclCode.RT_INVALID_HANDLE)
 
     def __repr__(self) -> str:
         return f"<{self.executor} of device {self.device_context.device}>"
@@ -255,7 +255,7 @@ def drain_all(executors: Sequence[StreamExecutor], site: int, timeout: float) ->
     for executor in executors:
         executor.drain(site, timeout)
         error = executor.error
-        if error and error.code == AclCode.TASK_TIMEOUT and not executor.error_was_raised:
+        if error and error.code == AclCode.RT_TASK_TIMEOUT and not executor.error_was_raised:
             return  # the others may be stuck behind the same thing
         timeout = max(0.0, deadline - clock.now())
 

@@ -61,7 +61,7 @@ class Worker:
         try:
             thread.start()
         except RuntimeError as error:
-            raise EmuError(f"cannot start a thread for {name}: {error}", AclCode.NO_STREAM_RESOURCE) from None
+            raise EmuError(f"cannot start a thread for {name}: {error}", AclCode.RT_NO_STREAM_RESOURCE) from None
         self._thread = thread
         working.wait()
 
@@ -84,5 +84,5 @@ class Worker:
         thread.join(patience)
         if thread.is_alive():
             message = f"{thread.name} did not stop within {patience:.2g} s: it is still running a task"
-            raise EmuError(message, AclCode.INTERNAL_ERROR)
+            raise EmuError(message, AclCode.RT_INTERNAL_ERROR)
         self._thread = None

@@ -84,7 +84,7 @@ class ForkServer:
         except (EOFError, ConnectionError):
             log = self._end_of_log()
             self.close()
-            raise EmuError(f"the fork server ended unexpectedly:\n{log}", AclCode.INTERNAL_ERROR) from None
+            raise EmuError(f"the fork server ended unexpectedly:\n{log}", AclCode.RT_INTERNAL_ERROR) from None
         except BaseException:
             self.close()
             raise

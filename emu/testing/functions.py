@@ -74,7 +74,7 @@ def _print_lines(rank: int, fd: int, text: str) -> None:
 
 def _unpickle_results(reply: JobReply, ranks: int) -> list[Any]:
     if silent := [rank for rank in range(ranks) if rank not in reply.results]:
-        raise EmuError(f"rank {silent[0]} exited before the function returned", AclCode.INTERNAL_ERROR)
+        raise EmuError(f"rank {silent[0]} exited before the function returned", AclCode.RT_INTERNAL_ERROR)
     results = []
     for rank in range(ranks):
         try:
@@ -109,9 +109,9 @@ def _error(reply: JobReply) -> EmuError:
     if isinstance(cause, EmuError):
         code = cause.code
     elif first is None or first.kind == "rank-failed":
-        code = AclCode.INTERNAL_ERROR
+        code = AclCode.RT_INTERNAL_ERROR
     else:
-        code = AclCode.TASK_TIMEOUT
+        code = AclCode.RT_TASK_TIMEOUT
     error = EmuError("\n".join(filter(None, [render(reply.findings), reply.remark])), code)
     error.findings = [finding.to_json() for finding in reply.findings]
     error.__cause__ = cause if isinstance(cause, BaseException) else None

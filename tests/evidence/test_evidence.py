@@ -63,7 +63,7 @@ def test_a_stopped_ranks_waits_and_tasks_can_be_read(program):
             (TaskType.USLEEP, False),
         ]
     assert not job.is_alive(0)
-    job.space.leave()
+    job.namespace.leave()
 
 
 def test_a_call_that_contextlib_makes_has_the_programs_line(emu_device):

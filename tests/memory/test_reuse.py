@@ -1,5 +1,7 @@
 """What becomes of memory between two allocations."""
 
+import contextlib
+import gc
 import sys
 import threading
 
@@ -10,6 +12,7 @@ from hypothesis import given, strategies as st
 from support import backed_bytes, hold, refused, until
 
 import emu
+from emu.collective.direct import MovePlan
 from emu.memory.holes import Holes
 
 FLOATS = ["f2", "f4", "f8", "c8", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
@@ -130,3 +133,36 @@ def test_of_two_threads_that_free_one_buffer_one_is_refused():
     [thread.start() for thread in threads]
     until(lambda: not any(thread.is_alive() for thread in threads))
     assert errors == [107017] * 2000 and dev.memory_info()[0] == dev.memory_info()[1]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("end", ["freed", "dropped"])
+def test_nor_can_a_peer_that_is_still_working_on_an_aborted_collective(end, tmp_path, monkeypatch):
+    dev, comm, count = emu.device(), emu.world(), 1 << 20
+    s, old = dev.stream(), dev.array(np.ones(count), "f4")
+    run = MovePlan.run
+
+    def run_late(plan):
+        (tmp_path / "working").touch()
+        until((tmp_path / "reallocated").exists)
+        run(plan)
+        (tmp_path / "written").touch()
+
+    if emu.rank() == 0:  # it is a sharer, however many there are
+        monkeypatch.setattr(MovePlan, "run", run_late)
+    comm.all_reduce(old, old, stream=s)
+    if emu.rank() == 1:
+        until((tmp_path / "working").exists)
+        s.destroy(force=True)
+        if end == "freed":
+            old.free()
+        del old, s
+        gc.collect()
+        new = [dev.zeros(count) for _ in range(2)]
+        (tmp_path / "reallocated").touch()
+        until((tmp_path / "written").exists)
+        assert not any(each.numpy().any() for each in new)
+    else:
+        with contextlib.suppress(emu.EmuError):  # its own share may have been the last
+            s.synchronize()
+    emu.barrier()

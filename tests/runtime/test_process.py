@@ -1,4 +1,5 @@
 import concurrent.futures
+import re
 import sys
 from pathlib import Path
 
@@ -150,3 +151,16 @@ def test_a_ranks_device_is_among_the_visible_ones(visible, physical, monkeypatch
 
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     assert emu.run(main, 2) == physical
+
+
+def test_error_codes_have_the_vendors_names(emu_sdk):
+    headers = "".join(path.read_text() for path in (emu_sdk / "include").rglob("*.h"))
+    acl_codes = {name: int(value) for name, value in re.findall(r"ACL_ERROR_(\w+) *=? *(\d+)", headers)}
+    results = re.search(r"HCCL_SUCCESS[^}]*", headers)[0].split(",")
+    hccl_codes = {
+        re.search(r"HCCL_(?:E_)?(\w+)", text)[1]: number for number, text in enumerate(results) if text.strip()
+    }
+    assert {code.name: code.value for code in emu.AclCode}.items() <= acl_codes.items()
+    assert {code.name: code.value for code in emu.HcclCode}.items() <= hccl_codes.items()
+    with refused(emu.AclCode.RT_PARAM_INVALID, "takes a function"):
+        emu.run(None)

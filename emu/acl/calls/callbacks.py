@@ -93,11 +93,11 @@ def subscribe_report(thread: int, handle: int) -> None:
         subscribers = _live(acl)
         subscriber = subscribers.get(thread, fresh)
         if acl_stream.subscriber:
-            raise EmuError(f"{acl_stream.stream.executor} already has a thread", AclCode.STREAM_SUBSCRIBE)
+            raise EmuError(f"{acl_stream.stream.executor} already has a thread", AclCode.RT_STREAM_SUBSCRIBE)
         if subscriber.device is not acl_stream.context.device:
-            raise EmuError(f"that thread serves device {subscriber.device.physical_id}", AclCode.THREAD_SUBSCRIBE)
+            raise EmuError(f"that thread serves device {subscriber.device.physical_id}", AclCode.RT_THREAD_SUBSCRIBE)
         if thread not in subscribers and len(subscribers) == MAX_SUBSCRIBERS:
-            raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", AclCode.THREAD_SUBSCRIBE)
+            raise EmuError(f"at most {MAX_SUBSCRIBERS} threads can be subscribed", AclCode.RT_THREAD_SUBSCRIBE)
         subscriber.streams.add(acl_stream.handle)
         acl_stream.subscriber = subscriber
         subscribers[thread] = subscriber
@@ -110,7 +110,9 @@ def unsubscribe_report(thread: int, handle: int) -> None:
     with acl.lock:
         subscriber = _live(acl).get(thread)
         if subscriber is None or acl_stream.subscriber is not subscriber:
-            raise EmuError(f"{acl_stream.stream.executor} is not subscribed to that thread", AclCode.STREAM_SUBSCRIBE)
+            raise EmuError(
+                f"{acl_stream.stream.executor} is not subscribed to that thread", AclCode.RT_STREAM_SUBSCRIBE
+            )
         subscriber.streams.discard(acl_stream.handle)
         acl_stream.subscriber = None
     subscriber.posted.update(lambda count: count + 1, 0)  # so that its thread looks again
@@ -139,7 +141,9 @@ def launch_callback(function: Function, data: Any, blocks: int, handle: int) -> 
     stream = acl.stream(handle)
     subscriber = acl.acl_stream(handle).subscriber
     if not isinstance(subscriber, _Subscriber):
-        raise EmuError(f"{stream.executor} has no thread; aclrtSubscribeReport gives it one", AclCode.STREAM_NO_CB_REG)
+        raise EmuError(
+            f"{stream.executor} has no thread; aclrtSubscribeReport gives it one", AclCode.RT_STREAM_NO_CB_REG
+        )
     submit(stream.executor, _PostCallback(stream.begin_call(), subscriber, _bound(function, data), bool(blocks)))
 
 
@@ -151,15 +155,15 @@ def process_report(milliseconds: int) -> None:
     rank_context = acl.rank_context
     subscriber = _live(acl).get(threading.get_ident())
     if subscriber is None:
-        raise EmuError("this thread serves no stream; see aclrtSubscribeReport", AclCode.THREAD_SUBSCRIBE)
+        raise EmuError("this thread serves no stream; see aclrtSubscribeReport", AclCode.RT_THREAD_SUBSCRIBE)
     site = rank_context.strings.caller()
     posted = subscriber.posted.peek()
     if not subscriber.due:
         wait = FlagWait(subscriber.posted, Until.ABOVE, posted, site, host_timeout(milliseconds))
-        wait.code = AclCode.REPORT_TIMEOUT
+        wait.code = AclCode.RT_REPORT_TIMEOUT
         rank_context.block(wait)
     if not subscriber.due:
-        raise EmuError("no callback is due", AclCode.REPORT_TIMEOUT)
+        raise EmuError("no callback is due", AclCode.RT_REPORT_TIMEOUT)
     for _ in range(len(subscriber.due)):
         if not subscriber.due:  # a callback has processed the rest itself
             break

@@ -93,7 +93,7 @@ def _copy(dst: int, dpitch: int, src: int, spitch: int, width: int, height: int,
     if source.device is not None and target.device is not None:
         _require_peer_access(acl, source.device, target.device)
     if stream and source.device is None and target.device is None:
-        raise EmuError("a stream cannot copy from host memory to host memory", AclCode.FEATURE_NOT_SUPPORT)
+        raise EmuError("a stream cannot copy from host memory to host memory", AclCode.RT_FEATURE_NOT_SUPPORT)
     operation = _CopyRows(acl.rank_context.strings.caller(), target, source)
     if stream and target.buffer is not None and source.buffer is not None:
         submit(stream.executor, operation)
@@ -207,7 +207,7 @@ def reduce_async(dst: int, src: int, nbytes: int, kind: int, dtype: int, handle:
     if not nbytes or (_OPS.get(kind) == "sum" and nbytes > _MAX_SUM_BYTES):
         raise EmuError(f"count is in bytes, above 0, and for a sum at most 4 GiB, not {nbytes}")
     if dtype not in _REDUCIBLE.get(acl.soc, _REDUCIBLE_ON_A2):
-        raise EmuError(f"the {acl.soc} cannot reduce the aclDataType {dtype}", AclCode.FEATURE_NOT_SUPPORT)
+        raise EmuError(f"the {acl.soc} cannot reduce the aclDataType {dtype}", AclCode.RT_FEATURE_NOT_SUPPORT)
     target = target.view(_DTYPES[dtype])
     source = source.view(_DTYPES[dtype])
     if kind == _REPLACE:

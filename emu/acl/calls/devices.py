@@ -22,7 +22,7 @@ def physical_of(acl: AclRuntime, logical: int) -> int:
 def get_device_count() -> int:
     if count := len(visibility.visible_devices(runtime().rank_context.job.topology)):
         return count
-    raise EmuError(f"no device is visible{visibility.hint()}", AclCode.NO_DEVICE)
+    raise EmuError(f"no device is visible{visibility.hint()}", AclCode.RT_NO_DEVICE)
 
 
 @rt("aclError aclrtSetDevice(int32_t deviceId)")
@@ -55,7 +55,7 @@ def _reset(logical: int, *, force: bool) -> None:
         if context is None:
             if force and device in acl.open_devices:
                 return  # it has explicit contexts only
-            raise EmuError(f"device {logical} is not set, or was already reset", AclCode.CONTEXT_NULL)
+            raise EmuError(f"device {logical} is not set, or was already reset", AclCode.RT_CONTEXT_NULL)
         context.references -= 1
         if context.references and not force:
             return
@@ -98,7 +98,7 @@ def create_context(logical: int) -> int:
 def destroy_context(handle: int) -> None:
     context = runtime().get(handle, AclContext, "context")
     if context.is_default:
-        raise EmuError("a device's default context goes with aclrtResetDevice", AclCode.CONTEXT_NULL)
+        raise EmuError("a device's default context goes with aclrtResetDevice", AclCode.RT_CONTEXT_NULL)
     context.destroy("aclrtDestroyContext of its last context")
 
 

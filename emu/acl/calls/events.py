@@ -65,15 +65,15 @@ class _Event(Resource):
 
     def require_waitable(self) -> None:
         if not self.flags & ~(_PROGRESS | _TIME_LINE):
-            raise EmuError("this event was not created with ACL_EVENT_SYNC", AclCode.FEATURE_NOT_SUPPORT)
+            raise EmuError("this event was not created with ACL_EVENT_SYNC", AclCode.RT_FEATURE_NOT_SUPPORT)
 
     def refuse_ex(self) -> None:
         if self.kind is _Kind.EX:
-            raise EmuError(f"it does not take an event from {self.kind.value}", AclCode.FEATURE_NOT_SUPPORT)
+            raise EmuError(f"it does not take an event from {self.kind.value}", AclCode.RT_FEATURE_NOT_SUPPORT)
 
     def timed(self) -> Event:
         if self.flags & _IPC:
-            raise EmuError("an IPC event has no time", AclCode.FEATURE_NOT_SUPPORT)
+            raise EmuError("an IPC event has no time", AclCode.RT_FEATURE_NOT_SUPPORT)
         return self.event
 
 

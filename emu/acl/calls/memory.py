@@ -92,7 +92,7 @@ def _free(address: int, kind: type[Region], maker: str) -> None:
     if pointers.remove(buffer.region):
         buffer.region.free()
     elif not pointers.free_after_reset(address):
-        raise EmuError(f"another thread has just freed {address:#x}", AclCode.INVALID_HANDLE)
+        raise EmuError(f"another thread has just freed {address:#x}", AclCode.RT_INVALID_HANDLE)
 
 
 @rt("aclError aclrtFree(void *devPtr)", "Tasks that still use the memory fail with 107017")

@@ -146,7 +146,7 @@ def notify_get_export_key(handle: int, length: int, flags: int) -> str:
     if flags not in (0, _ANY_PID):
         raise EmuError(f"flags must be 0, or {_ANY_PID} to let any process import it, not {flags}")
     if notify.key_export:
-        raise EmuError(f"{notify} was already exported", AclCode.INTERNAL_ERROR)
+        raise EmuError(f"{notify} was already exported", AclCode.RT_INTERNAL_ERROR)
     return notify.export(None if flags else [])
 
 

@@ -41,7 +41,9 @@ def _destroyable(handle: int) -> AclStream:
     acl = runtime()
     acl_stream = acl.get(handle, AclStream, "stream")
     if acl_stream.context is not acl.context():
-        raise EmuError(f"{acl_stream.stream.executor} is not of this thread's current context", AclCode.STREAM_CONTEXT)
+        raise EmuError(
+            f"{acl_stream.stream.executor} is not of this thread's current context", AclCode.RT_STREAM_CONTEXT
+        )
     if acl_stream is acl_stream.context.default_stream:
         raise EmuError("the default stream goes with its context")
     return acl_stream
@@ -105,7 +107,7 @@ def set_stream_failure_mode(handle: int, mode: int) -> None:
     if mode not in (0, 1):
         raise EmuError(f"mode must be ACL_CONTINUE_ON_FAILURE or ACL_STOP_ON_FAILURE, not {mode}")
     if acl_stream.stops_on_failure and not mode:
-        raise EmuError("a stream that stops on failure cannot go back to continuing", AclCode.FEATURE_NOT_SUPPORT)
+        raise EmuError("a stream that stops on failure cannot go back to continuing", AclCode.RT_FEATURE_NOT_SUPPORT)
     if mode:
         acl_stream.stops_on_failure = True
         acl_stream.context.stops_on_failure = True
@@ -129,4 +131,4 @@ def stream_abort(handle: int) -> None:
 
 
 def _aborted(acl_stream: AclStream) -> EmuError:
-    return EmuError(f"{acl_stream.stream.executor} was aborted", AclCode.STREAM_ABORT)
+    return EmuError(f"{acl_stream.stream.executor} was aborted", AclCode.RT_STREAM_ABORT)

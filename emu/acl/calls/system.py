@@ -9,8 +9,6 @@ from emu.acl.declarations import rt, top
 from emu.acl.state import runtime
 from emu.errors import AclCode, EmuError
 
-_INVALID_FILE = 100003
-_PARSE_FILE = 100006
 _HOST = 1
 _SOC_NAMES = {
     "910": "Ascend910A",
@@ -36,9 +34,9 @@ def init(path: str | None) -> None:
             with open(path, "rb") as file:
                 json.loads(file.read().strip() or "{}")
         except OSError as error:
-            raise EmuError(f"cannot read {path}: {error.strerror}", _INVALID_FILE) from None
+            raise EmuError(f"cannot read {path}: {error.strerror}", AclCode.INVALID_FILE) from None
         except (ValueError, RecursionError) as error:
-            raise EmuError(f"{path} is not JSON: {error}", _PARSE_FILE) from None
+            raise EmuError(f"{path} is not JSON: {error}", AclCode.PARSE_FILE) from None
     with acl.lock:
         acl.inits += 1
         acl.finalized = False
