@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 EMURUN, EMU = str(BIN / "emurun"), str(BIN / "emu")
 PATIENCE = 90  # a backstop, never what a test waits for
+FULL = bool(os.environ.get("EMU_TEST_FULL"))  # also run the sizes that take too long for CI
 PRELUDE = "import emu, math, os, signal, sys, threading, time, numpy as np\n"
 
 

@@ -99,10 +99,12 @@ JOB_OPTIONS = list(inspect.signature(make_request).parameters)[2:]
 def _coverage_options() -> dict[str, Any] | None:
     """How to measure the ranks as this process is being measured, if it is."""
     coverage = sys.modules.get("coverage")
-    current = coverage.Coverage.current() if coverage else None
-    if current is None:
+    if coverage is None or (current := coverage.Coverage.current()) is None:
         return None
     config = current.config
+    started_with_python = current is getattr(coverage.process_startup, "coverage", None)
+    if started_with_python and "_exit" in getattr(config, "patch", ()):
+        return None  # coverage.py follows the fork server and its ranks by itself
     return {
         "data_file": os.path.abspath(config.data_file),
         "config_file": config.config_file or False,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from oracle import OPERATIONS, Case, cases, perform
-from support import EMURUN, ROOT, hold, refused, run
+from support import EMURUN, FULL, ROOT, hold, refused, run
 
 import emu
 
@@ -38,7 +38,8 @@ def job(size, **topology):
 def test_every_operation_and_algorithm_gives_numpys_result():
     world, size = emu.world(), emu.world_size()
     algorithms = ["", "level0:NA", "ring", "multi-ring", "mesh", "H-D_R", "NHR", "NB", "pairwise"]
-    random_cases = drawn(size, 120 if size < 8 else 54)
+    number_drawn = 120 if size < 8 else 54
+    random_cases = drawn(size, number_drawn if FULL else number_drawn // 2)
     for index, algorithm in enumerate(algorithms):
         comm = world.split(range(size), algorithm=algorithm, buffer_size=1)
         for case in random_cases[index :: len(algorithms)]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 from oracle import OPERATIONS, UFUNCS, UNTOUCHED, cases
+from support import FULL
 
 from emu.collective import lowering, schedules
 from emu.collective.calls import NO_ROOT, CollectiveCall, Vectors
@@ -74,7 +75,7 @@ def interpret(case, programs, capacity, servers):
     return [memory[rank, RECV] for rank in range(case.size)]
 
 
-@settings(max_examples=300)
+@settings(max_examples=300 if FULL else 100)
 @given(st.data())
 def test_every_schedule_gives_numpys_result(data):
     size = data.draw(st.sampled_from([2, 3, 4, 5, 6, 7, 8, 8, 12, 16, 18]))

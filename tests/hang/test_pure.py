@@ -3,6 +3,7 @@
 from html.parser import HTMLParser
 
 from hypothesis import given, settings, strategies as st
+from support import FULL
 
 from emu.evidence.snapshot import Actor, Frame, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
 from emu.evidence.strings import Line
@@ -68,7 +69,7 @@ def stuck_by_search(snapshot):
     return best
 
 
-@settings(max_examples=300)
+@settings(max_examples=300 if FULL else 100)
 @given(snapshots())
 def test_the_proof_agrees_with_a_search_and_everything_can_be_explained(snapshot):
     proof = prove(snapshot)
