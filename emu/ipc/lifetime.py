@@ -11,7 +11,9 @@ which ``run_cleanups`` empties at the next safe point.
 
 import collections
 import ctypes
+import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -33,6 +35,7 @@ class _Cleanup(weakref.ref[_Token]):
 is_deferring = False  # set while the process has safe points
 due_cleanups: collections.deque[_Cleanup] = collections.deque()
 _cleanups: dict[int, _Cleanup] = {}  # by id; a weak reference that nobody holds is never called
+_running = threading.RLock()  # held while a thread empties the queue
 
 
 def token_for(function: Callable[..., object], *arguments: object) -> object:
@@ -47,16 +50,26 @@ def token_for(function: Callable[..., object], *arguments: object) -> object:
 
 
 def run_cleanups() -> None:
-    """They are our own code, so any thread that holds no heap's lock may call this."""
-    while due_cleanups:
-        try:
-            cleanup = due_cleanups.popleft()
-        except IndexError:  # another thread has taken the last
-            return
-        _run(cleanup)
+    """Returns once all that were due have ended, even one that another thread had begun.
+
+    They are our own code, so any thread that holds no heap's lock may call this.
+    """
+    if sys.is_finalizing():  # Python may have stopped a thread that holds the lock
+        return
+    with _running:
+        while due_cleanups:
+            _run(due_cleanups.popleft())
 
 
 def _run(cleanup: _Cleanup, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     if not is_finalizing():  # by then, modules' globals may be gone
         del _cleanups[id(cleanup)]
         cleanup.function(*cleanup.arguments)
+
+
+def _reset_in_child() -> None:
+    global _running
+    _running = threading.RLock()  # another thread of the parent may have held it
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
