@@ -264,7 +264,7 @@ class Core(Handle):
     def _write(self, flag: Buffer, change: Callable[[list[int]], list[int]], how: int) -> None:
         word = self._flag(flag)
         site = self.begin_instruction()
-        words = flag.array[:FLAG_WORDS]
+        words = flag.unchecked_array[:FLAG_WORDS]
 
         def rewrite(_: int) -> int:
             first, *words[1:] = change(words.tolist())

@@ -44,6 +44,8 @@ class Launch(Operation):
     nbytes: int = 0
     is_built_in: bool = False
 
+    holds_programs_code = True
+
     def label(self) -> TaskLabel:
         return TaskLabel(TaskType.AIV_KERNEL, self.name, nbytes=self.nbytes)
 
@@ -114,6 +116,7 @@ class _Block(Operation):
     running: RunningLaunch
     kernel: Kernel
 
+    holds_programs_code = True
     is_skipped_when_disabled = False
 
     def label(self) -> TaskLabel:

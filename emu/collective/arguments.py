@@ -30,8 +30,8 @@ def pair(
     """Two buffers of one type, whose lengths are as ``ratio`` says."""
     send = buffer(operation, "send", send)
     recv = buffer(operation, "recv", recv)
-    sent = send.array
-    wanted = recv.array
+    sent = send.unchecked_array
+    wanted = recv.unchecked_array
     if sent.dtype != wanted.dtype:
         raise bad(f"{operation}: send holds {sent.dtype}, but recv holds {wanted.dtype}")
     if ratio and sent.size * ratio[1] != wanted.size * ratio[0]:

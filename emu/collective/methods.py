@@ -69,7 +69,7 @@ class CollectiveMethods(Handle):
         """Every rank gets the reduction of all ranks' ``send``."""
         if not self._repeat("all_reduce", stream, send, recv, op):
             send, recv = arguments.pair("all_reduce", send, recv, (1, 1))
-            self._collective("all_reduce", stream, send, recv, send.array.size, str(op))
+            self._collective("all_reduce", stream, send, recv, send.unchecked_array.size, str(op))
 
     @api_call
     def reduce(

@@ -2,14 +2,24 @@
 
 The interpreter's first threshold is moved out of reach. ``gc.get_threshold`` and ``gc.set_threshold`` go on showing
 and taking the program's own, and ``gc.disable`` is obeyed.
+
+Safe points come less often than the interpreter's own collections, and miss the moments at which many short-lived
+objects exist. A few large arrays in cycles could then fill the machine. So growth of the process's memory also makes a
+collection due.
 """
 
+import contextlib
 import functools
 import gc
 import math
 import operator
+import resource
 import sys
+from pathlib import Path
 
+from emu.ipc import libc
+
+_MEMORY_STEP = 32 << 20  # bytes; a larger process may grow by a quarter between two collections
 _OUT_OF_REACH = 2**31 - 1
 _get_threshold = gc.get_threshold
 _set_threshold = gc.set_threshold
@@ -23,6 +33,9 @@ class Collector:
 
     def __init__(self) -> None:
         self.due_above: float = math.inf  # the count of young objects above which a collection is due
+        self.memory_has_grown = False
+        self._memory_limit = 0
+        self._page_faults = 0
         self._threshold: int | None = None  # the program's first threshold, while we are in charge
         self._since_middle = 0  # young objects examined since the last collection of the middle generation
         self._since_full = 0
@@ -33,7 +46,12 @@ class Collector:
     def is_in_charge(self) -> bool:
         return self._threshold is not None
 
+    @property
+    def threshold(self) -> float:
+        return self._threshold or math.inf  # 0 turns collection off
+
     def take_over(self) -> None:
+        self._memory_limit = 0
         self._blocks_after_full = sys.getallocatedblocks()
         self._adopt_threshold()
         vars(gc).update(get_threshold=_get_programs_threshold, set_threshold=_set_programs_threshold)
@@ -42,13 +60,25 @@ class Collector:
         threshold = self.programs_thresholds()[0]
         self._threshold = None
         self.due_above = math.inf
+        self.memory_has_grown = False
         _set_threshold(threshold)
         vars(gc).update(get_threshold=_get_threshold, set_threshold=_set_threshold)
 
     def refresh(self) -> None:
-        """Notice a new threshold, even one that was set through a name imported before we took over."""
-        if self._threshold is not None:
-            self._adopt_threshold()
+        """Notice growth of memory, and a new threshold, even one set through a name imported before we took over."""
+        if self._threshold is None:
+            return
+        self._adopt_threshold()
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        if faults == self._page_faults or not (self._threshold and gc.isenabled()):
+            return
+        self._page_faults = faults
+        used = _private_bytes()
+        if not self._memory_limit:
+            self._memory_limit = _next_limit(used)
+        elif used > self._memory_limit:
+            self.memory_has_grown = True
+            self.due_above = -1
 
     def set_thresholds(self, young: int, *older: int) -> None:
         if self._threshold is None:
@@ -68,7 +98,7 @@ class Collector:
 
     def _keep_threshold(self, threshold: int) -> None:
         self._threshold = threshold
-        self.due_above = threshold or math.inf  # 0 turns collection off
+        self.due_above = self.threshold
 
     def programs_thresholds(self) -> tuple[int, int, int]:
         young, middle, old = _get_threshold()
@@ -87,10 +117,10 @@ class Collector:
         self._since_full += count
         # As in CPython, a full collection waits until the heap has grown by some share. Otherwise the time to build a
         # large heap would grow with its square. About half of the allocated blocks are objects that gc tracks.
-        if self._since_full > young * middle * old and self._survivors > self._blocks_after_full // 8:
-            self._since_middle = self._since_full = self._survivors = 0
-            gc.collect()
-            self._blocks_after_full = sys.getallocatedblocks()
+        if self.memory_has_grown:
+            self._collect_for_memory()
+        elif self._since_full > young * middle * old and self._survivors > self._blocks_after_full // 8:
+            self._collect_fully()
         elif self._since_middle > young * middle:
             self._since_middle = 0
             self._survivors += max(0, count - gc.collect(1))
@@ -100,6 +130,33 @@ class Collector:
         left = gc.get_count()[0]
         if self._threshold:
             self.due_above = self._threshold + (left if left >= count else 0)
+
+    def _collect_fully(self) -> None:
+        self._since_middle = self._since_full = self._survivors = 0
+        gc.collect()
+        self._blocks_after_full = sys.getallocatedblocks()
+
+    def _collect_for_memory(self) -> None:
+        """Only the young objects, if that is enough. Freed memory goes back to the kernel, so that it can be told."""
+        gc.collect(1)
+        libc.malloc_trim(0)
+        if _private_bytes() > self._memory_limit - _MEMORY_STEP // 2:
+            self._collect_fully()
+            libc.malloc_trim(0)
+            self._memory_limit = _next_limit(_private_bytes())
+        self.memory_has_grown = False
+
+
+def _next_limit(used: int) -> int:
+    return used + max(_MEMORY_STEP, used // 4)
+
+
+def _private_bytes() -> int:
+    """Resident memory, without shared memory and files. 0 if no descriptor is left to ask with."""
+    with contextlib.suppress(OSError):
+        _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
+        return (int(resident) - int(shared)) * resource.getpagesize()
+    return 0
 
 
 collector = Collector()

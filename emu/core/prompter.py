@@ -12,7 +12,7 @@ from emu.ipc import libc
 from emu.ipc.lifetime import run_cleanups
 
 _MAIN_THREAD_ANSWERS_WITHIN = 0.02  # seconds, if it is running Python
-_FINISHED_TASKS_WAIT = 1.0  # seconds, for a thread of the program's to drop them
+_FINISHED_TASKS_WAIT = 0.3  # seconds, for a thread of the program's to drop them
 _THRESHOLDS_OF_OUR_GARBAGE = 20  # how much garbage of kernels and callbacks may wait for such a thread
 _COLLECTION_WAIT = 2.0
 
@@ -74,6 +74,7 @@ class ThreadSelection(threading.local):
 
 
 _prompt = _MainThreadPrompt()
+safepoints.uninterruptible.add(_MainThreadPrompt.__bool__.__code__)  # or a prompt could stay unanswered for good
 
 
 class Prompter:
@@ -81,22 +82,27 @@ class Prompter:
 
     def __init__(self) -> None:
         self._stand_in: _StandIn | None = None
-        self._drops = -1  # how often finished tasks had been dropped, when that count was last seen to change
-        self._drops_seen_at = 0.0
+        self._drops = -1  # ``safepoints.drops_so_far()``, when finished tasks were last seen waiting
+        self._tasks_wait_since = 0.0
 
-    def prompt(self, *, other_threads_run: bool) -> None:
-        """Have somebody do the deferred work: the main thread if it can, else a sleeper, else a stand-in.
+    def prompt(self, *, other_threads_run: bool) -> bool:
+        """Have somebody do the deferred work. True if there is likely to be more soon.
 
         ``other_threads_run`` says that the program has threads beside the main one.
         """
         run_cleanups()
         collector.refresh()
-        has_work = safepoints.has_finished_tasks() or safepoints.has_signals() or collector.is_due()
         if not safepoints.wrap_handlers_if_able():
             _prompt.send()
-        if not has_work:
+        has_garbage = collector.is_due()
+        if has_garbage or safepoints.has_signals():
+            self._prompt_main_thread(other_threads_run)
+        else:
             _prompt.young_objects = 0
-            return
+        return (safepoints.has_finished_tasks() and self._have_tasks_dropped()) or has_garbage
+
+    def _prompt_main_thread(self, other_threads_run: bool) -> None:
+        """If it does not answer, a sleeper collects, or else a stand-in."""
         sleepers = safepoints.sleepers.copy()
         if main := sleepers.get(threading.main_thread().ident or 0):
             main.wake()
@@ -105,21 +111,32 @@ class Prompter:
         sent_at = _prompt.sent_at
         if sent_at is None or time.monotonic() - sent_at < _MAIN_THREAD_ANSWERS_WITHIN:
             return
+        allowed = collector.threshold * (1 if other_threads_run else _THRESHOLDS_OF_OUR_GARBAGE)
+        has_grown = gc.get_count()[0] - _prompt.young_objects > allowed
         if sleepers:
             sleepers.popitem()[1].wake()
-        elif self._is_overdue(other_threads_run) and not (self._stand_in and self._stand_in.is_alive()):
+        elif collector.is_due() and (has_grown or (other_threads_run and collector.memory_has_grown)):
             _prompt.young_objects = 0
-            self._stand_in = _start_stand_in(safepoints.run_deferred)
+            self._stand_in_for(safepoints.run_deferred)
 
-    def _is_overdue(self, other_threads_run: bool) -> bool:
-        drops = safepoints.drops_so_far()
-        if drops != self._drops or not safepoints.has_finished_tasks():
-            self._drops = drops
-            self._drops_seen_at = time.monotonic()
-        elif time.monotonic() - self._drops_seen_at > _FINISHED_TASKS_WAIT:
-            return True
-        allowed = collector.due_above * (1 if other_threads_run else _THRESHOLDS_OF_OUR_GARBAGE)
-        return gc.isenabled() and gc.get_count()[0] - _prompt.young_objects > allowed
+    def _have_tasks_dropped(self) -> bool:
+        """By a sleeper, or by a stand-in if the program has not waited for a while. True for the latter."""
+        sleepers = safepoints.sleepers.copy()
+        if sleepers:
+            (sleepers.get(threading.main_thread().ident or 0) or sleepers.popitem()[1]).wake()
+            return False
+        if self._drops != safepoints.drops_so_far():
+            self._drops = safepoints.drops_so_far()
+            self._tasks_wait_since = time.monotonic()
+        if time.monotonic() - self._tasks_wait_since < _FINISHED_TASKS_WAIT:
+            return False
+        return self._stand_in_for(safepoints.drop_finished_tasks)
+
+    def _stand_in_for(self, work: Callable[[], object]) -> bool:
+        if self._stand_in and self._stand_in.is_alive():
+            return False
+        self._stand_in = _start_stand_in(work)
+        return True
 
 
 def collect_everything() -> None:

@@ -101,7 +101,7 @@ class RankContext:
         self._idents = itertools.count(int.from_bytes(os.urandom(7), "little") + 1)
         self._parts: dict[object, Any] = {}
         self._all.add(self)
-        safepoints.start(self.sync_trace)
+        safepoints.start(self)
         self.row[RankWord.STATE] = Membership.JOINED
 
     def new_ident(self) -> int:
@@ -246,7 +246,7 @@ class RankContext:
             # Nobody else would end the blocked host threads, and they keep the process alive.
             self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.RT_INVALID_HANDLE))
         self.job.namespace.leave()
-        safepoints.stop(self.sync_trace)
+        safepoints.stop(self)
 
 
 def _yield_briefly(actor: ActorSlot, wait: Wait) -> None:

@@ -12,6 +12,9 @@ Four kinds of work are deferred to the next safe point:
 * our own destructors (``emu.ipc.lifetime``).
 
 The end of every call is a safe point. ``prompter.py`` sees to a program that makes no calls.
+
+A task that holds a function of the program's is dropped only by a thread that waits for the device. Any other call may
+be made under a lock that the function's owner takes in its ``__del__``.
 """
 
 from __future__ import annotations
@@ -25,8 +28,8 @@ import sys
 import threading
 from collections.abc import Callable
 from gc import get_count
-from types import FrameType
-from typing import ParamSpec, TypeVar
+from types import CodeType, FrameType
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from emu.core.collector import collector
 from emu.core.signals import Handler, wrap_handlers
@@ -40,24 +43,36 @@ T = TypeVar("T")
 NO_STREAM = -1
 
 
+class Rank(Protocol):
+    """What safe points need of a ``RankContext``."""
+
+    sync_trace: SyncTrace | None
+    thread: Any
+
+
 class _Thread(threading.local):
     depth = 0  # how many calls of ours it is in
     is_ours = False
     is_finalizing = False  # it is dropping tasks or collecting, so the finalizers' own calls must not start more
+    has_waited = False  # for the device, in its current call
     waits_on: ActorSlot | None = None
 
 
 class _Process:
     handlers_are_wrapped = False
-    drops = 0  # how often finished tasks have been dropped
+    drops = 0  # how often a thread of the program's has dropped all finished tasks
     signalled_thread = 0  # the main thread, once a handler has been deferred
-    sync_trace: SyncTrace | None = None  # of the current rank
 
 
 _thread = _Thread()
-_ranks: list[SyncTrace | None] = []  # a test's rank can be nested in another; the current one is last
+_ranks: list[Rank] = []  # a test's rank can be nested in another; the current one is last
 _signals: dict[int, Handler] = {}
-_finished: collections.deque[tuple[int, object]] = collections.deque()  # each with the id of the stream that had it
+_Finished = collections.deque[tuple[int, object]]  # each with the id of the stream that had it
+_finished: _Finished = collections.deque()
+_finished_with_code: _Finished = collections.deque()
+
+# Functions of ours that run outside all calls, and in whose own frame no handler may raise.
+uninterruptible: set[CodeType] = set()
 
 # By thread id, the program's threads that are asleep at a safe point, and would drop tasks and collect if woken.
 sleepers: dict[int, ActorSlot] = {}
@@ -65,6 +80,7 @@ sleepers: dict[int, ActorSlot] = {}
 # ``drop_later((stream, thing))`` hands a reference over to the next safe point. It is the deque's own method, since a
 # Python function's frame could outlive the hand-over, and be the one to drop the last reference.
 drop_later = _finished.append
+drop_after_a_wait = _finished_with_code.append  # likewise, for a thing that holds code of the program's
 
 
 def api_call(function: Callable[P, T]) -> Callable[P, T]:
@@ -79,28 +95,29 @@ def api_call(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         finally:
             thread.depth = outer
-            if not outer and (_finished or _signals or due_cleanups or get_count()[0] > collector.due_above):
+            if not outer and (
+                _finished or thread.has_waited or _signals or due_cleanups or get_count()[0] > collector.due_above
+            ):
                 run_deferred()
 
     return call
 
 
-def start(sync_trace: SyncTrace | None) -> None:
+def start(rank: Rank) -> None:
     """The process has become a rank."""
-    _ranks.append(sync_trace)
-    _Process.sync_trace = sync_trace
+    _ranks.append(rank)
     collector.take_over()
     lifetime.is_deferring = True
     wrap_handlers_if_able()
 
 
-def stop(sync_trace: SyncTrace | None) -> None:
+def stop(rank: Rank) -> None:
     """The rank has left its job. Handlers stay wrapped, which does no harm."""
-    _ranks.remove(sync_trace)
-    _Process.sync_trace = _ranks[-1] if _ranks else None
+    _ranks.remove(rank)
     if not _ranks:
         collector.hand_back()
         lifetime.is_deferring = False
+    note_wait()
 
 
 def wrap_handlers_if_able() -> bool:
@@ -120,35 +137,73 @@ def is_our_thread() -> bool:
     return _thread.is_ours
 
 
+def note_wait() -> None:
+    """The current call has waited for the device. When it ends, no task that has finished is left."""
+    if _finished_with_code:
+        _thread.has_waited = True
+    elif not _thread.is_ours:
+        _Process.drops += 1
+
+
 def run_deferred() -> None:
     """Does nothing, unless this thread is at a safe point."""
     thread = _thread
     if thread.depth:
         return
-    if not thread.is_finalizing and (_finished or collector.is_due()):
+    if _signals:
+        _run_handlers()  # first, or a finalizer's call would run them, and what they raise would be ignored
+    if not thread.is_finalizing and (_finished or thread.has_waited or collector.is_due()):
         try:
             thread.is_finalizing = True
             _finalize()
         finally:
-            thread.is_finalizing = False
+            thread.is_finalizing = thread.has_waited = False
     if due_cleanups:
         try:
             thread.depth = 1
             run_cleanups()
         finally:
             thread.depth = 0
-    while _signals and _Process.signalled_thread == threading.get_ident():
-        for number in list(_signals):
-            if handler := _signals.pop(number, None):
-                handler(number, sys._getframe())
+    if _signals:
+        _run_handlers()
+
+
+def run_all_deferred() -> None:
+    """For a thread that waits at a safe point."""
+    _thread.has_waited = True
+    run_deferred()
+
+
+def drop_finished_tasks() -> None:
+    """For a stand-in. It leaves the garbage, which may have to be finalized on the thread that made it."""
+    _thread.is_finalizing = True
+    _drop(_finished)
+    _drop(_finished_with_code)
+    run_deferred()
 
 
 def _finalize() -> None:
-    _Process.drops += 1
-    sync_trace = _Process.sync_trace
-    for _ in range(len(_finished)):
+    """Finalizers must not change the device that the thread has selected."""
+    rank = _ranks[-1] if _ranks else None
+    device = rank and rank.thread.device
+    try:
+        _drop(_finished)
+        if _thread.has_waited:
+            _Process.drops += 1
+            _drop(_finished_with_code)
+        if collector.is_due():
+            with rank.sync_trace.finalizing([]) if rank and rank.sync_trace else contextlib.nullcontext():
+                collector.collect()
+    finally:
+        if rank and device is not None:
+            rank.thread.device = device
+
+
+def _drop(finished: _Finished) -> None:
+    sync_trace = _ranks[-1].sync_trace if _ranks else None
+    for _ in range(len(finished)):
         try:
-            stream, thing = _finished.popleft()
+            stream, thing = finished.popleft()
         except IndexError:  # another thread has taken the rest
             break
         if sync_trace is None:
@@ -156,9 +211,6 @@ def _finalize() -> None:
             continue
         with sync_trace.finalizing([] if stream == NO_STREAM else [stream]):
             del thing
-    if get_count()[0] > collector.due_above and collector.is_due():
-        with sync_trace.finalizing([]) if sync_trace else contextlib.nullcontext():
-            collector.collect()
 
 
 def at_safe_point(function: Callable[[], T]) -> T:
@@ -172,7 +224,7 @@ def at_safe_point(function: Callable[[], T]) -> T:
     depth = thread.depth
     try:
         thread.depth = 0
-        run_deferred()
+        run_all_deferred()
         return function()
     finally:
         thread.depth = depth
@@ -183,13 +235,20 @@ def at_safe_point(function: Callable[[], T]) -> T:
 
 def _deliver(handler: Handler, number: int, frame: FrameType | None) -> None:
     thread = _thread
-    if not thread.depth:
+    if not thread.depth and not (frame and frame.f_code in uninterruptible):
         handler(number, frame)
         return
     _Process.signalled_thread = threading.get_ident()
     _signals[number] = handler
     if thread.waits_on:  # it may be just about to sleep
         thread.waits_on.wake()
+
+
+def _run_handlers() -> None:
+    while _signals and _Process.signalled_thread == threading.get_ident():
+        for number in list(_signals):
+            if handler := _signals.pop(number, None):
+                handler(number, sys._getframe())
 
 
 def raise_deferred_ctrl_c() -> None:
@@ -221,11 +280,11 @@ def end_wait(outer: ActorSlot | None) -> None:
 def has_work_for_this_thread() -> bool:
     if _signals and _Process.signalled_thread == threading.get_ident():
         return True
-    return not _thread.is_finalizing and (bool(_finished) or collector.is_due())
+    return not _thread.is_finalizing and (has_finished_tasks() or collector.is_due())
 
 
 def has_finished_tasks() -> bool:
-    return bool(_finished)
+    return bool(_finished or _finished_with_code)
 
 
 def drops_so_far() -> int:
@@ -242,7 +301,6 @@ def _reset_in_child() -> None:
     sleepers.clear()
     if _ranks:
         _ranks.clear()
-        _Process.sync_trace = None
         collector.hand_back()
         lifetime.is_deferring = False
     if _thread.is_ours:  # a callback has forked, and its thread is now the child's main one

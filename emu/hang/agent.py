@@ -13,7 +13,6 @@ from collections.abc import Collection
 from types import FrameType
 
 from emu.core import safepoints
-from emu.core.collector import collector
 from emu.core.prompter import Prompter
 from emu.core.rank_context import RankContext
 from emu.errors import EmuError
@@ -25,7 +24,7 @@ from emu.ipc.semaphore import Semaphore
 from emu.job.job import JobWord, RankWord
 from emu.stream.worker import STOP_COUNTER, EmulatorThread, Worker
 
-_QUICK_TICK = 0.005  # seconds, while the program makes garbage and no calls
+_QUICK_TICK = 0.005  # seconds, while the program leaves its deferred work to the agent
 _DORMANT_TICK = 2.0
 _LONG_TIMEOUT = 10.0  # seconds; beside such a timeout, a stop that a dormant agent misses does not matter
 _SLEEPER_ANSWERS_WITHIN = 0.02
@@ -68,10 +67,8 @@ class RankAgent(Worker):
             dump.check_descriptor()
             tick = min(2 * tick, slow_tick)
             # Explaining a timeout takes many objects for a moment. To collect for that would change what it sees.
-            if not rank_context.explaining:
-                if collector.is_due():
-                    tick = _QUICK_TICK
-                self._prompter.prompt(other_threads_run=_count_program_threads() > 1)
+            if not rank_context.explaining and self._prompter.prompt(other_threads_run=_count_program_threads() > 1):
+                tick = _QUICK_TICK
             if self.interval and time.monotonic() >= next_look:
                 if not job.launcher_pid:
                     self._watch()
@@ -177,4 +174,4 @@ def _let_go_of(frames: dict[int, FrameType]) -> None:
         if sys.getrefcount(frames[ident]) > 2:  # the dict's reference, the argument's, and the running thread's
             del frames[ident]
         else:
-            safepoints.drop_later((safepoints.NO_STREAM, frames.pop(ident)))
+            safepoints.drop_after_a_wait((safepoints.NO_STREAM, frames.pop(ident)))

@@ -20,6 +20,7 @@ blocking.sem_open.restype = c_void_p
 quick.getenv.restype = ctypes.c_char_p
 # LeakSanitizer cannot see what Python holds. In a program that has it, this exempts the calling thread.
 ignore_leaks = getattr(quick, "__lsan_disable", lambda: None)
+malloc_trim = getattr(blocking, "malloc_trim", lambda _: 0)  # only glibc has it
 sched_yield = blocking.sched_yield  # unlike os.sched_yield, it lets go of the GIL
 
 MAP_FAILED = c_void_p(-1).value

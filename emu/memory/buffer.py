@@ -26,43 +26,43 @@ _REDUCE_BLOCK = 1 << 20  # bytes reduced per turn at the arena's mutex
 class Buffer(Handle):
     """A 1-D array in device memory. Slices are views. It never changes, so any thread may use it."""
 
-    __slots__ = ("__weakref__", "array", "offset", "region", "serial")
+    __slots__ = ("__weakref__", "offset", "region", "serial", "unchecked_array")
 
     def __init__(self, region: Region, offset: int, nbytes: int, dtype: np.dtype[Any]) -> None:
         self.region = region
         self.offset = offset  # in the arena
         self.serial = next(_serials)  # no other buffer has had it
-        self.array: Array = region.arena.data[offset : offset + nbytes].view(dtype)
+        self.unchecked_array: Array = region.arena.data[offset : offset + nbytes].view(dtype)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
+        return self.unchecked_array.dtype
 
     @property
     def size(self) -> int:
-        return self.array.size
+        return self.unchecked_array.size
 
     @property
     def nbytes(self) -> int:
-        return self.array.nbytes
+        return self.unchecked_array.nbytes
 
     @property
     def name(self) -> str | None:
         return self.region.name or None
 
     def __len__(self) -> int:
-        return self.array.size
+        return self.unchecked_array.size
 
     def __getitem__(self, index: slice) -> Buffer:
         if not isinstance(index, slice):
             raise EmuError(f"a Buffer takes slices only, not {index!r:.60}; numpy() gives its values")
         try:
-            start, stop, step = index.indices(self.array.size)
+            start, stop, step = index.indices(self.unchecked_array.size)
         except (TypeError, ValueError) as error:
             raise EmuError(f"cannot slice a Buffer with {index!r:.60}: {error}") from None
         if step != 1:
             raise EmuError(f"a view of device memory is contiguous, so its step is 1, not {step}")
-        itemsize = self.array.itemsize
+        itemsize = self.unchecked_array.itemsize
         return Buffer(self.region, self.offset + start * itemsize, max(0, stop - start) * itemsize, self.dtype)
 
     def view(self, dtype: DTypeLike) -> Buffer:
@@ -113,8 +113,8 @@ class Buffer(Handle):
         region = self.region
         region.check()
         if region.unbacked:
-            region.back(self.offset, self.array.nbytes)
-        return self.array
+            region.back(self.offset, self.unchecked_array.nbytes)
+        return self.unchecked_array
 
     def host_access(self, mode: int, what: str) -> Array:
         """``checked_array``, for host code that is about to ``READ`` or ``WRITE`` it."""
@@ -125,7 +125,9 @@ class Buffer(Handle):
         return array
 
     def trace_range(self, mode: int) -> MemoryRange:
-        return MemoryRange(self.region.ident, self.region.handle, self.offset, self.offset + self.array.nbytes, mode)
+        return MemoryRange(
+            self.region.ident, self.region.handle, self.offset, self.offset + self.unchecked_array.nbytes, mode
+        )
 
     def __repr__(self) -> str:
         return f"<buffer{f' {self.name!r}' if self.name else ''} of {self.size} {self.dtype}>"
@@ -186,9 +188,9 @@ def check_pair(verb: str, dst: Buffer, src: Buffer) -> None:
     """The bounds check of every copy and reduction."""
     for buffer in (dst, src):
         check_buffer(verb, buffer)
-    if dst.array.size != src.array.size:
+    if dst.unchecked_array.size != src.unchecked_array.size:
         raise EmuError(f"cannot {verb} {src!r} into {dst!r}: the lengths differ. Slice the longer one")
-    if dst.array.dtype != src.array.dtype:
+    if dst.unchecked_array.dtype != src.unchecked_array.dtype:
         raise EmuError(f"cannot {verb} {src!r} into {dst!r}: the types differ. view() reinterprets the bytes")
 
 
@@ -230,7 +232,7 @@ def read_only(buffer: Buffer) -> Array:
 def finish(writes: Sequence[Buffer], reads: Sequence[Buffer] = ()) -> None:
     """After a task: wake those who wait on flags in what it wrote, and fail it if its memory was freed meanwhile."""
     for buffer in writes:
-        buffer.region.arena.wake_flag_waiters(buffer.offset, buffer.array.nbytes)
+        buffer.region.arena.wake_flag_waiters(buffer.offset, buffer.unchecked_array.nbytes)
         buffer.region.check()
     for buffer in reads:
         buffer.region.check()
@@ -239,7 +241,7 @@ def finish(writes: Sequence[Buffer], reads: Sequence[Buffer] = ()) -> None:
 def overlap(a: Buffer, b: Buffer) -> bool:
     # By name, since NumPy cannot see that two mappings show the same memory.
     return (
-        a.offset < b.offset + b.array.nbytes
-        and b.offset < a.offset + a.array.nbytes
+        a.offset < b.offset + b.unchecked_array.nbytes
+        and b.offset < a.offset + a.unchecked_array.nbytes
         and a.region.arena.name == b.region.arena.name
     )

@@ -18,7 +18,7 @@ from emu.evidence.wait_table import TaskCounts, WaitTableCopy
 
 class _Held(NamedTuple):
     unfinished: dict[int, dict[int, TaskCounts]]  # by rank, and by slot of its wait table
-    release: Callable[[], object]
+    releases: list[Callable[[], object]]
 
 
 class Quarantine:
@@ -38,7 +38,11 @@ class Quarantine:
             return True
         if not (unfinished or self._holding_all):
             return False
-        self._held.append(_Held(unfinished, release))
+        with self._lock:
+            if self._held and self._held[-1].unfinished == unfinished:
+                self._held[-1].releases.append(release)
+            else:
+                self._held.append(_Held(unfinished, [release]))
         return True
 
     def hold_all(self, rank_context: RankContext, ranks: Iterable[int]) -> None:
@@ -47,7 +51,7 @@ class Quarantine:
             unfinished = {rank: _busy_streams(rank_context, rank) for rank in ranks}
             with self._lock:
                 self._holding_all.append(None)
-                self._held.appendleft(_Held(unfinished, self._holding_all.pop))
+                self._held.appendleft(_Held(unfinished, [self._holding_all.pop]))
 
     def release_expired(self, rank_context: RankContext) -> None:
         if not self._held:
@@ -60,9 +64,9 @@ class Quarantine:
                 now.update({rank: _busy_streams(rank_context, rank) for rank in unfinished.keys() - now.keys()})
                 if not all(_have_finished(streams, now[rank]) for rank, streams in unfinished.items()):
                     break
-                expired.append(self._held.popleft())
-        for each in expired:
-            each.release()
+                expired += self._held.popleft().releases
+        for release in expired:
+            release()
 
 
 def _busy_streams(rank_context: RankContext, rank: int) -> dict[int, TaskCounts]:

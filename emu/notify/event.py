@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext, Handle
 from emu.core.exports import Export, open_key, withdrawn
-from emu.core.safepoints import api_call
+from emu.core.safepoints import api_call, note_wait
 from emu.core.waits import ParkedWait
 from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
@@ -174,6 +174,7 @@ class Event(Handle):
         wait = EventWait(shared, ticket, shared.rank_context.strings.caller(), check_timeout(timeout, math.inf))
         wait.code = AclCode.RT_EVENT_SYNC_TIMEOUT
         shared.rank_context.block(wait)
+        note_wait()
         shared.trace_acquire(ticket)
 
     @api_call

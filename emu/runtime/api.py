@@ -144,7 +144,7 @@ def _hook_exceptions(own: RankProcess) -> None:
 
 
 def _hook_multiprocessing(own: RankProcess) -> None:
-    """Its children end with ``os._exit``, and print their exceptions themselves."""
+    """Its children print their exceptions themselves, and those that it has forked end with ``os._exit``."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or multiprocessing.parent_process() is None:
         return
@@ -153,6 +153,8 @@ def _hook_multiprocessing(own: RankProcess) -> None:
         error = sys.exc_info()[1]
         if error and not (isinstance(error, SystemExit) and not error.code):
             fail(error)
+            return
+        if (multiprocessing.current_process()._start_method or multiprocessing.get_start_method()) == "spawn":
             return
         threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
         at_exit(runs_finalizers=False)  # os._exit runs none, and a forked child has its parent's objects
@@ -169,13 +171,22 @@ def finish_streams_at_exit() -> bool:
         return False
     try:
         _rank.drain()
+    except SystemExit as error:  # from a signal handler, which wants the process to end now
+        _rank.leave(error if error.code else None)
+        if error.code:
+            _set_exit_status(error.code if isinstance(error.code, int) else 1)
+        return False
     except (EmuError, KeyboardInterrupt) as error:
         sys.excepthook(type(error), error.with_traceback(None), None)
         _rank.leave(error)
-        # An atexit function cannot set the status. This has libc call _exit(1) once Python has finished.
-        libc.quick["__cxa_atexit"](libc.quick["_exit"], ctypes.c_void_p(1), None)
+        _set_exit_status(1)
         return False
     return True
+
+
+def _set_exit_status(status: int) -> None:
+    """An exit function cannot set the status. This has libc call ``_exit`` once Python has finished."""
+    libc.quick["__cxa_atexit"](libc.quick["_exit"], ctypes.c_void_p(status), None)
 
 
 def at_exit(*, runs_finalizers: bool = True) -> None:

@@ -9,9 +9,10 @@ import threading
 from numpy.typing import ArrayLike, DTypeLike
 
 from emu.core.device_context import DeviceContext, Handle, checked_name
-from emu.core.safepoints import api_call
+from emu.core.safepoints import api_call, at_safe_point
 from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import WRITE
+from emu.ipc.lifetime import run_cleanups
 from emu.ipc.parking import ParkingLot
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
@@ -102,6 +103,7 @@ class Device(Handle):
     @api_call
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""
+        at_safe_point(run_cleanups)  # finished tasks may hold buffers that the program has dropped
         return self._heap.capacity - self._heap.used, self._heap.capacity
 
     @api_call
@@ -168,7 +170,7 @@ class Device(Handle):
     def new_flag(self, label: str, format: str = "Q") -> Flag:
         """A flag in the emulator's own memory. It starts at 0, and lasts while anything refers to it."""
         word = allocate(self.internal_heap, 1, "u8", label)
-        word.array[0] = 0
+        word.unchecked_array[0] = 0
         return Flag(word, label, format=format)
 
     def executors(self) -> list[StreamExecutor]:

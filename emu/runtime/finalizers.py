@@ -10,7 +10,7 @@ import gc
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, ModuleType
 
 from emu.hang.stacks import current_frames
 from emu.stream.worker import EmulatorThread
@@ -23,7 +23,8 @@ def run_remaining_finalizers() -> None:
         return
     gc.collect()  # as the interpreter does first
     visited: set[int] = set()
-    in_use = _referents_first(_variables_of_other_threads(), visited)  # the interpreter would leave these alone too
+    # These are still needed, and are left to the interpreter.
+    in_use = _referents_first([sys.stdin, sys.stdout, sys.stderr, *_variables_of_other_threads()], visited)
     candidates = _objects_with_finalizers()
     wanted = set(map(id, candidates))
     # An object goes before those that it refers to, as it would by reference counts; otherwise the oldest goes first.
@@ -36,15 +37,28 @@ def run_remaining_finalizers() -> None:
 def _objects_with_finalizers() -> list[object]:
     objects = gc.get_objects()
     kinds = set(filter(_has_programs_finalizer, set(map(type, objects))))
-    return [each for each in objects if type(each) in kinds and not gc.is_finalized(each)] if kinds else []
+    return [
+        each
+        for each in objects
+        if (type(each) in kinds or (type(each) is GeneratorType and _is_programs_generator(each)))
+        and not gc.is_finalized(each)
+    ]
 
 
 def _has_programs_finalizer(kind: type) -> bool:
-    """The standard library's finalizers do not call the emulator, and ours is the one that is running."""
     method = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
-    if not isinstance(method, FunctionType):
-        return False
-    package = str(method.__module__).partition(".")[0]
+    return isinstance(method, FunctionType) and _is_programs_module(method.__module__)
+
+
+def _is_programs_generator(generator: "GeneratorType[object, object, object]") -> bool:
+    """Finalizing one that is suspended runs its ``finally`` blocks."""
+    frame = generator.gi_frame
+    return bool(frame and not generator.gi_running and _is_programs_module(frame.f_globals.get("__name__")))
+
+
+def _is_programs_module(name: object) -> bool:
+    """The standard library's finalizers do not call the emulator, and ours is the one that is running."""
+    package = str(name).partition(".")[0]
     return package != "emu" and package not in sys.stdlib_module_names
 
 
@@ -54,9 +68,23 @@ def _variables_of_other_threads() -> list[object]:
     for ident, innermost in current_frames().items():
         frame: FrameType | None = None if ident in ours or ident == threading.get_ident() else innermost
         while frame:
-            variables += [*frame.f_locals.values(), frame.f_globals]
+            variables += [*frame.f_locals.values(), frame.f_globals, *_named_in_modules(frame)]
             frame = frame.f_back
     return variables
+
+
+def _named_in_modules(frame: FrameType) -> list[object]:
+    """What the frame's code may reach as ``module.name``."""
+    names = frame.f_code.co_names
+    modules = [each for each in map(frame.f_globals.get, names) if type(each) is ModuleType]
+    return [vars(module).get(name) for module in modules for name in names]
+
+
+def _referents(each: object) -> list[object]:
+    referents = gc.get_referents(each)
+    if type(each) is GeneratorType and each.gi_frame:  # before Python 3.11, only its frame refers to its variables
+        referents += each.gi_frame.f_locals.values()
+    return referents
 
 
 def _referents_first(roots: Iterable[object], visited: set[int]) -> list[object]:
@@ -67,7 +95,7 @@ def _referents_first(roots: Iterable[object], visited: set[int]) -> list[object]
         for each in path[-1][1]:
             if id(each) not in visited and gc.is_tracked(each) and not issubclass(type(each), _SHARED_BY_ALL):
                 visited.add(id(each))
-                path.append((each, iter(gc.get_referents(each))))
+                path.append((each, iter(_referents(each))))
                 break
         else:
             ordered.append(path.pop()[0])

@@ -15,7 +15,7 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext
-from emu.core.safepoints import drop_later
+from emu.core.safepoints import drop_after_a_wait, drop_later, note_wait
 from emu.errors import AclCode, EmuError, FailedAt
 from emu.evidence.job_events import add_job_event
 from emu.evidence.sync_trace import ONCE
@@ -164,6 +164,7 @@ class StreamExecutor(Worker):
             if rank_context.thread.actor is self.actor:
                 raise EmuError(f"a task of {self} cannot wait for its own stream")
             rank_context.block(StreamWait(self, WaitKind.STREAM, count, site, timeout))
+        note_wait()
         if rank_context.sync_trace:
             self.trace_join()
 
@@ -214,6 +215,7 @@ class StreamExecutor(Worker):
         if self.rank_context.sync_trace:
             self.rank_context.sync_trace.ended("stream", self.id)
         self.stop(5 * STOP_COUNTER if is_busy else _IDLE_STOP_COUNTER)
+        note_wait()
         self.trace_join()
 
     def pre_start(self) -> None:
@@ -323,7 +325,8 @@ class StreamExecutor(Worker):
         ordinal, code = outcome
         done = counts[DONE]
         self._log.finished(done, started_at, ordinal, code)
-        drop_later((self.id, self._tasks.popleft()))  # first, so that its buffers are free once a synchronize returns
+        hand_over = drop_after_a_wait if code or self._tasks[0].operation.holds_programs_code else drop_later
+        hand_over((self.id, self._tasks.popleft()))  # first, so that its buffers are free once a synchronize returns
         counts[DONE] = done = done + 1
         if self.sleepers and (code or done in self.sleepers.values()):
             for semaphore, target in self.sleepers.copy().items():

@@ -208,6 +208,8 @@ class Kernel(Operation):
     timeout: float = math.inf  # host code cannot be stopped, so this is judged when the function returns
     trace_args: int = 0
 
+    holds_programs_code = True
+
     def label(self) -> TaskLabel:
         return TaskLabel(TaskType.KERNEL, self.name, trace_args=self.trace_args)
 
@@ -232,6 +234,7 @@ class Callback(Operation):
     function: Callable[[], object]
     name: int = 0
 
+    holds_programs_code = True
     is_skipped_when_disabled = False
 
     def label(self) -> TaskLabel:
@@ -248,6 +251,7 @@ class HandOver(Operation):
     operation: Operation
     target: StreamExecutor
 
+    holds_programs_code = True
     is_skipped_when_disabled = False
 
     def label(self) -> TaskLabel:

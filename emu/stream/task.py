@@ -25,6 +25,7 @@ class Operation:
     site: int
 
     is_skipped_when_disabled: ClassVar[bool] = True  # see Stream.enabled
+    holds_programs_code: ClassVar[bool] = False  # a kernel or a callback, whose owner may have a ``__del__``
 
     def label(self) -> TaskLabel:
         """What logs, traces and fault specs call it."""

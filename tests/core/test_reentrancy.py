@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 
+import numpy as np
 import pytest
 import reentrant
 from support import ROOT, hold, until
@@ -17,6 +18,7 @@ from support import ROOT, hold, until
 import emu
 from emu import acl, aiv, hcomm
 from emu.core import safepoints
+from emu.core.collector import collector
 
 
 class Finalized:
@@ -176,6 +178,49 @@ def test_a_finalizer_that_the_host_is_waiting_for_gets_to_run(host):
     second.synchronize()
 
 
+@pytest.mark.ranks(1)
+def test_enqueuing_under_a_lock_does_not_run_a_finalizer_that_takes_the_lock():
+    s, lock, ended = emu.device().stream(), threading.Lock(), []
+
+    def finalizer():
+        ended.append(lock.acquire(timeout=20))
+        lock.release()
+
+    for _ in range(5):
+        with lock:
+            s.callback(Request(finalizer).done)
+            until(s.query)
+            s.sleep(0)
+    s.synchronize()
+    until(lambda: len(ended) == 5)
+    assert all(ended)
+
+
+@pytest.mark.ranks(1)
+def test_a_finalizer_does_not_change_the_device_of_the_thread_that_runs_it():
+    s = emu.device(0).stream()
+    s.callback(Request(lambda: emu.device(0)).done)
+    until(s.query)
+    emu.device(1)
+    s.synchronize()
+    assert emu.device().id == 1
+
+
+@pytest.mark.ranks(1)
+def test_a_thread_that_stands_in_to_drop_a_task_leaves_the_main_threads_garbage():
+    s, dropped, threads = emu.device().stream(), threading.Event(), []
+    release = hold(s)
+    s.callback(Request(dropped.set).done)
+    release()
+    gc.collect()
+    Finalized(lambda: threads.append(threading.current_thread()))
+    kept = [[] for _ in range(2000)]  # so that a collection is due
+    assert dropped.wait(60)
+    del kept
+    gc.collect()
+    assert threads == [threading.main_thread()]
+
+
 @pytest.mark.ranks(1, expect="deadlock")
 def test_a_finalizer_that_hangs_is_diagnosed():
     dev = emu.device()
@@ -269,6 +314,20 @@ def test_old_garbage_is_collected_too():
         kept += [[] for _ in range(1000)]
         dev.memory_info()
         assert len(kept) < 3_000_000
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("age", ["young", "old"])
+def test_a_few_large_arrays_in_cycles_are_collected(age):
+    ended = []
+    gc.set_threshold(1_000_000)
+    for _ in range(100):
+        holder = Finalized(lambda: ended.append(1))
+        holder.array = np.ones(4 << 20, "u1")
+        if age == "old":
+            gc.collect(1)
+        until(lambda: collector._memory_limit)
+    until(lambda: ended)
 
 
 def test_gc_shows_and_obeys_the_programs_settings():
@@ -424,6 +483,22 @@ def test_a_handler_does_not_change_the_device_of_the_call_that_it_interrupts():
     signal_main_thread_when_blocked()
     s.synchronize()
     assert emu.device() is dev
+
+
+@pytest.mark.ranks(1)
+def test_ctrl_c_during_a_call_is_not_lost_in_a_finalizer_that_makes_a_call():
+    dev = emu.device()
+    s = dev.stream()
+    s.callback(Request(dev.zeros(4).free).done)
+    until(s.query)
+
+    @safepoints.api_call
+    def interrupted_call():
+        s.synchronize()
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted_call()
 
 
 @pytest.mark.ranks(1)

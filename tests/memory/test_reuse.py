@@ -1,7 +1,6 @@
 """What becomes of memory between two allocations."""
 
 import contextlib
-import gc
 import sys
 import threading
 
@@ -136,8 +135,7 @@ def test_of_two_threads_that_free_one_buffer_one_is_refused():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("end", ["freed", "dropped"])
-def test_nor_can_a_peer_that_is_still_working_on_an_aborted_collective(end, tmp_path, monkeypatch):
+def test_nor_can_a_peer_that_is_still_working_on_an_aborted_collective(tmp_path, monkeypatch):
     dev, comm, count = emu.device(), emu.world(), 1 << 20
     s, old = dev.stream(), dev.array(np.ones(count), "f4")
     run = MovePlan.run
@@ -154,10 +152,7 @@ def test_nor_can_a_peer_that_is_still_working_on_an_aborted_collective(end, tmp_
     if emu.rank() == 1:
         until((tmp_path / "working").exists)
         s.destroy(force=True)
-        if end == "freed":
-            old.free()
-        del old, s
-        gc.collect()
+        old.free()
         new = [dev.zeros(count) for _ in range(2)]
         (tmp_path / "reallocated").touch()
         until((tmp_path / "written").exists)

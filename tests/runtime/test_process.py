@@ -129,6 +129,69 @@ def test_finalizers_and_earlier_exit_functions_can_make_any_call_at_exit(starter
     assert (done.returncode, sorted(done.stdout.splitlines()), done.stderr) == (0, sorted(expected * ranks), "")
 
 
+def test_so_can_those_of_a_rank_that_multiprocessing_spawned(program):
+    path = program("""
+        import multiprocessing
+        class Last:
+            def __del__(self): print(emu.device().array([7]).numpy())
+        def work():
+            global last
+            emu.device(); last = Last()
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=work)
+            child.start(); child.join(); print(child.exitcode)
+    """)
+    assert run(sys.executable, path).stdout == "[7]\n0\n"
+
+
+def test_a_suspended_generator_ends_before_its_variables_and_can_make_calls(program):
+    path = program("""
+        class Writer:
+            is_open = True
+            def __del__(self): self.is_open = False
+        def batches():
+            writer, x = Writer(), emu.device().array([7])
+            try: yield
+            finally: print(writer.is_open, x.numpy())
+        left_suspended = batches(); next(left_suspended)
+    """)
+    done = run(sys.executable, path)
+    assert (done.stdout, done.stderr) == ("True [7]\n", "")
+
+
+def test_what_the_interpreter_or_a_daemon_thread_still_uses_is_not_finalized_early(program):
+    path = program("""
+        import types
+        class Logger:
+            def __init__(self): self.file = open(os.dup(1), "w")
+            def write(self, text): self.file.write(text)
+            def flush(self): self.file.flush()
+            def __del__(self): self.file.close()
+        class Last:
+            def __del__(self): print("the library's log is open:", not sys.modules["library"].log.file.closed)
+        library, other = sys.modules["library"], sys.modules["other"] = [types.ModuleType(name) for name in "ab"]
+        sys.stdout, library.log, other.last = Logger(), Logger(), Last()
+        def serve(): threading.Event().wait(); library.log.write("never")
+        threading.Thread(target=serve, daemon=True).start()
+        emu.device()
+    """)
+    done = run(sys.executable, path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "the library's log is open: True\n", "")
+
+
+def test_a_handler_that_exits_while_streams_drain_at_exit_ends_the_process(program):
+    path = program("""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+        s = emu.device().stream()
+        from emu.core.safepoints import sleepers
+        def stop_once_draining():
+            while not sleepers: time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGTERM)
+        s.callback(stop_once_draining); s.sleep(1000)
+    """)
+    assert run(sys.executable, path).returncode == 3
+
+
 def test_after_a_failure_finalizers_release_things_quietly():
     done = run(sys.executable, PROGRAMS / "finalizers_at_exit.py", "fails")
     assert (done.returncode, done.stdout) == (1, "released\n")

@@ -55,6 +55,7 @@ class _PostCallback(Operation):
     function: Callable[[], object]
     blocks: bool
 
+    holds_programs_code = True
     is_skipped_when_disabled = False
 
     def label(self) -> TaskLabel:
