@@ -48,7 +48,7 @@ class ActorId(NamedTuple):
         return self.number < 0
 
 
-class Resource(NamedTuple):
+class TracedObject(NamedTuple):
     """A buffer, notify, stream or the like: the rank that made it, and the fields of its ``Created`` record."""
 
     rank: int
@@ -63,7 +63,7 @@ class Resource(NamedTuple):
 
 class Hazard(NamedTuple):
     kind: str
-    subject: Resource | str  # an allocation, or a notify's label
+    subject: TracedObject | str  # an allocation, or a notify's label
     first: Access | None  # None if one access is wrong by itself
     second: Access
 
@@ -105,12 +105,12 @@ class _Hosts:
 
 
 class _Memory(NamedTuple):
-    resource: Resource
+    resource: TracedObject
     history: History
 
 
 class _Freed(NamedTuple):
-    resource: Resource
+    resource: TracedObject
     free: Access
 
 
@@ -149,7 +149,7 @@ class Checker:
     def __init__(self, *, inner: bool = False) -> None:
         self.actors: list[ActorId] = []  # by ``Access.actor``
         self.hazards: dict[object, Hazard] = {}  # one for each kind and pair of sites and actors
-        self.live: dict[tuple[int, str, int], Resource] = {}  # by rank, kind and ident
+        self.live: dict[tuple[int, str, int], TracedObject] = {}  # by rank, kind and ident
         self.devices: dict[ActorId, int] = {}  # of the streams and pipes
         self.pipes: dict[ActorId, str] = {}  # the label of each actor that is part of a vector core or a channel
         self.complete_ranks: set[int] = set()
@@ -354,7 +354,7 @@ class Checker:
         if record.kind == "pipe":
             self.pipes[ActorId(rank, record.ident)] = record.name
             return
-        resource = Resource(rank, *record)
+        resource = TracedObject(rank, *record)
         self.live[rank, record.kind, record.ident] = resource
         if record.length:
             self._memory[record.ident] = _Memory(resource, History(record.offset, record.offset + record.length))

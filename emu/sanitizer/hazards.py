@@ -9,7 +9,7 @@ from typing import NamedTuple
 from emu.evidence.strings import Line
 from emu.evidence.sync_trace import READ, REDUCE, SIGNAL, WRITE
 from emu.report.findings import Finding, Site, name_ranks
-from emu.sanitizer.checker import ActorId, Checker, Hazard, Resource
+from emu.sanitizer.checker import ActorId, Checker, Hazard, TracedObject
 from emu.sanitizer.clocks import Access
 
 LEAK_FROM = 100  # live objects from one line, beyond two for each other rank of the job
@@ -109,14 +109,14 @@ class Explainer:
             sites[-1].what += " again"
         return sites
 
-    def _site_of(self, access: Access, subject: Resource | str) -> Site:
+    def _site_of(self, access: Access, subject: TracedObject | str) -> Site:
         actor = self._actor(access)
         site = self._site(actor.rank, access.site, _action(access, subject), self._checker.devices.get(actor))
         if pipe := self._checker.pipes.get(actor):
             site.what = f"{pipe} {site.what}"
         elif not actor.is_host:
             site.stream = actor.number
-        if isinstance(subject, Resource) and subject.kind == "communicator":
+        if isinstance(subject, TracedObject) and subject.kind == "communicator":
             site.comm = subject.name
         return site
 
@@ -134,7 +134,7 @@ class Explainer:
             f"Before recording again, wait for the owner to acknowledge the last record. {_OUTSIDE_ORDER}",
         )
 
-    def _memory_wording(self, hazard: Hazard, subject: Resource) -> _Wording:
+    def _memory_wording(self, hazard: Hazard, subject: TracedObject) -> _Wording:
         first, second = hazard.first, hazard.second
         if first is None:
             span = _bytes(subject, second.start, second.end)
@@ -221,7 +221,7 @@ def _leak(line: Line, sites: list[Site]) -> Finding:
     return Finding("leak", "warning", None, message, ranks, [], sites, fix)
 
 
-def _action(access: Access, subject: Resource | str) -> str:
+def _action(access: Access, subject: TracedObject | str) -> str:
     """What the access does, as in "reads bytes [0, 8) of buffer 'x', in a copy"."""
     if isinstance(subject, str):
         return f"{access.what} {subject}"
@@ -232,7 +232,7 @@ def _action(access: Access, subject: Resource | str) -> str:
     return f"{_VERBS[access.mode]} {_bytes(subject, access.start, access.end)}, in {access.what}"
 
 
-def _label(resource: Resource) -> str:
+def _label(resource: TracedObject) -> str:
     if resource.kind == "communicator":
         return f"communicator {resource.name!r}"
     if resource.name:
@@ -240,5 +240,5 @@ def _label(resource: Resource) -> str:
     return f"a buffer of rank {resource.rank}"
 
 
-def _bytes(resource: Resource, start: int, end: int) -> str:
+def _bytes(resource: TracedObject, start: int, end: int) -> str:
     return f"bytes [{start - resource.offset}, {end - resource.offset}) of {_label(resource)}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emu.acl.calls.communicators import using
-from emu.acl.calls.groups import DeferredTransfer, Transfer, run_or_defer
+from emu.acl.calls.groups import BatchItem, DeferredTransfer, run_or_defer
 from emu.acl.declarations import hccl, hccl_comm
 from emu.acl.failures import NotEmulated, null
 from emu.acl.state import runtime
@@ -261,7 +261,7 @@ def barrier(comm: int, stream: int) -> None:
 def _transfer(verb: str, address: int, count: int, dtype: int, peer: int, comm: int, stream: int) -> None:
     if count:
         with _call(comm, stream) as call:
-            transfer = Transfer(verb, call.buffer(f"{verb}Buf", address, count, dtype), peer)
+            transfer = BatchItem(verb, call.buffer(f"{verb}Buf", address, count, dtype), peer)
             run_or_defer("send or receive", DeferredTransfer(call.comm, call.stream, transfer))
 
 
@@ -285,9 +285,9 @@ def batch_send_recv(items: list[dict[str, int]], comm: int, stream: int) -> None
             call.submit(call.comm.batch_send_recv, [_batch_item(call, item) for item in items])
 
 
-def _batch_item(call: _Call, item: dict[str, int]) -> Transfer:
+def _batch_item(call: _Call, item: dict[str, int]) -> BatchItem:
     kind = item.get("sendRecvType", 0)
     if kind not in (0, 1):
         raise bad(f"sendRecvType must be HCCL_SEND or HCCL_RECV, not {kind}")
     buffer = call.buffer("an item's buf", item.get("buf", 0), item.get("count", 0), item.get("dataType", 0))
-    return Transfer(_VERBS[kind], buffer, item.get("remoteRank", 0))
+    return BatchItem(_VERBS[kind], buffer, item.get("remoteRank", 0))

@@ -16,8 +16,8 @@ from emu.memory.buffer import Buffer
 from emu.stream.stream import Stream
 
 
-class Transfer(NamedTuple):
-    """An item of a batch."""
+class BatchItem(NamedTuple):
+    """A send or a receive of a batch."""
 
     verb: str  # "send" or "recv"
     buffer: Buffer
@@ -27,7 +27,7 @@ class Transfer(NamedTuple):
 class DeferredTransfer(NamedTuple):
     comm: Communicator
     stream: Stream
-    transfer: Transfer
+    transfer: BatchItem
 
 
 class _Deferred(NamedTuple):
@@ -41,7 +41,7 @@ class _Batch(NamedTuple):
     """A group's transfers on one communicator and stream."""
 
     first_call: _Deferred
-    transfers: list[Transfer]
+    transfers: list[BatchItem]
 
 
 class Group:
