@@ -4,6 +4,7 @@ Names load at first use, so that importing the package costs nothing. PYTEST_DON
 """
 
 import atexit as _atexit
+import os as _os
 import sys as _sys
 
 TYPE_CHECKING = False
@@ -89,3 +90,6 @@ class _ExitHook:
 
 
 _atexit.register(_ExitHook())
+
+if "EMU_LAUNCHED_JOB" in _os.environ:
+    __import__("emu.stdio", fromlist=["*"]).stop_buffering()

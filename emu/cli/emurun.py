@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
-    options, sections = parse(argv)
     prepare_process()
+    options, sections = parse(argv)
     gc.disable()  # imports make no garbage, and looking for garbage takes a tenth of their time
     from emu.cli.job import run_command
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import shlex
 import sys
@@ -13,29 +14,35 @@ from emu.cli.options import Section, topology_settings
 from emu.job.settings import Settings
 from emu.launch.output import STDERR, Terminal
 from emu.launch.programs import program_for
-from emu.launch.reports import check_writable, write_report, write_trace
-from emu.launch.supervisor import OUTPUT_FAILED, JobPlan, Outcome, run_job
+from emu.launch.reports import check_outputs, empty, write_report, write_trace
+from emu.launch.supervisor import OUTPUT_FAILED, TIMED_OUT, JobPlan, Outcome, run_job
 from emu.report.findings import Finding
 from emu.report.text import render, wants_colour
 
 _FINDINGS_SHOWN = 5
+# Seconds for which the reader of our output may take nothing, once the job has been ended from outside.
+_PATIENCE_AFTER_TIMEOUT = 5.0
+_PATIENCE_AFTER_SIGNAL = 0.5
 
 
 def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int:
     """Returns emurun's exit status."""
-    for path in options.report:
-        check_writable("--report", path)
+    outputs = [("--report", path) for path in options.report]
     if options.trace is not None:
-        check_writable("--trace", options.trace)
+        outputs.append(("--trace", options.trace))
+    check_outputs(outputs)
     plan = _plan(options, sections)
     size = sum(section.count for section in sections)
     console = _Console(Terminal(size, tag=options.tag_output, folder=options.output_filename))
+    for _, path in outputs:
+        empty(path)
     outcome = run_job(plan, console.terminal, console.show)
+    problems = _finish_output(console.terminal, outcome)
     for finding in outcome.findings[:_FINDINGS_SHOWN]:
         console.show(finding)
     if (hidden := len(outcome.findings) - _FINDINGS_SHOWN) > 0:
         console.say(f"\nemurun: and {hidden} more; --report has them all")
-    problems = _write_files(options, plan, outcome)
+    problems += _write_files(options, plan, outcome)
     for remark in filter(None, [outcome.remark, *problems]):
         console.say(f"emurun: {remark}")
     return outcome.status or (OUTPUT_FAILED if problems else 0)
@@ -79,6 +86,20 @@ class _Console:
             text = render([finding], prefix="emurun: ", colour=wants_colour(STDERR))
             self.say(f"\n{text}" if self._shown else text)
             self._shown.append(finding)
+
+
+def _finish_output(terminal: Terminal, outcome: Outcome) -> list[str]:
+    """Pass on what a slow reader has yet to take. Returns what went wrong."""
+    patience = math.inf
+    if outcome.status == TIMED_OUT:
+        patience = _PATIENCE_AFTER_TIMEOUT
+    elif outcome.status > 128:
+        patience = _PATIENCE_AFTER_SIGNAL
+    try:
+        lost = terminal.finish(patience)
+    except OSError as error:
+        return [f"cannot write the ranks' output: {error.strerror}"]
+    return [f"the last {lost} bytes of the ranks' output were dropped, since nothing read them"] if lost else []
 
 
 def _write_files(options: argparse.Namespace, plan: JobPlan, outcome: Outcome) -> list[str]:

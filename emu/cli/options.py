@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import emu
+from emu.errors import EmuError
 from emu.job.settings import parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed
 from emu.topology.model import MAX_RANKS, parse_soc
 from emu.topology.ranktable import load_table
@@ -162,7 +163,10 @@ def _program_starts_at(parser: argparse.ArgumentParser, words: Sequence[str]) ->
 def prepare_process() -> None:
     """Call before NumPy loads, which would otherwise start a thread per core in every rank."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise EmuError("the current folder has been deleted; cd to one that exists") from None
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # a closed stdin must not be taken by a pipe
         os.set_inheritable(fd, True)
     os.close(fd)

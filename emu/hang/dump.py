@@ -37,15 +37,15 @@ class _Dumper:
         # What the program has set up for itself is left alone.
         self._on_request = signal.getsignal(_SIGNAL) == signal.SIG_DFL
         self._on_crash = not faulthandler.is_enabled()
-        self._fd = self._open()
+        self.fd = self._open()
         self._point_faulthandler()
 
     def check(self) -> None:
-        if _is_same_file(self._fd, self._name):
+        if _is_same_file(self.fd, self._name):
             return
         fd = self._open()
-        if fd != self._fd:
-            self._fd = fd
+        if fd != self.fd:
+            self.fd = fd
             self._on_crash = self._on_crash and faulthandler.is_enabled()
             self._point_faulthandler()
 
@@ -70,9 +70,9 @@ class _Dumper:
     def _point_faulthandler(self) -> None:
         # Only the signalled thread's stack: to walk another's while it runs could crash the rank.
         if self._on_request:
-            faulthandler.register(_SIGNAL, self._fd, all_threads=False)
+            faulthandler.register(_SIGNAL, self.fd, all_threads=False)
         if self._on_crash:
-            faulthandler.enable(self._fd, all_threads=False)
+            faulthandler.enable(self.fd, all_threads=False)
 
 
 _dumper: _Dumper | None = None
@@ -89,6 +89,10 @@ def arm(job: Job, rank: int) -> None:
     """
     global _dumper
     _dumper = _Dumper(file_name(job, rank))
+
+
+def descriptor() -> int:
+    return _dumper.fd if _dumper else _NO_DESCRIPTOR
 
 
 def check_descriptor() -> None:

@@ -83,6 +83,7 @@ def rank_environment(job: int, rank: int, placements: Sequence[Placement]) -> di
         "RANK_SIZE": str(size),
         "LOCAL_RANK": str(local_rank),
         "ASCEND_DEVICE_ID": str(placement.device),
+        "DEVICE_ID": str(placement.device),
     }
 
 

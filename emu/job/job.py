@@ -227,9 +227,8 @@ class _NewJob:
         description = {
             "layout": _LAYOUT,
             "size": self.size,
-            "name": self.name[
-                :80
-            ],  # the name and the command are cut so that they fit even when every character is escaped
+            # The name and the command are cut so that they fit even when every character is escaped.
+            "name": self.name[:80],
             "command": self.command[:200],
             "started_at": time.monotonic_ns(),
             "launcher_pid": os.getpid() if self.launcher else 0,

@@ -29,6 +29,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIOCNOTTY = 0x5422
 _SPARE_FDS = 32
+_READS_TO_EMPTY_A_PIPE = 17  # Linux lets a program enlarge one to 1 MiB
 _LINGER = 0.3  # seconds for which the processes that the ranks left behind may finish by themselves
 _TERM_GRACE = 1.0  # seconds from SIGTERM to SIGKILL
 
@@ -67,7 +68,8 @@ class _Descriptors:
 class Children:
     """The ranks' processes and pipes, and the launcher's signal handlers. For the launcher's only thread.
 
-    It is a context manager. On leaving, no process that it started is alive, nor any that those started.
+    It is a context manager. On leaving, no process that it started is alive, nor any that those started, except for
+    those that ``spare_leftovers`` has let go.
     """
 
     def __init__(self, size: int, output: Output, on_exit: Callable[[int, int], None], debug_rank: int | None) -> None:
@@ -79,12 +81,18 @@ class Children:
         self.stop_signal = 0  # the first signal that told the launcher to end the job
         self.output_error: OSError | None = None
         self._output = output
+        self._has_spared = False
         self._on_exit = on_exit
         self._limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         room = self._limits[1] - len(os.listdir("/proc/self/fd")) - _SPARE_FDS
         if size > room:
             raise EmuError(f"{size} ranks need about {size + _SPARE_FDS} descriptors; raise ulimit -n")
-        self.merges_stderr = 2 * size > room
+        self._has_stderr_pipes = 2 * size <= room
+        if not (self._has_stderr_pipes or output.can_merge or output.shares_stderr):
+            raise EmuError(
+                f"to tag or copy the stderr of {size} ranks takes about {2 * size + _SPARE_FDS} descriptors; "
+                "raise ulimit -n"
+            )
         self._pipes: dict[int, _Source] = {}  # by our descriptor
         self._own_fds = _Descriptors()
         self._poll = select.poll()
@@ -116,7 +124,10 @@ class Children:
         """Fork a process that calls ``enter``. Returns its pid."""
         launcher = os.getpid()
         out = self._open_pipe(_Source(rank, STDOUT))
-        err = out if self.merges_stderr else self._open_pipe(_Source(rank, STDERR))
+        if self._has_stderr_pipes:
+            err = self._open_pipe(_Source(rank, STDERR))
+        else:
+            err = out if self._output.can_merge else os.dup(STDERR)
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
         try:
             pid = os.fork()
@@ -207,10 +218,13 @@ class Children:
         with self._guarding_output():
             self._output.write(source.rank, source.fd, data)
         if not data:
-            self._poll.unregister(fd)
-            del self._pipes[fd]
-            self._own_fds.close(fd)
+            self._close_pipe(fd)
         return bool(data)
+
+    def _close_pipe(self, fd: int) -> None:
+        self._poll.unregister(fd)
+        del self._pipes[fd]
+        self._own_fds.close(fd)
 
     @contextlib.contextmanager
     def _guarding_output(self) -> Iterator[None]:
@@ -231,8 +245,27 @@ class Children:
             if pid in self.running:
                 self._on_exit(self.running.pop(pid), status)
 
+    def spare_leftovers(self) -> list[str]:
+        """After success, let the processes that the ranks started run on, as a shell would. Returns their names."""
+        if self._await_end(_LINGER):
+            return []
+        leftovers = _descendants(self._strangers)
+        for fd in list(self._pipes):
+            for _ in range(_READS_TO_EMPTY_A_PIPE):  # not until it is empty, since a leftover may never stop writing
+                if not self._read(fd):
+                    break
+        for fd, source in list(self._pipes.items()):
+            with self._guarding_output():
+                self._output.write(source.rank, source.fd, b"")
+                _relay(fd, self._output.destination(source.fd))
+            self._close_pipe(fd)
+        self._has_spared = True
+        return [name for process in leftovers if (name := _describe(process))]
+
     def end_all(self) -> None:
         """End every descendant, first with SIGTERM and then with SIGKILL, and pass on the last output."""
+        if self._has_spared:
+            return
         if not self.running:
             self._await_end(_LINGER)  # what the ranks left behind may be about to finish
         if self._signal_all(signal.SIGTERM, signal.SIGCONT) and not self._await_end(_TERM_GRACE):
@@ -269,6 +302,26 @@ def _leave_terminal() -> None:
     if (terminal := libc.quick.open(b"/dev/tty", os.O_RDONLY | os.O_NONBLOCK)) >= 0:
         fcntl.ioctl(terminal, _TIOCNOTTY)
         os.close(terminal)
+
+
+def _relay(pipe: int, destination: int | None) -> None:
+    """Have a process of its own pass on what is still written to the pipe, or the writer would get SIGPIPE."""
+    import subprocess
+
+    os.set_blocking(pipe, True)
+    output = subprocess.DEVNULL if destination is None else destination
+    relay = subprocess.Popen(["cat"], stdin=pipe, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True)
+    relay.returncode = 0  # nobody will wait for it
+
+
+def _describe(process: psutil.Process) -> str:
+    """Nothing, if it has ended."""
+    import psutil
+
+    try:
+        return "" if process.status() == psutil.STATUS_ZOMBIE else f"{process.name()!r} (pid {process.pid})"
+    except psutil.Error:
+        return ""
 
 
 def _send(process: psutil.Process, numbers: Sequence[int]) -> bool:

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import gc
 import importlib.machinery
-import io
 import itertools
 import os
 import runpy
@@ -21,9 +20,11 @@ from typing import NoReturn
 
 import numpy as np
 
+from emu import stdio
 from emu.collective import communicator  # noqa: F401 (loaded once here, instead of in every rank)
 from emu.errors import EmuError
 from emu.evidence.strings import PACKAGE_DIR
+from emu.hang import dump
 from emu.ipc import libc
 from emu.runtime import api
 from emu.stream.worker import EmulatorThread
@@ -40,7 +41,9 @@ class PythonCommand:
     @property
     def import_root(self) -> str:
         """What Python would put first on ``sys.path``."""
-        return {"-m": os.getcwd(), "-c": ""}.get(self.how, os.path.dirname(os.path.realpath(self.target)))
+        if self.how:
+            return os.getcwd() if self.how == "-m" else ""
+        return os.path.dirname(os.path.realpath(self.target))
 
     def shadows_loaded_module(self) -> bool:
         """Whether the program has, say, a ``queue.py`` of its own, which a fork would never import."""
@@ -101,6 +104,7 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     gc.freeze()
     _witness = _Witness()  # alive until _needs_teardown has looked
     last_preloaded = next(reversed(sys.modules))
+    descriptors = _open_descriptors()
     status = _status_of(body)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -108,13 +112,18 @@ def run_as_main(body: Callable[[], object]) -> NoReturn:
     # short rank's life. So that is left out, unless something could tell.
     loaded = itertools.takewhile(lambda item: item[0] != last_preloaded, reversed(sys.modules.items()))
     with contextlib.suppress(Exception):  # such as a failed flush, which the interpreter knows how to report
-        if not _needs_teardown([module for _, module in loaded]):
+        if _open_descriptors() <= descriptors and not _needs_teardown([module for _, module in loaded]):
             vars(sys.modules["__main__"]).clear()
             sys.stdout.flush()
             sys.stderr.flush()
             libc.quick.exit(status)
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError("Py_Exit returned")
+
+
+def _open_descriptors() -> set[str]:
+    """A new one may belong to an object, such as a database, that finishes its file when it is freed."""
+    return set(os.listdir("/proc/self/fd")) - {str(dump.descriptor())}
 
 
 def _needs_teardown(modules: Sequence[object]) -> bool:
@@ -154,15 +163,6 @@ def _status_of(body: Callable[[], object]) -> int:
 def refresh_after_fork() -> None:
     if random := sys.modules.get("numpy.random"):  # the random module reseeds itself
         random.seed()
-    # The parent's stream objects remember what its descriptors were, such as seekable.
-    for fd, name in enumerate(("stdin", "stdout", "stderr")):
-        old = getattr(sys, f"__{name}__")
-        raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
-        raw.name = f"<{name}>"
-        # Unbuffered, as PYTHONUNBUFFERED makes other ranks: one that is killed has lost no output.
-        stream = io.TextIOWrapper(
-            raw if fd else io.BufferedReader(raw), old and old.encoding, old and old.errors, "\n", write_through=True
-        )
-        stream.mode = raw.mode[0]  # type: ignore[misc]
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
+    for fd in range(3):  # the parent's stream objects remember what its descriptors were, such as seekable
+        stdio.reopen(fd)
+    sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import math
 import os
+import re
 import select
 from collections.abc import Callable
 from typing import Protocol
@@ -19,13 +22,18 @@ MAX_LINE_BYTES = 16 << 20  # a longer line is passed on in pieces
 class Output(Protocol):
     """Where the launcher sends what its ranks write."""
 
-    gives_up: Callable[[], bool]  # set by the launcher: whether a write that blocks must be dropped now
+    is_in_a_hurry: Callable[[], bool]  # set by the launcher: whether a write that blocks must be put off
+    shares_stderr: bool  # whether the ranks could just as well write straight to the launcher's stderr
+    can_merge: bool  # whether a rank's stderr may come as part of its stdout
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
         """Take what a rank wrote to ``STDOUT`` or ``STDERR``. Empty ``data`` says that the rank has closed it."""
 
     def idle(self) -> None:
         """No rank has written for a moment."""
+
+    def destination(self, fd: int) -> int | None:
+        """The launcher's descriptor for what is written to ``fd`` after the job has ended; None to drop that."""
 
 
 class Terminal:
@@ -35,16 +43,19 @@ class Terminal:
     """
 
     def __init__(self, size: int, *, tag: bool = False, folder: str | None = None) -> None:
-        self.gives_up: Callable[[], bool] = lambda: False
-        self._patience = 0.5  # seconds to wait for a slow reader, once the launcher wants to end
+        self.is_in_a_hurry: Callable[[], bool] = lambda: False
+        self._backlog: collections.deque[tuple[int, memoryview]] = collections.deque()  # each with its descriptor
         self._tag = tag
         self._folder = folder
         self._unfinished: dict[tuple[int, int], bytearray] = {}  # by rank and descriptor
         self._open_line: dict[int, tuple[int, int]] = {}  # by destination: the writer of its half-written line
         is_one_file = os.path.sameopenfile(STDOUT, STDERR)
         self._destination = {STDOUT: STDOUT, STDERR: STDOUT if is_one_file else STDERR}
+        self.shares_stderr = not tag and folder is None
+        self.can_merge = is_one_file and self.shares_stderr
         if folder is not None:
             try:
+                _remove_copies(folder, from_rank=size)
                 for rank in range(size):
                     os.makedirs(f"{folder}/rank.{rank}", exist_ok=True)
                     for name in STREAM_NAMES.values():
@@ -68,6 +79,17 @@ class Terminal:
         for (rank, fd), held in self._unfinished.items():
             if held and os.isatty(fd):
                 self._pass_on(rank, fd, len(held))
+
+    def destination(self, fd: int) -> int:
+        return fd
+
+    def finish(self, patience: float) -> int:
+        """Write what was put off, until the reader has taken nothing for that long. Returns how many bytes are lost."""
+        while self._backlog and self._write_some(patience):
+            pass
+        lost = sum(len(data) for _, data in self._backlog)
+        self._backlog.clear()
+        return lost
 
     def end_line(self) -> None:
         """End a half-written line, to make way for the launcher's own message."""
@@ -95,12 +117,38 @@ class Terminal:
         self._write_all(fd, text)
 
     def _write_all(self, fd: int, data: bytes) -> None:
-        """Write in pieces that cannot block, so that a stalled reader does not disable Ctrl-C or the timeout."""
-        rest = memoryview(data)
-        while rest:
-            if select.select([], [fd], [], 0 if self.gives_up() else 0.1)[1]:
-                with contextlib.suppress(BlockingIOError):
-                    rest = rest[os.write(fd, rest[: select.PIPE_BUF]) :]
-            elif self.gives_up() and not select.select([], [fd], [], self._patience)[1]:
-                self._patience = 0
+        """A stalled reader must not disable Ctrl-C or the timeout."""
+        self._backlog.append((fd, memoryview(data)))
+        while self._backlog:
+            # Even in a hurry we wait a little, or a rank that floods us would fill our memory.
+            if not self._write_some(0.01) and self.is_in_a_hurry():
                 return
+
+    def _write_some(self, timeout: float) -> bool:
+        """Write a piece that cannot block. False if the reader has made no room within ``timeout`` seconds."""
+        fd, data = self._backlog[0]
+        if not select.select([], [fd], [], None if timeout == math.inf else timeout)[1]:
+            return False
+        try:
+            data = data[os.write(fd, data[: select.PIPE_BUF]) :]
+        except BlockingIOError:
+            return True
+        except OSError:
+            self._backlog.clear()
+            raise
+        if data:
+            self._backlog[0] = (fd, data)
+        else:
+            self._backlog.popleft()
+        return True
+
+
+def _remove_copies(folder: str, from_rank: int) -> None:
+    """Those of an earlier, larger job. Files that are not ours stay."""
+    for entry in os.listdir(folder) if os.path.isdir(folder) else ():
+        if (match := re.fullmatch(r"rank\.([0-9]+)", entry)) and int(match[1]) >= from_rank:
+            for name in STREAM_NAMES.values():
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(f"{folder}/{entry}/{name}")
+            with contextlib.suppress(OSError):
+                os.rmdir(f"{folder}/{entry}")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
+import stat
 import time
 from collections.abc import Sequence
 from typing import IO, TextIO
@@ -15,25 +18,71 @@ from emu.evidence.task_log import StreamLabel, TaskLogCopy, TaskRecord, read_spi
 from emu.evidence.wait_table import WaitTableCopy
 from emu.ipc.names import Uid
 from emu.job.job import Job, RankWord
+from emu.launch.output import STDERR, STDOUT
 from emu.report.findings import Finding, report_json
 from emu.report.trace import Track, trace_events
 
+_OUR_BEGINNINGS = re.compile(
+    rb'\s*(\{\s*"version": \d+,\s*"findings"|\{\s*"displayTimeUnit"|<!doctype html>.*<title>hccl-emu: )'
+)
 
-def check_writable(option: str, path: str) -> None:
-    """Fail before the job runs, not after, and without touching an earlier file."""
+
+def check_outputs(paths: Sequence[tuple[str, str]]) -> None:
+    """Fail before the job runs, not after, and without touching any file. Each path comes after its option."""
+    taken: dict[object, str] = {}
+    for option, path in paths:
+        if _standard_descriptor(path):
+            continue
+        if problem := _why_not_writable(option, path):
+            raise EmuError(f"{option} {path}: {problem}")
+        if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/null
+            continue
+        file = os.stat(path)[stat.ST_INO : stat.ST_DEV + 1] if os.path.exists(path) else os.path.realpath(path)
+        if file in taken:
+            raise EmuError(f"{taken[file]} and {option} {path} name the same file")
+        taken[file] = f"{option} {path}"
+
+
+def _why_not_writable(option: str, path: str) -> str:
     folder = os.path.dirname(path) or "."
     if path.endswith(".py"):
-        raise EmuError(f"{option} {path}: that would overwrite a program; {option} needs a file name of its own")
+        return f"that would overwrite a program; {option} needs a file name of its own"
     if not os.path.isdir(folder):
-        raise EmuError(f"{option} {path}: there is no folder {folder}")
+        return f"there is no folder {folder}"
     if not path or os.path.isdir(path):
-        raise EmuError(f"{option} {path}: that is a folder")
+        return "that is a folder"
     if not os.access(path if os.path.exists(path) else folder, os.W_OK):
-        raise EmuError(f"{option} {path}: permission denied")
+        return "permission denied"
+    if os.path.isfile(path) and os.path.getsize(path) and not _is_ours(path):
+        return f"that would overwrite a file that is no report or trace; {option} needs a file name of its own"
+    return ""
+
+
+def _is_ours(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return bool(_OUR_BEGINNINGS.match(file.read(256)))
+    except OSError:
+        return False
+
+
+def _standard_descriptor(path: str) -> int | None:
+    """STDOUT or STDERR, if the path leads to the same file."""
+    with contextlib.suppress(OSError):
+        return next((fd for fd in (STDOUT, STDERR) if os.path.samestat(os.stat(path), os.fstat(fd))), None)
+    return None
+
+
+def empty(path: str) -> None:
+    """If this run is killed, an earlier run's result must not pass for its own."""
+    if os.path.isfile(path) and not _standard_descriptor(path):
+        os.truncate(path, 0)
 
 
 def _create(path: str) -> TextIO:
-    return open(path, "w", encoding="utf-8", errors="backslashreplace")
+    """Our own stdout or stderr is continued, not begun again."""
+    fd = _standard_descriptor(path)
+    return open(os.dup(fd) if fd else path, "w", encoding="utf-8", errors="backslashreplace")
 
 
 def write_report(path: str, findings: Sequence[Finding], snapshot: Snapshot, command: str) -> None:

@@ -60,7 +60,7 @@ class Outcome:
     findings: list[Finding]
     snapshot: Snapshot  # from just before the ranks were ended
     started_at: int
-    remark: str = ""  # why the job ended, if no finding says so
+    remark: str = ""  # how the job ended, if no finding says so
     tracks: list[Track] = field(default_factory=list)
 
 
@@ -138,13 +138,16 @@ class _Supervisor:
         self._deadline = math.inf  # on that clock
         if plan.debug_rank is None:
             self._deadline = self._clock.now() + plan.timeout
-        output.gives_up = lambda: bool(self._children.stop_signal) or self._time_left() < 0
+        output.is_in_a_hurry = lambda: bool(self._children.stop_signal) or self._time_left() < 0
 
     def run(self) -> Outcome:
         with self._children as children:
             self._start_ranks()
             outcome = self._follow()
-            if self._plan.check and children.running:
+            if outcome.status == 0 and not children.running and (names := children.spare_leftovers()):
+                listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+                outcome.remark = f"the ranks have ended, and have left {listed} running"
+            elif self._plan.check and children.running:
                 ask_for_stacks(self._job, self._nap)  # which also has the ranks write their sync traces out
             elif len(children.running) > _SLOW_TO_END and outcome.findings:
                 children.pump(0)
@@ -210,6 +213,9 @@ class _Supervisor:
                 return self._outcome(watchdog.check() or self._empty_verdict())
             time_left = self._time_left()
             if time_left < 0:
+                children.pump(0)  # a slow reader may have kept us from seeing the ranks end
+                if not children.running:
+                    continue
                 reason = f"the job did not end within {self._plan.timeout_name} {self._plan.timeout:g} s"
                 return self._outcome(watchdog.interrupt(reason), TIMED_OUT, reason)
             until_check = self._next_check - time.monotonic()

@@ -5,10 +5,12 @@ enqueued a task would wait for ever. So those finalizers are run a moment earlie
 As after a collection, each runs only once, and finds every other object intact.
 """
 
+import contextlib
 import ctypes
 import gc
 import sys
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, GeneratorType, ModuleType
 
@@ -22,13 +24,31 @@ def run_remaining_finalizers() -> None:
     if not _objects_with_finalizers():
         return
     gc.collect()  # as the interpreter does first
+    _finalize(reversed(_objects_with_finalizers()))  # so that the oldest goes first
+
+
+def close_remaining_files() -> None:
+    """For a process that will end without the interpreter's teardown: run the libraries' finalizers too."""
+    gc.disable()  # a collection could close a file before its buffer
+    objects = gc.get_objects()
+    kinds = set(filter(_has_librarys_finalizer, set(map(type, objects))))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        _finalize(each for each in objects if type(each) in kinds)
+    if sqlite := sys.modules.get("_sqlite3"):  # before Python 3.12, a connection has no finalizer
+        for connection in (each for each in objects if issubclass(type(each), sqlite.Connection)):
+            with contextlib.suppress(sqlite.Error):  # another thread made it
+                sqlite.Connection.close(connection)
+
+
+def _finalize(objects: Iterable[object]) -> None:
+    """An object goes before those that it refers to, as it would by reference counts; otherwise the last goes first."""
+    candidates = list(objects)
     visited: set[int] = set()
     # These are still needed, and are left to the interpreter.
     in_use = _referents_first([sys.stdin, sys.stdout, sys.stderr, *_variables_of_other_threads()], visited)
-    candidates = _objects_with_finalizers()
     wanted = set(map(id, candidates))
-    # An object goes before those that it refers to, as it would by reference counts; otherwise the oldest goes first.
-    ordered = [each for each in _referents_first(reversed(candidates), visited) if id(each) in wanted]
+    ordered = [each for each in _referents_first(candidates, visited) if id(each) in wanted]
     del in_use
     for each in reversed(ordered):
         ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
@@ -45,8 +65,16 @@ def _objects_with_finalizers() -> list[object]:
     ]
 
 
+def _finalizer_of(kind: type) -> object:
+    return next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+
+
+def _has_librarys_finalizer(kind: type) -> bool:
+    return kind is not GeneratorType and _finalizer_of(kind) is not None
+
+
 def _has_programs_finalizer(kind: type) -> bool:
-    method = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+    method = _finalizer_of(kind)
     return isinstance(method, FunctionType) and _is_programs_module(method.__module__)
 
 

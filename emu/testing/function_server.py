@@ -15,6 +15,9 @@ from emu.testing import functions
 from emu.testing.protocol import JobRequest
 from emu.testing.server import Entry, JobEnded, Report, Server, live_as_rank
 
+# A function that came by value has globals of its own. As garbage, a file in them could be closed before its buffer.
+_called: list[object] = []
+
 
 def main() -> None:
     Server().serve(_entry_for)
@@ -32,6 +35,7 @@ def _call(work: bytes, report: Report) -> None:
         functions.importing = True
         function, args = pickle.loads(work)
         functions.importing = False
+        _called.append(function)
         try:
             result = function(*args)
         except SystemExit as system_exit:

@@ -65,6 +65,8 @@ def run(
         raise _error(reply)
     if reply.findings:
         print(render(reply.findings, prefix="emu: "), file=sys.stderr)
+    if reply.remark:
+        print(f"emu: {reply.remark}", file=sys.stderr)
     return _unpickle_results(reply, ranks)
 
 

@@ -224,6 +224,8 @@ def _judge(item: pytest.Item, reply: JobReply, expect: str | None, size: int) ->
     if reply.status or expect or silent:
         return _describe_failure(reply, expect, silent, failures)
     report_warnings(reply.findings)
+    if reply.remark:
+        item.add_report_section("call", "emu", reply.remark)
     # If the xfail mark is visible in this process, pytest itself fails a test that passes.
     if not item.get_closest_marker("xfail") and all(result.passed_strictly for result in results.values()):
         return "[XPASS(strict)]"

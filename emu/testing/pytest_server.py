@@ -145,6 +145,8 @@ class _Runner:
             self._report = report
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)  # as a hook, for other plugins' wrappers
             report(self._result)
+            if self._result.outcome != "passed":  # its streams are not to be finished
+                api.current().leave()
 
         live_as_rank(body, request, results)
 

@@ -17,10 +17,12 @@ from typing import IO, Any, NoReturn
 
 from emu.errors import EmuError
 from emu.ipc.files import path_for_others
+from emu.job.job import Membership, RankWord
 from emu.launch.forked import refresh_after_fork
 from emu.launch.programs import Program
 from emu.launch.supervisor import JobPlan, run_job
 from emu.runtime import api
+from emu.testing.ending import clean_up, flush_inherited_files, forget_inherited_cleanups, shut_pools_down
 from emu.testing.pipe import MessagePipe
 from emu.testing.protocol import SERVER_FDS_VARIABLE, JobReply, JobRequest, Written
 from emu.testing.threads import is_pool_worker
@@ -38,6 +40,9 @@ class JobEnded(BaseException):
 class Server:
     """The server process's main loop. It owns the pipe to the client, and is the ``Output`` of each job."""
 
+    shares_stderr = False
+    can_merge = True
+
     def __init__(self) -> None:
         channel_fd, self._lifeline = map(int, os.environ.pop(SERVER_FDS_VARIABLE).split())
         self._pipe = MessagePipe(channel_fd)
@@ -48,11 +53,12 @@ class Server:
         fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGTERM)
         fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
         self.setup = self._pipe.receive()
-        self.gives_up: Callable[[], bool] = lambda: False
+        self.is_in_a_hurry: Callable[[], bool] = lambda: False
 
     def serve(self, entry_for: EntryFor) -> NoReturn:
         """Run the client's jobs until the client goes."""
         with contextlib.suppress(EOFError, ConnectionError):
+            flush_inherited_files()
             self._pipe.send("ready")
             while True:
                 request = self._pipe.receive()
@@ -64,7 +70,7 @@ class Server:
 
     def _run(self, request: JobRequest, entry_for: EntryFor) -> JobReply:
         os.environ.clear()
-        os.environ.update({"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **request.environ})
+        os.environ.update({"OMP_NUM_THREADS": "1", **request.environ})
         os.chdir(request.cwd)
         sys.path[:] = request.path
         with tempfile.TemporaryFile() as results:
@@ -93,6 +99,9 @@ class Server:
     def idle(self) -> None:
         """Nothing to do, because the client passes on whole lines only."""
 
+    def destination(self, fd: int) -> None:
+        """The client listens only while its job runs."""
+
 
 def _read_results(file: IO[bytes]) -> Iterator[tuple[int, object]]:
     with contextlib.suppress(EOFError, pickle.UnpicklingError):  # a killed rank may have left half a result
@@ -116,17 +125,21 @@ def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
     # The threads that importing the tests has started never use the emulator, except that a pool runs what it is given.
     pool_workers = {thread.ident for thread in threading.enumerate() if is_pool_worker(thread)}
     rank = api.join(bystanders=api.other_threads() - pool_workers)
+    forget_inherited_cleanups()
     status = 1
-    try:
-        with _measured(request.coverage), contextlib.suppress(JobEnded):
+    with contextlib.suppress(JobEnded), _measured(request.coverage):
+        try:
             signal.signal(signal.SIGTERM, on_sigterm)
             body(report)
+            if not rank.rank_context.refusal:
+                shut_pools_down()
+            status = 0
+        except JobEnded as ended:
+            api.fail(ended)
+        finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            status = 1 if rank.rank_context.refusal else 0
-            rank.leave()
-    except JobEnded:
-        pass
-    os._exit(status)
+        clean_up()
+    os._exit(1 if rank.rank_context.row[RankWord.STATE] == Membership.FAILED else status)
 
 
 @contextlib.contextmanager

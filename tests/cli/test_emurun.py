@@ -3,7 +3,7 @@ import pty
 import sys
 
 import pytest
-from support import EMURUN, ROOT, run, started
+from support import EMURUN, ROOT, run, started, until
 
 
 def test_a_pasted_mpirun_line_with_two_programs(program):
@@ -93,10 +93,34 @@ def test_a_closed_pipe_ends_the_job():
     assert (done.stdout, done.stderr) == ("y\n141\n", "")
 
 
-def test_with_few_descriptors_stderr_joins_stdout_and_with_too_few_the_job_is_refused():
-    command = f"ulimit -n 64; {EMURUN} -n $0 sh -c 'echo out; echo err >&2'"
-    assert sorted(run("bash", "-c", command, 20).stdout.split()) == ["err"] * 20 + ["out"] * 20
+def test_with_few_descriptors_stderr_stays_apart_or_the_job_is_refused():
+    command = f"ulimit -n 64; {EMURUN} $1 -n $0 sh -c 'echo out; echo err >&2'"
+    done = run("bash", "-c", command, 20)
+    assert (done.stdout, done.stderr) == ("out\n" * 20, "err\n" * 20)
+    assert "raise ulimit -n" in run("bash", "-c", command, 20, "--tag-output").stderr
     assert "raise ulimit -n" in run("bash", "-c", command, 60).stderr
+
+
+def test_a_deleted_working_folder_is_named(tmp_path):
+    done = run("sh", "-c", f"mkdir gone; cd gone; rmdir ../gone; {EMURUN} -m this", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (2, "emurun: the current folder has been deleted; cd to one that exists\n")
+
+
+def test_a_smaller_job_leaves_no_copies_of_a_larger_ones_output(tmp_path):
+    run(EMURUN, "-n", 3, "--output-filename", tmp_path, "echo", "first")
+    (tmp_path / "rank.2/notes").write_text("mine")
+    run(EMURUN, "--output-filename", tmp_path, "echo", "second")
+    left = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.glob("*/*")}
+    assert left == {"rank.0/stdout": "second\n", "rank.0/stderr": "", "rank.2/notes": "mine"}
+
+
+@pytest.mark.parametrize(("then", "status"), [("exit", 0), ("exec sleep 1000", 124)])
+def test_a_reader_that_starts_after_the_timeout_gets_all_output(tmp_path, then, status):
+    script = f"head -c 100000 /dev/zero | tr '\\0' '\\n'; echo $$ > pid; {then}"
+    with started(EMURUN, "--timeout", 3, "sh", "-c", script, cwd=tmp_path) as launcher:
+        pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+        until(lambda: not os.path.exists(f"/proc/{pid}"), "emurun to reap the rank, which it does at the timeout")
+        assert (len(launcher.stdout.read()), launcher.wait()) == (100_000, status)
 
 
 def test_it_runs_from_a_checkout(tmp_path):
@@ -107,6 +131,7 @@ def test_it_runs_from_a_checkout(tmp_path):
 def test_a_stalled_reader_does_not_disable_the_timeout():
     with started(EMURUN, "--timeout", 0.5, "yes") as launcher:
         assert launcher.wait() == 124
+        assert "bytes of the ranks' output were dropped" in launcher.stderr.read()
 
 
 def test_output_that_cannot_be_written_is_an_error():

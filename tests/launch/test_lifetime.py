@@ -24,7 +24,6 @@ def busy_job(*arguments, wrapper=()):
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
-        ("pass", 0),
         ("1 / 0", 1),
         ("os._exit(9)", 9),
         ("os.abort()", 134),
@@ -43,6 +42,23 @@ def test_nothing_is_left(ending, status):
             print(ending, file=launcher.stdin, flush=True)
         assert launcher.wait() == status
         assert all(map(is_gone, pids)) and not names_of(job)
+
+
+def test_after_success_nothing_of_ours_is_left():
+    with busy_job() as (launcher, job, pids):
+        print("pass", file=launcher.stdin, flush=True)
+        assert launcher.wait() == 0
+        assert all(map(is_gone, pids)) and not names_of(job)
+
+
+def test_a_child_that_outlives_a_successful_rank_finishes_its_file_and_its_output(tmp_path):
+    os.mkfifo(tmp_path / "go")
+    script = "(read _ < go; echo late; echo whole > file) &"
+    with started(EMURUN, "sh", "-c", script, cwd=tmp_path) as launcher:
+        assert launcher.wait() == 0
+        (tmp_path / "go").write_text("\n")
+        assert launcher.stdout.read() == "late\n" and "have left 'sh' (pid" in launcher.stderr.read()
+    assert (tmp_path / "file").read_text() == "whole\n"
 
 
 def test_ranks_that_are_stopped_or_ignore_sigterm_are_ended():

@@ -4,7 +4,7 @@ import os
 import pty
 
 import pytest
-from support import EMURUN, ROOT, run, started
+from support import EMU, EMURUN, ROOT, run, started
 
 
 def traced(tmp_path, *argv):
@@ -51,6 +51,50 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_job_runs(program, t
     ):
         done = run(EMURUN, option, target, path)
         assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--trace", "./run.sh"], "no report or trace"),
+        (["--rank-table", "table.json", "--report", "table.json"], "no report or trace"),
+        (["--report", "new.json", "--trace", "./new.json"], "name the same file"),
+    ],
+)
+def test_a_result_never_replaces_an_input_or_another_result(tmp_path, options, message):
+    (tmp_path / "run.sh").write_text('exec "$@"')
+    run(EMU, "topo", "-n", 2, "--write", tmp_path / "table.json")
+    before = {path: path.read_text() for path in tmp_path.iterdir()}
+    done = run(EMURUN, *options, "echo", "ran", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == before
+
+
+def test_earlier_results_are_gone_before_the_ranks_start(tmp_path):
+    command = [
+        EMURUN,
+        "--report",
+        "r.json",
+        "--report",
+        "r.html",
+        "--trace",
+        "t.json",
+        "cat",
+        "r.json",
+        "r.html",
+        "t.json",
+    ]
+    run(*command[:7], "true", cwd=tmp_path)
+    assert all(path.stat().st_size for path in tmp_path.iterdir())
+    done = run(*command, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize("redirection", [">>", ">"])
+def test_a_report_to_stdout_follows_what_is_there(tmp_path, redirection):
+    run("sh", "-c", f"(echo earlier; {EMURUN} --report /dev/stdout echo hello) {redirection} log", cwd=tmp_path)
+    earlier, hello, report = (tmp_path / "log").read_text().split("\n", 2)
+    assert (earlier, hello, json.loads(report)["findings"]) == ("earlier", "hello", [])
 
 
 def test_a_trace_has_every_task_and_an_arrow_from_each_record_to_its_wait(program, tmp_path):
