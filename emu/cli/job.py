@@ -33,7 +33,9 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
     check_outputs(outputs)
     plan = _plan(options, sections)
     size = sum(section.count for section in sections)
-    console = _Console(Terminal(size, tag=options.tag_output, folder=options.output_filename))
+    console = _Console(
+        Terminal(size, tag=options.tag_output, merge=options.merge_stderr, folder=options.output_filename)
+    )
     for _, path in outputs:
         empty(path)
     outcome = run_job(plan, console.terminal, console.show)
@@ -59,12 +61,15 @@ def _plan(options: argparse.Namespace, sections: Sequence[Section]) -> JobPlan:
         **topology_settings(options),
     )
     return JobPlan(
-        programs=[program_for(section.count, section.command, section.environment) for section in sections],
+        programs=[
+            program_for(section.count, section.command, section.environment, section.folder) for section in sections
+        ],
         settings=settings,
         command=" : ".join(shlex.join(section.command) for section in sections),
         timeout=options.timeout,
         debug_rank=options.debug_rank,
         check=options.check,
+        keep_going=options.keep_going,
         trace=options.trace is not None,
     )
 

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("clean", help="remove what dead jobs left in /dev/shm").set_defaults(run=_clean)
     status = commands.add_parser("status", help="show what every rank and stream of a live job is doing")
-    status.add_argument("job", nargs="?", metavar="JOB", help="its id, its name or its launcher's pid (default: all)")
+    status.add_argument("job", nargs="?", metavar="JOB", help="its id, its name, or a pid of it (default: all)")
     status.add_argument("--watch", action="store_true", help="look again every second")
     status.add_argument("--json", action="store_true", help="print one line of JSON per look")
     status.set_defaults(run=_status)

@@ -26,6 +26,7 @@ class Section:
     count: int
     command: list[str]
     environment: dict[str, str]
+    folder: str | None  # to run in
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -65,6 +66,24 @@ def _variable(text: str) -> dict[str, str]:
     return {name: value} if equals else {}  # ranks inherit the whole environment anyway
 
 
+def _folder(path: str) -> str:
+    if not os.path.isdir(path):
+        raise ValueError(f"there is no folder {path}")
+    return os.path.abspath(path)
+
+
+def _slots_in_list(text: str) -> int:
+    from emu.cli import hosts  # only now, since every module that the launcher loads slows each fork
+
+    return hosts.slots_in_list(text)
+
+
+def _slots_in_file(path: str) -> int:
+    from emu.cli import hosts
+
+    return hosts.slots_in_file(path)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="emurun",
@@ -83,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME[=VALUE]",
         help="set a variable for this program",
     )
+    add("--wdir", "-wdir", "-wd", type=checked(_folder), metavar="DIR", help="run this program in DIR")
     add("--timeout", type=seconds, default=math.inf, metavar="S", help="end the job after S seconds (never)")
     add("--notify-timeout", type=seconds, metavar="S", help="default timeout of a notify wait (20; inf for never)")
     add(
@@ -106,13 +126,36 @@ def _parser() -> argparse.ArgumentParser:
         help="hold tasks back by a seeded schedule, to expose missing waits",
     )
     add("--check", action="store_true", help="look for races, use after free, uninitialized reads and leaks")
+    add("--keep-going", action="store_true", help="give survivors the error of a dead peer or a hang, and run on")
     add("--fault", action="append", default=[], metavar="SPEC", help="inject a fault, such as kill:rank=1,nth=5")
     add("--trace", metavar="FILE", help="write every task as a Chrome trace, for Perfetto")
     add("--debug-rank", type=int, metavar="N", help="give rank N the terminal, for pdb, and suspend timeouts")
     add("--tag-output", "-tag-output", action="store_true", help="start each line with its rank")
     add("--output-filename", "-output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
+    add(
+        "--merge-stderr-to-stdout",
+        "-merge-stderr-to-stdout",
+        dest="merge_stderr",
+        action="store_true",
+        help="send the ranks' stderr to stdout",
+    )
     add_topology_options(parser)
     add("--version", action="version", version=f"emurun {emu.__version__}")
+    pasted = parser.add_argument_group("as in mpirun lines; each host must be this machine").add_argument
+    pasted("-H", "-host", "--host", "-hosts", dest="slots", type=checked(_slots_in_list), metavar="HOST[:N],...")
+    pasted(
+        "--hostfile",
+        "-hostfile",
+        "--machinefile",
+        "-machinefile",
+        "-f",
+        dest="slots",
+        type=checked(_slots_in_file),
+        metavar="FILE",
+    )
+    pasted("-N", "-ppn", "--npernode", "-npernode", dest="per_host", type=checked(parse_count), metavar="N")
+    pasted("-env", dest="pairs", nargs=2, action="append", metavar=("NAME", "VALUE"))
+    pasted("-genv", dest="global_pairs", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))
     ignored = parser.add_argument_group("accepted and ignored, so that mpirun lines can be pasted").add_argument
     ignored("--oversubscribe", "-oversubscribe", action="store_true")
     ignored("--allow-run-as-root", "-allow-run-as-root", action="store_true")
@@ -132,15 +175,21 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
         words = list(itertools.takewhile(lambda word: word != ":", rest))
         split = _program_starts_at(parser, words)
         options.count = None
+        options.wdir = None
         options.exports = []
+        options.pairs = []
         parser.parse_args(words[:split], options)
         command = words[split + (words[split : split + 1] == ["--"]) :]
         if command in ([], ["-m"]):
             parser.error("no program to run" + (" on one side of ':'" if ":" in argv else ""))
-        environment = {name: value for export in options.exports for name, value in export.items()}
+        environment = dict(options.global_pairs + options.pairs)
+        environment.update(pair for export in options.exports for pair in export.items())
+        if bad := [name for name in environment if not name or "=" in name]:
+            parser.error(f"-env and -genv take a name and then a value, and {bad[0]!r} is no name")
         if options.count is None and (table := rank_table(options, environment)) and ":" not in argv:
             options.count = len(load_table(table).placements)
-        sections.append(Section(options.count or 1, command, environment))
+        count = options.count or options.per_host or options.slots or 1
+        sections.append(Section(count, command, environment, options.wdir))
         if len(words) == len(rest):
             break
         rest = rest[len(words) + 1 :]

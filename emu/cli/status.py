@@ -15,7 +15,7 @@ from emu.hang.sites import ended_sites, running_sites
 from emu.hang.watchdog import Watchdog
 from emu.ipc import namespace
 from emu.ipc.names import OutOfDescriptors
-from emu.job.job import Job
+from emu.job.job import Job, RankWord
 from emu.memory.heap import format_bytes
 from emu.notify.pool import NOTIFY_MAX
 from emu.report.findings import name_ranks
@@ -27,7 +27,7 @@ Json = dict[str, Any]
 def show_status(wanted: str | None, *, as_json: bool, watch: bool) -> None:
     jobs = _jobs(wanted)
     if wanted and not jobs:
-        raise EmuError(f"no live job has the id, name or launcher pid {wanted!r}; 'emu status' shows them all")
+        raise EmuError(f"no live job has the id, name or pid {wanted!r}; 'emu status' shows them all")
     while True:
         if as_json:
             print(json.dumps({"version": 1, "jobs": jobs}), flush=True)
@@ -46,7 +46,8 @@ def _jobs(wanted: str | None) -> list[Json]:
     for job_id in namespace.jobs():
         try:
             job = Job.observe(job_id)
-            if wanted in (None, f"{job.id:08x}", job.name, str(job.launcher_pid or "")):
+            pids = filter(None, [job.launcher_pid, *job.column(RankWord.PID), *job.column(RankWord.CHILD_PID)])
+            if wanted in (None, f"{job.id:08x}", job.name, *map(str, pids)):
                 found.append(_job(job))
         except OutOfDescriptors:
             raise

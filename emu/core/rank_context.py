@@ -242,7 +242,7 @@ class RankContext:
             self.sync_trace.end()
         self.row[RankWord.LEFT_AT] = monotonic_ns()
         self.row[RankWord.STATE] = Membership.FAILED if failed else Membership.LEFT
-        if not (self.job.launcher_pid or self.ends_with_process):
+        if not (self.job.ends_at_first_error or self.ends_with_process):
             # Nobody else would end the blocked host threads, and they keep the process alive.
             self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.RT_INVALID_HANDLE))
         self.job.namespace.leave()

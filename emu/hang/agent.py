@@ -20,6 +20,7 @@ from emu.hang import dump, native
 from emu.hang.handler import publish, turn_to_diagnose
 from emu.hang.stacks import current_frames, free_threads, publish_stacks
 from emu.hang.watchdog import Watchdog
+from emu.ipc import libc
 from emu.ipc.semaphore import Semaphore
 from emu.job.job import JobWord, RankWord
 from emu.stream.worker import STOP_COUNTER, EmulatorThread, Worker
@@ -65,6 +66,8 @@ class RankAgent(Worker):
             if tick < slow_tick or not self._sleep_while_blocked(slow_tick):
                 self._nap(tick)
             dump.check_descriptor()
+            if native.only_our_threads_are_left():  # without them, the process would have ended
+                threading.Thread(target=libc.blocking.exit, args=(0,), name="emu exit").start()
             tick = min(2 * tick, slow_tick)
             # Explaining a timeout takes many objects for a moment. To collect for that would change what it sees.
             if not rank_context.explaining and self._prompter.prompt(other_threads_run=_count_program_threads() > 1):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -67,6 +69,26 @@ def conclude(
         else:
             others.append(collision)
     return _distinct([*lost_signals(causes), *errors, *handled, *lost_signals(others)])
+
+
+def conclude_survived(
+    ending: Sequence[Finding], snapshot: Snapshot, timeouts: Sequence[Timeout], collisions: Sequence[Collision]
+) -> list[Finding]:
+    """As ``conclude``, under --keep-going: what the program has survived is only a warning.
+
+    That is a hang whose error it has dealt with, and SIGKILL of some ranks, which is how a test takes a peer away.
+    """
+    timeouts = [dataclasses.replace(timeout, proved=False, raised=True) for timeout in timeouts]
+    findings = conclude(ending, snapshot, timeouts, collisions)
+    if only_peers_were_killed(snapshot):
+        return [each.as_warning() if each.kind == "rank-failed" else each for each in findings]
+    return findings
+
+
+def only_peers_were_killed(snapshot: Snapshot) -> bool:
+    """Whether some ranks have not failed, and all the others got SIGKILL."""
+    failures = [rank.failure for rank in snapshot.ranks if rank.failure]
+    return len(failures) < len(snapshot.ranks) and all(each.status == 128 + signal.SIGKILL for each in failures)
 
 
 def _distinct(findings: Sequence[Finding]) -> list[Finding]:

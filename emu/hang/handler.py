@@ -92,7 +92,7 @@ class HangHandler:
         """The error from the latest verdict that covers this wait, and that may end it now."""
         this_wait = WaitId(self._rank_context.rank, actor.index, actor.turn)
         for verdict in reversed(self._job_events.verdicts_on(this_wait)):
-            ends_at_once = verdict.proved and not self._rank_context.job.launcher_pid  # a launcher ends the whole job
+            ends_at_once = verdict.proved and not self._rank_context.job.ends_at_first_error
             explains_timeout = expired and time.monotonic_ns() - verdict.at < _FRESH_NS
             if ends_at_once or explains_timeout:
                 return _error(verdict, wait)

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import ClassVar, NamedTuple
 
 from emu.memory import host
+from emu.stream.worker import EmulatorThread
 
 _FUTEX_SYSCALL = {"x86_64": 202, "aarch64": 98}.get(os.uname().machine)
 _SHARED_FUTEX_WAITS = (0, 9, 9 | 256)  # FUTEX_WAIT; FUTEX_WAIT_BITSET, on either clock
@@ -69,6 +70,14 @@ def free_threads(in_python: Collection[int]) -> dict[int, str]:
     free |= _tids() - tids  # a thread may have started another, and then begun to join a third
     addresses = {caller.tid: caller.address for caller in callers.values()}
     return {tid: addresses.get(tid, "") for tid in sorted(free)}
+
+
+def only_our_threads_are_left() -> bool:
+    """Whether a compiled program's ``main`` has called ``pthread_exit``, and its other threads have ended too."""
+    if not NativeProgram.embeds_python or os.path.exists("/proc/self/exe"):
+        return False  # that link goes with the main thread
+    ours = {thread.native_id for thread in threading.enumerate() if isinstance(thread, EmulatorThread)}
+    return _tids() - ours == {os.getpid()}
 
 
 def _is_service_library(path: str) -> bool:

@@ -12,7 +12,7 @@ from emu.evidence.snapshot import Actor, Phase, Snapshot
 from emu.evidence.strings import StringTableReader
 from emu.evidence.wait_table import WaitKind
 from emu.hang.blame import STALLED_AFTER, explain_failures, explain_running, explain_stuck
-from emu.hang.conclusion import Collision, Timeout, conclude, unfired_faults
+from emu.hang.conclusion import Collision, Timeout, conclude, conclude_survived, unfired_faults
 from emu.hang.describe import resource_of
 from emu.hang.proof import Proof, prove
 from emu.hang.reader import JobReader, RankSample
@@ -58,13 +58,14 @@ class Watchdog:
         self._nap = nap
         self._unproved: list[_RankOutline] | None = None
 
-    def check(self) -> Verdict | None:
+    def check(self, *, ends_at_failure: bool = True) -> Verdict | None:
         """Look once. If the job cannot go on, let it settle and say why."""
         started = time.thread_time()
         samples = self.reader.sample()
         cost = time.thread_time() - started
         self.interval = min(max(0.1, 100 * cost), 0.3 + self.job.size / 1000)  # aim for 1% of a core
-        if any(sample.phase == Phase.FAILED for sample in samples) or self._is_stuck(samples):
+        has_failed = ends_at_failure and any(sample.phase == Phase.FAILED for sample in samples)
+        if has_failed or self._is_stuck(samples):
             return self._settle()
         return None
 
@@ -126,6 +127,8 @@ class Watchdog:
         if any(rank.failure for rank in snapshot.ranks):
             self.reader.add_tasks(snapshot)
             doomed = [actor for actor, wait in snapshot.waiting() if not (wait.may_expire or wait.signalled)]
+            if self.job.settings.keep_going:  # the survivors' waits for each other can still end
+                doomed = proof.stuck
             return Verdict(explain_failures(snapshot), doomed, snapshot)
         if not proof.stuck:
             return None
@@ -154,7 +157,8 @@ class Watchdog:
 
     def conclude(self, verdict: Verdict) -> list[Finding]:
         """The job's report: the verdict that ended it, with what the ranks published along the way."""
-        findings = conclude(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
+        concluding = conclude_survived if self.job.settings.keep_going else conclude
+        findings = concluding(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
         fired = dict.fromkeys(repr(fault.spec) for fault in self.reader.job_events.fired_faults())
         if findings and fired:
             findings[0].fix = f"Injected: {', '.join(fired)}. {findings[0].fix}".rstrip()

@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import Any
 
 from emu.errors import AclCode, EmuError
-from emu.ipc import files
+from emu.ipc import files, janitor
 from emu.ipc.names import EVIDENCE, MissingName, Uid, c_string, explain
 from emu.ipc.namespace import Namespace, job_file
 from emu.ipc.parking import ParkingLot
@@ -111,15 +111,19 @@ class Job:
         """Enter the job that ``who`` names, creating it if no launcher has."""
         command = shlex.join(sys.argv)
         if who.job is None:
-            return cls.start(1, Settings.from_environment(os.environ), command=command, launcher=False)
-        populate = None
+            job = cls.start(1, Settings.from_environment(os.environ), command=command, launcher=False)
+            janitor.start(job.id)
+            return job
+        new_job = None
         if not who.launched:
             settings = Settings.from_environment(os.environ)
-            populate = _NewJob(who.job, who.name, who.size, settings, command, launcher=False).populate
+            new_job = _NewJob(who.job, who.name, who.size, settings, command, launcher=False)
         try:
-            job = cls(Namespace.enter(who.job, populate))
+            job = cls(Namespace.enter(who.job, new_job.populate if new_job else None))
         except MissingName:
             raise EmuError(f"emurun started this process for job {who.name}, which has ended") from None
+        if new_job and new_job.was_created:
+            janitor.start(job.id)
         if job.size != who.size:
             job.namespace.leave()
             raise EmuError(f"job {who.name!r} has {job.size} ranks, but this process was told of {who.size}")
@@ -136,6 +140,11 @@ class Job:
     @functools.cached_property
     def everyone(self) -> frozenset[int]:
         return frozenset(range(self.size))
+
+    @property
+    def ends_at_first_error(self) -> bool:
+        """Whether a launcher ends the job at a proved hang. Otherwise the waits end with an error."""
+        return bool(self.launcher_pid) and not self.settings.keep_going
 
     def row(self, rank: int) -> memoryview:
         """A rank's words, to be indexed by ``RankWord``."""

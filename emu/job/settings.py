@@ -97,6 +97,7 @@ class Settings:
     servers: int | None = None
     pods: int | None = None
     rank_table: str | None = None
+    keep_going: bool = False  # a failed rank or a proved hang does not make the launcher end the job
     timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
     sync_trace: str = ""  # the file that takes the ranks' journals, if the job is being checked
     spill: str = ""  # the file that keeps what the task logs overwrite

@@ -87,8 +87,9 @@ class Children:
         room = self._limits[1] - len(os.listdir("/proc/self/fd")) - _SPARE_FDS
         if size > room:
             raise EmuError(f"{size} ranks need about {size + _SPARE_FDS} descriptors; raise ulimit -n")
-        self._has_stderr_pipes = 2 * size <= room
-        if not (self._has_stderr_pipes or output.can_merge or output.shares_stderr):
+        self._has_stderr_pipes = 2 * size <= room and not output.must_merge
+        self._merges = output.must_merge or output.can_merge
+        if not (self._has_stderr_pipes or self._merges or output.shares_stderr):
             raise EmuError(
                 f"to tag or copy the stderr of {size} ranks takes about {2 * size + _SPARE_FDS} descriptors; "
                 "raise ulimit -n"
@@ -127,7 +128,7 @@ class Children:
         if self._has_stderr_pipes:
             err = self._open_pipe(_Source(rank, STDERR))
         else:
-            err = out if self._output.can_merge else os.dup(STDERR)
+            err = out if self._merges else os.dup(STDERR)
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
         try:
             pid = os.fork()

@@ -25,6 +25,7 @@ class Output(Protocol):
     is_in_a_hurry: Callable[[], bool]  # set by the launcher: whether a write that blocks must be put off
     shares_stderr: bool  # whether the ranks could just as well write straight to the launcher's stderr
     can_merge: bool  # whether a rank's stderr may come as part of its stdout
+    must_merge: bool
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
         """Take what a rank wrote to ``STDOUT`` or ``STDERR``. Empty ``data`` says that the rank has closed it."""
@@ -42,7 +43,7 @@ class Terminal:
     It owns the ranks' unfinished lines. Only the launcher's one thread uses it.
     """
 
-    def __init__(self, size: int, *, tag: bool = False, folder: str | None = None) -> None:
+    def __init__(self, size: int, *, tag: bool = False, merge: bool = False, folder: str | None = None) -> None:
         self.is_in_a_hurry: Callable[[], bool] = lambda: False
         self._backlog: collections.deque[tuple[int, memoryview]] = collections.deque()  # each with its descriptor
         self._tag = tag
@@ -53,6 +54,7 @@ class Terminal:
         self._destination = {STDOUT: STDOUT, STDERR: STDOUT if is_one_file else STDERR}
         self.shares_stderr = not tag and folder is None
         self.can_merge = is_one_file and self.shares_stderr
+        self.must_merge = merge
         if folder is not None:
             try:
                 _remove_copies(folder, from_rank=size)

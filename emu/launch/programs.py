@@ -28,8 +28,27 @@ class Program:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def program_for(count: int, command: Sequence[str], environment: Mapping[str, str]) -> Program:
-    """``command`` is an executable, ``script.py`` or ``-m module``, with its arguments."""
+def program_for(
+    count: int, command: Sequence[str], environment: Mapping[str, str], folder: str | None = None
+) -> Program:
+    """``command`` is an executable, ``script.py`` or ``-m module``, with its arguments, as seen from ``folder``."""
+    if folder is None:
+        return _program_for(count, command, environment)
+    here = os.getcwd()
+    try:
+        os.chdir(folder)
+        program = _program_for(count, command, {**environment, "PWD": folder})
+    finally:
+        os.chdir(here)
+    return Program(count, functools.partial(_enter_in, folder, program.enter), program.environment)
+
+
+def _enter_in(folder: str, enter: Callable[[], NoReturn]) -> NoReturn:
+    os.chdir(folder)
+    enter()
+
+
+def _program_for(count: int, command: Sequence[str], environment: Mapping[str, str]) -> Program:
     executable, argv = _resolve(command, environment)
     if _is_this_python(executable) and (python := forked.parse_command(argv[1:])) and _can_fork(python, environment):
         return Program(count, python.run, environment)

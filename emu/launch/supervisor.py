@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from emu.evidence.snapshot import Snapshot
+from emu.hang.conclusion import only_peers_were_killed
+from emu.hang.handler import publish
 from emu.hang.stacks import ask_for_stacks
 from emu.hang.watchdog import Verdict, Watchdog
 from emu.ipc import namespace
@@ -50,6 +52,7 @@ class JobPlan:
     debug_rank: int | None = None
     trace: bool = False
     check: bool = False
+    keep_going: bool = False
 
 
 @dataclass
@@ -74,7 +77,9 @@ def run_job(plan: JobPlan, output: Output, announce: Callable[[Finding], None] =
     """
     namespace.sweep()
     with contextlib.ExitStack() as stack:
-        settings = dataclasses.replace(plan.settings, timeouts_suspended=plan.debug_rank is not None)
+        settings = dataclasses.replace(
+            plan.settings, timeouts_suspended=plan.debug_rank is not None, keep_going=plan.keep_going
+        )
         if plan.trace:
             spill = stack.enter_context(_nameless_file())
             settings = dataclasses.replace(settings, spill=path_for_others(spill))
@@ -227,9 +232,13 @@ class _Supervisor:
     def _check(self) -> Verdict | None:
         """Look for a hang or a failure that ends the job."""
         self._next_check = time.monotonic() + self._watchdog.interval
-        if verdict := self._watchdog.check():
+        verdict = self._watchdog.check(ends_at_failure=not self._plan.keep_going)
+        if self._plan.keep_going:
+            if verdict and verdict.stuck:
+                publish(self._watchdog, verdict, proved=True)
+        elif verdict:
             return verdict
-        if self._job.words[JobWord.VERDICTS]:  # a rank proved a hang first, as its wait expired
+        elif self._job.words[JobWord.VERDICTS]:  # a rank proved a hang first, as its wait expired
             return self._empty_verdict()
         self._announce_timeouts()
         return None
@@ -254,19 +263,20 @@ class _Supervisor:
     def _outcome(self, verdict: Verdict, status: int | None = None, remark: str = "") -> Outcome:
         findings = self._watchdog.conclude(verdict)
         if status is None:
-            status = _status_for(findings, verdict.snapshot)
+            status = _status_for(findings, verdict.snapshot, keep_going=self._plan.keep_going)
         if any(finding.message.startswith(remark) for finding in findings):
             remark = ""
         return Outcome(status, findings, verdict.snapshot, self._job.started_at, remark)
 
 
-def _status_for(findings: Sequence[Finding], snapshot: Snapshot) -> int:
+def _status_for(findings: Sequence[Finding], snapshot: Snapshot, *, keep_going: bool) -> int:
     """If the first error is a rank's failure, the job has that rank's exit status."""
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors and errors[0].kind == "rank-failed":
         failure = snapshot.ranks[errors[0].culprits[0]].failure
         return failure.status if failure else 1
-    if errors or any(rank.failure for rank in snapshot.ranks):
+    has_survived = keep_going and only_peers_were_killed(snapshot)
+    if errors or (any(rank.failure for rank in snapshot.ranks) and not has_survived):
         return FOUND_ERROR
     return 0
 

@@ -25,6 +25,7 @@ from emu.job.settings import Settings, check_timeout
 from emu.report.text import plain, render, wants_colour
 from emu.runtime.device import Device
 from emu.runtime.finalizers import run_remaining_finalizers
+from emu.runtime.mpi import refuse_singleton
 from emu.runtime.process import RankProcess
 
 T = TypeVar("T")
@@ -53,7 +54,10 @@ def join(bystanders: Collection[int] = ()) -> RankProcess:
                 if not who.launched and who.rank == 0:
                     namespace.sweep()
                 dumps_stacks = who.job is not None and not NativeProgram.embeds_python
-                _rank = RankProcess(Job.join(who), who.rank, bystanders, dumps_stacks=dumps_stacks)
+                job = Job.join(who)
+                if who.launched:
+                    refuse_singleton(job)
+                _rank = RankProcess(job, who.rank, bystanders, dumps_stacks=dumps_stacks)
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
     return _rank

@@ -29,12 +29,6 @@ if embeds:
 {_FIND_PACKAGE}import emu.sdk.start
 emu.sdk.start.start(bridge, embeds)
 """
-_ACL = f'''"""pyACL, as hccl-emu has it."""
-{_FIND_PACKAGE}import emu.acl
-for name in list(sys.modules):
-    if (name + ".").startswith("emu.acl."):
-        sys.modules[name.removeprefix("emu.")] = sys.modules[name]
-'''
 
 
 def build(folder: str | os.PathLike[str]) -> Path:
@@ -103,7 +97,7 @@ def _files(target: Path) -> dict[str, str]:
     return {
         _MARK: "'emu sdk' made this folder, and may overwrite what it put here.\n",
         **dict.fromkeys(("set_env.sh", "bin/setenv.bash"), "\n".join(script) + "\n"),
-        "python/site-packages/acl/__init__.py": _ACL,
+        "python/site-packages/acl/__init__.py": _FIND_PACKAGE + (sources.HERE / "site/acl.py").read_text(),
         f"{_CMAKE}/ascendc.cmake": (sources.HERE / "ascendc.cmake").read_text(),
         **{f"include/{name}": text for name, text in sources.headers().items()},
     }

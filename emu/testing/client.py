@@ -25,7 +25,8 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from importlib import import_mo
 
 
 def python_command(module: str) -> list[str]:
-    return [sys.executable, "-c", _BOOT, module, *sys.path]
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # as multiprocessing passes on
+    return [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", _BOOT, module, *sys.path]
 
 
 class ForkServer:

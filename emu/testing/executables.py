@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,20 @@ class Ran(NamedTuple):
     findings: list[dict[str, Any]]
 
 
-def run_executable(item: pytest.Item, sdk: Path, ranks: int, *command: str | os.PathLike[str], **options: Any) -> Ran:
+def run_executable(
+    item: pytest.Item,
+    sdk: Path,
+    ranks: int,
+    *command: str | os.PathLike[str],
+    env: Mapping[str, object] | None = None,
+    **options: Any,
+) -> Ran:
     __tracebackhide__ = True
     if not command:
         pytest.fail("emu_exec takes a number of ranks, and then a program and its arguments", pytrace=False)
-    reply, output = run_as_test(item, [ranks], options, functools.partial(_launch, sdk, list(map(str, command))))
+    environ = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+    launch = functools.partial(_launch, sdk, list(map(str, command)))
+    reply, output = run_as_test(item, [ranks], options, environ, launch)
     return Ran(
         stdout=["".join(output[rank, STDOUT]) for rank in range(ranks)],
         stderr=["".join(output[rank, STDERR]) for rank in range(ranks)],

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import io
 import marshal
+import os
 import pickle
 import sys
 import threading
@@ -51,7 +52,7 @@ def run(
         raise EmuError(f"emu.run() takes a function, not {function!r:.60}")
     if unknown := options.keys() - {*JOB_OPTIONS}:
         raise EmuError(f"emu.run() takes args and the options {', '.join(JOB_OPTIONS)}, not {min(unknown)}")
-    request = make_request(ranks, getattr(function, "__name__", "emu.run"), **options)
+    request = make_request(ranks, getattr(function, "__name__", "emu.run"), os.environ, **options)
     try:
         with _by_value_unless_importable(getattr(function, "__module__", None)):
             request.work = _dumps((function, tuple(args)))
@@ -75,12 +76,13 @@ def _print_lines(rank: int, fd: int, text: str) -> None:
 
 
 def _unpickle_results(reply: JobReply, ranks: int) -> list[Any]:
-    if silent := [rank for rank in range(ranks) if rank not in reply.results]:
+    """A rank that was killed, under ``keep_going``, gives None."""
+    if silent := reply.silent_ranks(ranks):
         raise EmuError(f"rank {silent[0]} exited before the function returned", AclCode.RT_INTERNAL_ERROR)
     results = []
     for rank in range(ranks):
         try:
-            results.append(pickle.loads(reply.results[rank]))
+            results.append(pickle.loads(reply.results[rank]) if rank in reply.results else None)
         except Exception as error:
             raise EmuError(f"the result of rank {rank} cannot be unpickled: {error!r}") from error
     return results

@@ -11,7 +11,8 @@ import re
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -21,15 +22,15 @@ import pytest
 from emu.errors import EmuError
 from emu.job.settings import parse_seconds
 from emu.launch.output import STDOUT, STREAM_NAMES
-from emu.report.findings import KINDS, Finding, name_ranks
+from emu.report.findings import Finding, name_ranks
 from emu.report.text import render
 from emu.testing.client import ForkServer
-from emu.testing.plugin import SIZE_PARAMETER
-from emu.testing.protocol import JOB_OPTIONS, JobReply, JobRequest, make_request
+from emu.testing.expectation import Expectation
+from emu.testing.plugin import SIZE_PARAMETER, merged_mark
+from emu.testing.protocol import JOB_OPTIONS, REPORT_SUFFIX, TRACE_SUFFIX, JobReply, JobRequest, make_request
 
 _SERVER = pytest.StashKey[ForkServer]()
-_OPTIONS = ["expect", *JOB_OPTIONS]
-_MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
+_OPTIONS = ["expect", "culprit", "match", *JOB_OPTIONS]
 _FAILURES_SHOWN = 3
 _serials = itertools.count()
 
@@ -65,6 +66,7 @@ class RankResult:
 
     outcome: Literal["passed", "failed", "skipped", "xfailed"] = "passed"
     text: str = ""  # pytest's detail of a failure, or the reason for a skip
+    is_emulators_error: bool = False  # what it raised was an error of the emulator's, or a request to exit
     is_consequence: bool = False  # the rank failed because of a hang, or of another rank's end
     passed_strictly: bool = False  # it passed in spite of xfail(strict=True)
     sections: list[tuple[str, str]] = field(default_factory=list)  # as in pytest's reports: title and text
@@ -86,12 +88,10 @@ def names_of(item: pytest.Item) -> tuple[str, ...]:
 
 def run_on_ranks(item: pytest.Item) -> None:
     """Run a test that has the ``ranks`` mark."""
-    marker = item.get_closest_marker("ranks")
-    assert marker
     callspec = getattr(item, "callspec", None)  # only a parametrized test has one
-    for parameters_mark in getattr(callspec, "marks", ()):
-        if parameters_mark.name == "ranks":
-            marker = parameters_mark
+    of_parameters = [mark for mark in getattr(callspec, "marks", ()) if mark.name == "ranks"]
+    marker = merged_mark([*reversed(of_parameters), *item.iter_markers("ranks")])
+    assert marker
     if len(marker.args) != 1 or not marker.kwargs.keys() <= {*_OPTIONS}:
         _fail(
             f"ranks() takes a number of ranks, or a list of them, and the options {', '.join(_OPTIONS)}; not {marker}"
@@ -101,28 +101,36 @@ def run_on_ranks(item: pytest.Item) -> None:
         _fail("this test has a list of sizes, so its parameters cannot have a ranks() mark of their own")
     if not isinstance(sizes, list | tuple | range):  # a list is left only for unittest, which cannot be parametrized
         sizes = [sizes]
-    run_as_test(item, sizes, dict(marker.kwargs), functools.partial(_launch, item))
+    run_as_test(item, sizes, dict(marker.kwargs), os.environ, functools.partial(_launch, item))
 
 
 def run_as_test(
-    item: pytest.Item, sizes: Sequence[int], options: dict[str, Any], launch: Callable[[JobRequest], Launched]
+    item: pytest.Item,
+    sizes: Sequence[int],
+    options: dict[str, Any],
+    environ: Mapping[str, str],
+    launch: Callable[[JobRequest], Launched],
 ) -> Launched:
     """Run a job for each size and seed, and fail the test unless each goes as expected. Returns the last."""
     options.setdefault("check", item.config.getoption("emu_check"))
     if unknown := options.keys() - {*_OPTIONS}:
         _fail(f"the options are {', '.join(_OPTIONS)}, not {min(unknown)}")
-    expect = options.pop("expect", None)
-    if expect not in (None, *KINDS):
-        _fail(f"expect= must be one of {', '.join(KINDS)}, not {expect!r}")
+    try:
+        expect = Expectation.from_options(*(options.pop(name, None) for name in ("expect", "culprit", "match")))
+    except EmuError as error:
+        _fail(str(error))
     launched = Launched(JobReply(status=0, findings=[], remark="", results={}), output={})
     for size, seed in itertools.product(sizes, _seeds(item.config, options.get("seed"))):
         try:
-            request = make_request(size, item.nodeid, **{**options, "seed": seed, "timeout": _timeout(item, options)})
+            request = make_request(
+                size, item.nodeid, environ, **{**options, "seed": seed, "timeout": _timeout(item, options)}
+            )
+            request.results_stem = _results_stem(item)
             launched = launch(request)
         except EmuError as error:
             problem = str(error)
         else:
-            problem = _judge(item, launched.reply, expect, request.size)
+            problem = _judge_and_keep_results(item, request, launched.reply, expect)
             _attach(item, launched)
         if problem and seed is not None:
             test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)[1:]])
@@ -130,6 +138,33 @@ def run_as_test(
         if problem:
             _fail(problem)
     return launched
+
+
+def _results_stem(item: pytest.Item) -> str:
+    """Nothing, without --emu-reports. The checksum keeps apart tests whose ids differ only in punctuation."""
+    folder = item.config.getoption("emu_reports")
+    if folder is None:
+        return ""
+    name = re.sub(r"[^\w.-]+", "_", item.name, flags=re.ASCII)[:100]
+    checksum = zlib.crc32(ascii(item.nodeid).encode())
+    return str(item.config.invocation_params.dir / folder / f"{name}-{checksum:08x}")
+
+
+def _judge_and_keep_results(item: pytest.Item, request: JobRequest, reply: JobReply, expect: Expectation | None) -> str:
+    """The report and the trace stay only if the test fails."""
+    paths = [Path(request.results_stem + suffix) for suffix in (REPORT_SUFFIX, TRACE_SUFFIX) if request.results_stem]
+    has_failed = False
+    try:
+        problem = _judge(item, reply, expect, request.size)
+        has_failed = bool(problem)
+    except pytest.fail.Exception as failure:
+        has_failed = not isinstance(failure, pytest.xfail.Exception)
+        raise
+    finally:
+        if not has_failed:
+            for path in paths:
+                path.unlink(missing_ok=True)
+    return f"{problem}\n\nReport: {paths[0]}\nTrace: {paths[1]}" if problem and paths else problem
 
 
 def _fail(text: str) -> NoReturn:
@@ -208,7 +243,7 @@ def _attach(item: pytest.Item, launched: Launched) -> None:
         )
 
 
-def _judge(item: pytest.Item, reply: JobReply, expect: str | None, size: int) -> str:
+def _judge(item: pytest.Item, reply: JobReply, expect: Expectation | None, size: int) -> str:
     """Why the test failed; nothing if it passed. A skip or an expected failure on any rank is raised."""
     results: dict[int, RankResult] = dict(sorted(reply.results.items()))
     failures: dict[str, list[int]] = {}  # the ranks that failed, by pytest's detail
@@ -217,10 +252,11 @@ def _judge(item: pytest.Item, reply: JobReply, expect: str | None, size: int) ->
             failures.setdefault(result.text, []).append(rank)
     if not failures and all(finding.kind != "rank-failed" for finding in reply.findings):
         _raise_skip_or_xfail(results.values())
-    if expect and _is_as_expected(reply.findings, expect, a_rank_raised=bool(failures)):
-        report_warnings([each for each in reply.findings if each.severity == "warning" and each.kind != expect])
+    raised = {rank: results[rank].is_emulators_error for ranks in failures.values() for rank in ranks}
+    if expect and expect.is_met(reply.findings, raised):
+        report_warnings([each for each in reply.findings if each.severity == "warning" and each.kind != expect.kind])
         return ""
-    silent = [rank for rank in range(size) if rank not in results]
+    silent = reply.silent_ranks(size)
     if reply.status or expect or silent:
         return _describe_failure(reply, expect, silent, failures)
     report_warnings(reply.findings)
@@ -240,24 +276,13 @@ def _raise_skip_or_xfail(results: Iterable[RankResult]) -> None:
             raise pytest.skip.Exception(result.text, _use_item_location=True)
 
 
-def _is_as_expected(findings: Sequence[Finding], expect: str, *, a_rank_raised: bool) -> bool:
-    """Whether there is a finding of the expected kind, and no other error."""
-    errors = [finding.kind for finding in findings if finding.severity == "error"]
-    if expect == "rank-failed":  # one failure, and not another beside it
-        return errors == [expect]
-    if all(finding.kind != expect for finding in findings):
-        return False
-    if expect in _MEMORY_ERRORS:  # whether a memory error also makes a rank fail depends on the run
-        return set(errors) <= {expect, "rank-failed"}
-    return set(errors) <= {expect} and not a_rank_raised
-
-
-def _describe_failure(reply: JobReply, expect: str | None, silent: list[int], failures: dict[str, list[int]]) -> str:
+def _describe_failure(
+    reply: JobReply, expect: Expectation | None, silent: list[int], failures: dict[str, list[int]]
+) -> str:
     """``silent`` are the ranks that reported no result."""
     parts = []
     if expect:
-        kinds = ", ".join(finding.kind for finding in reply.findings)
-        parts.append(f"expected a finding of kind {expect!r}, but got {kinds or 'none'}")
+        parts.append(expect.describe_miss(reply.findings, a_rank_raised=bool(failures)))
     if silent and not reply.status:
         parts.append(f"{name_ranks(silent)} exited before the test had finished")
     parts += [render(reply.findings), reply.remark]

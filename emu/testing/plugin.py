@@ -1,12 +1,16 @@
-"""The pytest plugin. Every pytest run loads this, so the rest is imported only when a test needs it."""
+"""The pytest plugin.
+
+Every pytest run loads this, so it must work with any version of pytest, and imports the rest only when a test needs it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +20,8 @@ if TYPE_CHECKING:
     from emu.runtime.device import Device
     from emu.testing.executables import Ran
 
-IN_RANK = pytest.StashKey[bool]()  # set in the fork server's pytest, and so in its ranks
+RUNNER = "emu-runner"  # a plugin of the fork server's pytest, and so of its ranks
+_LEAST_PYTEST = 8
 SIZE_PARAMETER = "_emu_ranks"
 
 
@@ -28,13 +33,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--emu-seed", type=int, metavar="N", help="run each emulator test under the schedule of seed N")
     group.addoption("--emu-check", action="store_true", help="check each emulator test for races and leaks")
     group.addoption("--emu-timeout", metavar="S", help="default timeout of a multi-rank test, or inf")
+    group.addoption(
+        "--emu-reports", metavar="DIR", help="leave the HTML report and the trace of each failed test in DIR"
+    )
+    parser.addini("emu_acl", "make 'import acl' give the emulator's module", type="bool", default=False)
     parser.addini("emu_timeout", "default timeout of a multi-rank test, in seconds", default="60")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.getini("emu_acl"):
+        sys.path.insert(0, str(Path(__file__).parent.parent / "sdk" / "site"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(n, timeout=, expect=, check=, faults=, seed=, servers=, soc=, ...): "
+        "ranks(n, timeout=, expect=, keep_going=, check=, faults=, seed=, servers=, soc=, ...): "
         "run the test on every rank of a new job of n ranks; a list gives a test for each size",
     )
     for option, least in (("emu_seeds", 1), ("emu_seed", 0)):
@@ -43,7 +58,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marker = metafunc.definition.get_closest_marker("ranks")
+    marker = merged_mark(metafunc.definition.iter_markers("ranks"))
     if marker is None:
         count = metafunc.config.getoption("emu_seeds")
         if count and "emu_device" in metafunc.fixturenames and metafunc.config.getoption("emu_seed") is None:
@@ -53,9 +68,25 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(SIZE_PARAMETER, list(marker.args[0]), ids="{}ranks".format)
 
 
+def merged_mark(marks: Iterable[pytest.Mark]) -> pytest.Mark | None:
+    """The first of the marks. If it gives no size, it inherits the next one's size and options."""
+    mark = None
+    for outer in marks:
+        mark = outer.combined_with(mark) if mark else outer
+        if mark.args:
+            break
+    return mark
+
+
+def _check_version() -> None:
+    if int(pytest.__version__.partition(".")[0]) < _LEAST_PYTEST:
+        pytest.fail(f"hccl-emu needs pytest {_LEAST_PYTEST} or newer, not {pytest.__version__}", pytrace=False)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("ranks") and not item.config.stash.get(IN_RANK, False):
+    if item.get_closest_marker("ranks") and not item.config.pluginmanager.has_plugin(RUNNER):
+        _check_version()
         from emu.testing.launcher import run_on_ranks
 
         # The ranks run the fixtures and the body. Here pytest only evaluates marks, and reports.
@@ -72,7 +103,8 @@ def emu_sdk(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture
 def emu_exec(request: pytest.FixtureRequest, emu_sdk: Path) -> Callable[..., Ran]:
-    """``emu_exec(ranks, program, *arguments, **options)`` runs a job, with the options of the ``ranks`` mark."""
+    """``emu_exec(ranks, program, *arguments, **options)`` runs a job. It takes ``env`` and the mark's options."""
+    _check_version()
     from emu.testing.executables import run_executable
 
     return functools.partial(run_executable, request.node, emu_sdk)
@@ -85,7 +117,7 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
     from emu.job.settings import Settings
     from emu.runtime import api
 
-    if request.config.stash.get(IN_RANK, False):
+    if request.config.pluginmanager.has_plugin(RUNNER):
         yield api.device()
         return
     seed = getattr(request, "param", request.config.getoption("emu_seed"))
@@ -103,6 +135,7 @@ def emu_device(request: pytest.FixtureRequest) -> Iterator[Device]:
                 rank.rank_context.sync_trace.end()
                 findings += check(rank.rank_context.job, sync_traces, ended_well=True)
     if findings:
+        _check_version()
         from emu.testing.launcher import report_warnings
 
         report_warnings(findings, strictly=checks)

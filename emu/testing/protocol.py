@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -17,6 +17,8 @@ from emu.report.findings import Finding
 from emu.topology.model import MAX_RANKS
 
 SERVER_FDS_VARIABLE = "EMU_SERVER_FDS"  # the server's ends of the pipe and of the lifeline
+REPORT_SUFFIX = ".html"
+TRACE_SUFFIX = ".trace.json"
 
 
 @dataclass
@@ -28,10 +30,12 @@ class JobRequest:
     timeout: float
     title: str
     work: Any = None  # what the ranks run; each kind of server has its own type for this
-    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    environ: dict[str, str] = field(default_factory=dict)
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     check: bool = False
+    keep_going: bool = False
+    results_stem: str = ""  # if set, the server writes the HTML report and the trace to this path, with their suffixes
     coverage: dict[str, Any] | None = None
 
 
@@ -53,13 +57,21 @@ class JobReply:
     remark: str
     results: dict[int, Any]  # by rank, the last result that the rank reported
 
+    def silent_ranks(self, size: int) -> list[int]:
+        """Those that reported no result, other than the killed ones that the job has survived."""
+        survived = [each for each in self.findings if each.kind == "rank-failed" and each.severity == "warning"]
+        killed = {rank for finding in survived for rank in finding.culprits}
+        return [rank for rank in range(size) if rank not in self.results and rank not in killed]
+
 
 def make_request(
     ranks: int,
     title: str,
+    environ: Mapping[str, str],
     *,
     timeout: float | None = None,
     check: bool = False,
+    keep_going: bool = False,
     seed: int | None = None,
     faults: Iterable[str] | str | None = None,
     notify_timeout: float | None = None,
@@ -76,7 +88,7 @@ def make_request(
     if isinstance(faults, Iterable) and not isinstance(faults, str):
         faults = ";".join(map(str, faults))
     settings = Settings.from_environment(
-        os.environ,
+        environ,
         seed=seed,
         faults=faults,
         notify_timeout=notify_timeout,
@@ -89,11 +101,18 @@ def make_request(
     )
     settings.check_size(ranks)
     return JobRequest(
-        int(ranks), settings, check_timeout(timeout, math.inf), title, check=bool(check), coverage=_coverage_options()
+        int(ranks),
+        settings,
+        check_timeout(timeout, math.inf),
+        title,
+        environ=dict(environ),
+        check=bool(check),
+        keep_going=bool(keep_going),
+        coverage=_coverage_options(),
     )
 
 
-JOB_OPTIONS = list(inspect.signature(make_request).parameters)[2:]
+JOB_OPTIONS = list(inspect.signature(make_request).parameters)[3:]
 
 
 def _coverage_options() -> dict[str, Any] | None:

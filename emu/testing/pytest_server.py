@@ -19,7 +19,7 @@ from emu.runtime import api
 from emu.testing import threads
 from emu.testing.client import python_command
 from emu.testing.launcher import RankResult, RankWarning, Setup, names_of
-from emu.testing.plugin import IN_RANK
+from emu.testing.plugin import RUNNER
 from emu.testing.protocol import JobRequest
 from emu.testing.server import Entry, JobEnded, Report, Server, live_as_rank
 
@@ -80,6 +80,7 @@ class _Runner:
     """
 
     def __init__(self, setup: Setup, only_file: str | None, take_over: Callable[[], NoReturn]) -> None:
+        self.__name__ = RUNNER
         self._setup = setup
         self._only_file = only_file
         self._take_over = take_over
@@ -93,7 +94,6 @@ class _Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        config.stash[IN_RANK] = True
         vars(config.option).update({key: value for key, value in _DISABLED.items() if hasattr(config.option, key)})
         config.option.basetemp = f"{self._setup.basetemp}/emu-{os.getpid()}"
         config.pluginmanager.unregister(name="rerunfailures")  # it would start a thread
@@ -231,6 +231,7 @@ class _Runner:
         if result.outcome != "failed":
             result.outcome = "failed"
             result.text = text
+            result.is_emulators_error = isinstance(error, EmuError | SystemExit)
             result.is_consequence = isinstance(error, EmuError) and bool(
                 error.verdict or error.follows_rank is not None
             )

@@ -20,11 +20,12 @@ from emu.ipc.files import path_for_others
 from emu.job.job import Membership, RankWord
 from emu.launch.forked import refresh_after_fork
 from emu.launch.programs import Program
-from emu.launch.supervisor import JobPlan, run_job
+from emu.launch.reports import write_report, write_trace
+from emu.launch.supervisor import JobPlan, Outcome, run_job
 from emu.runtime import api
 from emu.testing.ending import clean_up, flush_inherited_files, forget_inherited_cleanups, shut_pools_down
 from emu.testing.pipe import MessagePipe
-from emu.testing.protocol import SERVER_FDS_VARIABLE, JobReply, JobRequest, Written
+from emu.testing.protocol import REPORT_SUFFIX, SERVER_FDS_VARIABLE, TRACE_SUFFIX, JobReply, JobRequest, Written
 from emu.testing.threads import is_pool_worker
 
 Report = Callable[[object], None]  # sends a rank's result to the server
@@ -42,6 +43,7 @@ class Server:
 
     shares_stderr = False
     can_merge = True
+    must_merge = False
 
     def __init__(self) -> None:
         channel_fd, self._lifeline = map(int, os.environ.pop(SERVER_FDS_VARIABLE).split())
@@ -82,8 +84,12 @@ class Server:
                 timeout=request.timeout,
                 timeout_name="its timeout of",
                 check=request.check,
+                keep_going=request.keep_going,
+                trace=bool(request.results_stem),
             )
             outcome = run_job(plan, self)
+            if request.results_stem:
+                _write_results(request, outcome)
             return JobReply(outcome.status, outcome.findings, outcome.remark, dict(_read_results(results)))
 
     def _enter(self, entry: Entry) -> NoReturn:
@@ -101,6 +107,15 @@ class Server:
 
     def destination(self, fd: int) -> None:
         """The client listens only while its job runs."""
+
+
+def _write_results(request: JobRequest, outcome: Outcome) -> None:
+    try:
+        os.makedirs(os.path.dirname(request.results_stem), exist_ok=True)
+        write_report(request.results_stem + REPORT_SUFFIX, outcome.findings, outcome.snapshot, request.title)
+        write_trace(request.results_stem + TRACE_SUFFIX, outcome.tracks, request.size, outcome.started_at)
+    except OSError as error:
+        raise EmuError(f"--emu-reports: cannot write {error.filename}: {error.strerror}") from None
 
 
 def _read_results(file: IO[bytes]) -> Iterator[tuple[int, object]]:

@@ -1,5 +1,6 @@
 import os
 import pty
+import socket
 import sys
 
 import pytest
@@ -36,6 +37,48 @@ def test_a_pasted_mpirun_line_with_two_programs(program):
 def test_bad_usage_exits_2_and_names_the_cause(arguments, message):
     done = run(EMURUN, *arguments)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ("-H localhost:3", 3),
+        (f"-n 2 --host {socket.gethostname()},127.0.0.1:7", 2),
+        ("--hostfile hosts", 3),
+        ("-f hosts -ppn 2", 2),
+    ],
+)
+def test_pasted_hosts_that_are_this_machine(tmp_path, options, size):
+    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbf# mine\r\nlocalhost slots=2 # two\r\n\r\nlocalhost:1\r\n")
+    assert run(EMURUN, *options.split(), "echo", cwd=tmp_path).stdout == "\n" * size
+
+
+def test_another_host_is_refused():
+    done = run(EMURUN, "-H", "localhost,not-this-machine:8", "echo")
+    assert (done.returncode, done.stdout) == (2, "") and "'not-this-machine' is not this machine" in done.stderr
+
+
+def test_pasted_folders_variables_and_merged_stderr(program, tmp_path):
+    program("print(os.getcwd(), os.environ['A'], os.environ['B'], os.environ['DEVICE_ID'], file=sys.stderr)")
+    done = run(
+        EMURUN, "--merge-stderr-to-stdout", "-genv", "A", "all", "-env", "B", "one", "-wdir", tmp_path, "prog.py",
+        ":", "sh", "-c", "echo $PWD $A ${B-unset} $DEVICE_ID >&2", cwd="/",
+    )  # fmt: skip
+    assert (sorted(done.stdout.splitlines()), done.stderr) == (["/ all unset 1", f"{tmp_path} all one 0"], "")
+
+
+def test_keep_going_lets_a_program_handle_a_dead_peer(program):
+    path = program("""
+        dev = emu.device(); n = dev.notify()
+        theirs = dev.open_notify(emu.exchange(n.export())[1 - emu.rank()]); emu.barrier()
+        if emu.rank() == 1: os.kill(os.getpid(), 9)
+        dev.default_stream.wait(n)
+        try: dev.synchronize()
+        except emu.EmuError as error: print(error.code); sys.exit(int(sys.argv[1]))
+    """)
+    done = run(EMURUN, "-n", 2, "--keep-going", path, 0)
+    assert (done.returncode, done.stdout) == (0, "107020\n") and "warning: rank 1 was killed" in done.stderr
+    assert run(EMURUN, "-n", 2, "--keep-going", path, 5).returncode != 0
 
 
 def test_lines_of_different_ranks_never_mix(program):

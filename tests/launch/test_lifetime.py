@@ -78,8 +78,17 @@ def test_ranks_end_with_the_launcher_and_the_next_launch_sweeps(wrapper):
     until(lambda: not names_of(job))  # another test's launch may be in the middle of sweeping it
 
 
+def test_a_job_without_a_launcher_that_is_killed_leaves_no_names(program):
+    path = program("x = emu.device().zeros(9999); assert len(os.listdir('/dev/shm')) > 1; os.kill(os.getpid(), 15)")
+    done = with_own_shm(f'{sys.executable} {path}; echo $?; while [ "$(ls /dev/shm)" ]; do sleep 0.05; done')
+    assert done.stdout == "143\n"
+
+
 def test_clean_removes_dead_jobs_and_nothing_else(program):
-    path = program("x = emu.device().zeros(1); os.kill(os.getpid(), 9)")
+    path = program("""
+        from emu.job.job import Job, Settings
+        as_a_launcher = Job.start(1, Settings(), command="", launcher=True); os.kill(os.getpid(), 9)
+    """)
     done = with_own_shm(
         f"touch /dev/shm/hccl-dmem-00001234-5f000000-00000001; python {path}; emu clean; emu clean; ls /dev/shm"
     )

@@ -92,6 +92,57 @@ def test_skip_xfail_and_expect(suite):
         assert text in result.stdout.str()
 
 
+def test_keep_going_and_narrowed_expectations(suite):
+    result = suite(SUITES / "recovery_suite.py", "-v")
+    outcomes = re.findall(r"^test_it.py::test_([a-z]+)_(\w+) ([A-Z]+) ", result.stdout.str(), re.MULTILINE)
+    assert len(outcomes) == 14 and [name for wanted, name, got in outcomes if wanted.upper() != got] == []
+    assert "the recovery is wrong" in result.stdout.str() and "name it with match=" in result.stdout.str()
+
+
+def test_settings_of_the_project_and_of_the_interpreter_reach_the_ranks(pytester):
+    pytester.makeini("[pytest]\nemu_acl = true")
+    pytester.makeconftest("import acl.rt")
+    pytester.makepyfile(test_it="""
+        import acl, emu, pytest, sys
+
+        @pytest.mark.ranks(3, soc="910_93")
+        class TestGroup:
+            @pytest.mark.ranks(timeout=80)
+            def test_inherits(self):
+                assert emu.world_size() == 3 and acl is emu.acl and acl.get_soc_name().startswith("Ascend910_93")
+                assert "error::UserWarning" in sys.warnoptions and sys.flags.bytes_warning
+
+        def test_emu_run():
+            assert emu.run(lambda: __import__("acl").init()) == [0]
+    """)  # fmt: skip
+    pytester.run(sys.executable, "-b", "-W", "error::UserWarning", "-m", "pytest").assert_outcomes(passed=2)
+
+
+def test_only_a_failed_test_leaves_its_report_and_trace(suite, pytester):
+    result = suite("""
+        @pytest.mark.ranks(1)
+        @pytest.mark.parametrize("end", ["passes", "skips", "../hangs"])
+        def test_it(end):
+            s, n = emu.device().stream(), emu.device().notify()
+            if end == "skips": pytest.skip()
+            if end == "passes": s.record(n)
+            s.wait(n)
+    """, "--emu-reports", "out")  # fmt: skip
+    result.assert_outcomes(passed=1, skipped=1, failed=1)
+    report, trace = sorted((pytester.path / "out").iterdir())
+    assert "deadlock" in report.read_text() and "notify_wait" in trace.read_text()
+    assert "hangs" in report.name and f"Report: {report}" in result.stdout.str()
+
+
+def test_emu_exec_takes_variables(emu_exec):
+    assert emu_exec(1, "sh", "-c", "echo $SIZE $HOME", env={"SIZE": 7}).stdout == [f"7 {os.environ['HOME']}\n"]
+
+
+def test_the_plugin_loads_without_the_names_that_old_versions_of_pytest_lack():
+    source = "import pytest; del pytest.StashKey, pytest.Parser, pytest.Config, pytest.Mark; import emu.testing.plugin"
+    assert run(sys.executable, "-c", source).stderr == ""
+
+
 def test_emu_device_is_isolated_and_diagnosed_also_under_xdist(suite):
     suite(SUITES / "device_suite.py", "-n", 1).assert_outcomes(passed=4, errors=1)
 

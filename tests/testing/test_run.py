@@ -63,3 +63,15 @@ def test_a_script_needs_no_main_guard_and_gets_its_own_classes_back(program):
     """)
     done = run(sys.executable, path)
     assert (done.stdout, done.stderr) == ("[(True, 0), (True, 1)]\n", "")
+
+
+def test_with_keep_going_a_killed_rank_gives_none():
+    def main():
+        emu.barrier()
+        if emu.rank() == 1:
+            os.kill(os.getpid(), 9)
+        with pytest.raises(emu.EmuError) as caught:
+            emu.barrier()
+        return caught.value.findings[0]["kind"]
+
+    assert emu.run(main, 2, keep_going=True) == ["rank-failed", None]

@@ -1,0 +1,1 @@
+"""A folder to put on ``sys.path``, so that ``import acl`` works."""
