@@ -204,7 +204,7 @@ class RankContext:
         outer_wait = safepoints.begin_wait(None)
         try:
             origin.site = ""
-            safepoints.at_safe_point(safepoints.run_deferred)
+            safepoints.catch_up()
         finally:
             safepoints.end_wait(outer_wait)
             origin.site = site

@@ -214,7 +214,7 @@ def _drop(finished: _Finished) -> None:
 
 
 def at_safe_point(function: Callable[[], T]) -> T:
-    """Call ``function`` as if from outside all our calls. The caller must hold none of our locks.
+    """Call ``function`` as if from outside all our calls, so a handler can interrupt it. Hold none of our locks.
 
     On a thread of ours it is simply called.
     """
@@ -228,6 +228,11 @@ def at_safe_point(function: Callable[[], T]) -> T:
         return function()
     finally:
         thread.depth = depth
+
+
+def catch_up() -> None:
+    """Do all deferred work now, in the middle of a call. The caller must hold none of our locks."""
+    at_safe_point(lambda: None)
 
 
 # Signal handlers.

@@ -9,10 +9,9 @@ import threading
 from numpy.typing import ArrayLike, DTypeLike
 
 from emu.core.device_context import DeviceContext, Handle, checked_name
-from emu.core.safepoints import api_call, at_safe_point
+from emu.core.safepoints import api_call, catch_up
 from emu.errors import AclCode, EmuError
 from emu.evidence.sync_trace import WRITE
-from emu.ipc.lifetime import run_cleanups
 from emu.ipc.parking import ParkingLot
 from emu.job.settings import check_timeout
 from emu.memory.buffer import Buffer, allocate, host_values, open_memory
@@ -103,7 +102,7 @@ class Device(Handle):
     @api_call
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""
-        at_safe_point(run_cleanups)  # finished tasks may hold buffers that the program has dropped
+        catch_up()  # finished tasks may hold buffers that the program has dropped
         return self._heap.capacity - self._heap.used, self._heap.capacity
 
     @api_call
