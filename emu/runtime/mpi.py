@@ -1,17 +1,16 @@
 """Noticing an MPI program that emurun has started. Each of its processes would be an MPI job of one rank."""
 
 import ctypes
-import os
+import sys
 
 from emu.errors import AclCode, EmuError
+from emu.ipc import libc
 from emu.job.job import Job
-
-_LIBRARIES = ("libmpi.so.40", "libmpi.so.12", "libmpich.so.12")  # Open MPI's and MPICH's
 
 
 def refuse_singleton(job: Job) -> None:
     """Without this, such a job would pass, and would have tested no communication."""
-    if job.size > 1 and any(map(_is_initialized, _LIBRARIES)):
+    if job.size > 1 and _has_started_mpi():
         job.namespace.leave()
         command = job.command if job.command.split()[0].rpartition(".")[2] != "py" else f"python {job.command}"
         raise EmuError(
@@ -21,11 +20,10 @@ def refuse_singleton(job: Job) -> None:
         )
 
 
-def _is_initialized(name: str) -> bool:
-    try:
-        library = ctypes.CDLL(name, os.RTLD_NOLOAD)
-    except OSError:
-        return False
+def _has_started_mpi() -> bool:
+    if mpi4py := sys.modules.get("mpi4py.MPI"):
+        return bool(mpi4py.Is_initialized())
     answer = ctypes.c_int()
-    library.MPI_Initialized(ctypes.byref(answer))
+    if ask := getattr(libc.quick, "MPI_Initialized", None):
+        ask(ctypes.byref(answer))
     return bool(answer.value)

@@ -172,8 +172,10 @@ def test_a_program_whose_main_calls_pthread_exit_ends_with_its_last_thread(compi
 
 def test_a_program_that_has_started_mpi_is_refused_with_the_line_to_use(program, tmp_path):
     mock = "int is_up; void MPI_Init(void) { is_up = 1; } int MPI_Initialized(int *flag) { *flag = is_up; return 0; }"
-    run("gcc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libmpi.so.40", "-o", tmp_path / "libmpi.so", input=mock)
-    program("import ctypes; mpi = ctypes.CDLL('./libmpi.so'); sys.argv[1:] and mpi.MPI_Init(); emu.barrier()")
+    run("gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libmpi.so", input=mock)
+    program(
+        "import ctypes; mpi = ctypes.CDLL('./libmpi.so', os.RTLD_GLOBAL); sys.argv[1:] and mpi.MPI_Init(); emu.barrier()"
+    )
     assert run(EMURUN, "-n", 2, "prog.py", cwd=tmp_path).returncode == 0
     assert run(EMURUN, "prog.py", "init", cwd=tmp_path).returncode == 0
     done = run(EMURUN, "-n", 2, "prog.py", "init", cwd=tmp_path)
