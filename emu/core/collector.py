@@ -15,7 +15,6 @@ import math
 import operator
 import resource
 import sys
-from pathlib import Path
 
 from emu.ipc import libc
 
@@ -153,8 +152,8 @@ def _next_limit(used: int) -> int:
 
 def _private_bytes() -> int:
     """Resident memory, without shared memory and files. 0 if no descriptor is left to ask with."""
-    with contextlib.suppress(OSError):
-        _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = file.read().split()
         return (int(resident) - int(shared)) * resource.getpagesize()
     return 0
 
