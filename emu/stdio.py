@@ -11,8 +11,8 @@ class _WholeWrites(io.FileIO):
     """A signal can cut a write to a pipe short, and a text stream on a plain ``FileIO`` would drop the rest."""
 
     def write(self, data: Any, /) -> int:
-        rest = memoryview(data).cast("B")
-        size = len(rest)
+        size = memoryview(data).nbytes
+        rest = memoryview(data).cast("B") if size else b""
         while rest:
             rest = rest[super().write(rest) or 0 :]
         return size

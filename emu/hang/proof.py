@@ -41,6 +41,19 @@ def prove(snapshot: Snapshot) -> Proof:
     return Proof(list(stuck), live)
 
 
+def first_to_fail(snapshot: Snapshot, proof: Proof) -> list[Actor]:
+    """The stuck waits for ranks that have ended, or else all. Once those have failed, the rest may be able to end."""
+    gone = {rank.rank for rank in snapshot.ranks if rank.is_gone}
+
+    def awaits_the_dead(actor: Actor, wait: WaitInfo) -> bool:
+        if wait.all_of:
+            return not gone.isdisjoint(wait.all_of)
+        others = wait.any_of - {actor.rank}
+        return bool(others) and others <= gone
+
+    return [actor for actor in proof.stuck if actor.wait and awaits_the_dead(actor, actor.wait)] or proof.stuck
+
+
 def _acts_now(rank: RankState) -> bool:
     if rank.phase == Phase.STARTING or not rank.steady:
         return True

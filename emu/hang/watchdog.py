@@ -14,7 +14,7 @@ from emu.evidence.wait_table import WaitKind
 from emu.hang.blame import STALLED_AFTER, explain_failures, explain_running, explain_stuck
 from emu.hang.conclusion import Collision, Timeout, conclude, conclude_survived, unfired_faults
 from emu.hang.describe import resource_of
-from emu.hang.proof import Proof, prove
+from emu.hang.proof import Proof, first_to_fail, prove
 from emu.hang.reader import JobReader, RankSample
 from emu.hang.stacks import Nap, add_stacks, ask_for_stacks, wake_agent
 from emu.job.faults import Fault
@@ -124,16 +124,18 @@ class Watchdog:
     def diagnose(self, snapshot: Snapshot, proof: Proof) -> Verdict | None:
         """The verdict on the reader's latest snapshot. None if no rank has failed and no wait is stuck."""
         self._unproved = None
+        keeps_going = self.job.settings.keep_going
+        stuck = first_to_fail(snapshot, proof) if keeps_going else proof.stuck
         if any(rank.failure for rank in snapshot.ranks):
             self.reader.add_tasks(snapshot)
             doomed = [actor for actor, wait in snapshot.waiting() if not (wait.may_expire or wait.signalled)]
-            if self.job.settings.keep_going:  # the survivors' waits for each other can still end
-                doomed = proof.stuck
+            if keeps_going:  # the survivors' waits for each other can still end
+                doomed = stuck
             return Verdict(explain_failures(snapshot), doomed, snapshot)
         if not proof.stuck:
             return None
         self.reader.add_tasks(snapshot)
-        return Verdict(explain_stuck(snapshot, proof), proof.stuck, snapshot)
+        return Verdict(explain_stuck(snapshot, proof), stuck, snapshot)
 
     def inspect(self, *, may_signal: bool = True) -> Snapshot:
         """A snapshot with everything: tasks, and the stacks of all threads."""

@@ -38,6 +38,8 @@ TIMED_OUT = 124
 
 _ANNOUNCE_AFTER_NS = 1_500_000_000
 _SLOW_TO_END = 100  # ranks
+# Under --keep-going, warnings of these kinds are what the program has set out to survive, or follow from that.
+_SURVIVABLE = ("rank-failed", "rank-exited", "deadlock", "slow-rank", "collective-mismatch", "incomplete-check")
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def run_job(plan: JobPlan, output: Output, announce: Callable[[Finding], None] =
         if plan.check:
             from emu.sanitizer.analysis import check
 
-            _add_check(outcome, check(job, sync_traces, ended_well=outcome.status == 0))
+            _add_check(outcome, check(job, sync_traces, ended_well=outcome.status == 0), plan.keep_going)
         if plan.trace:
             outcome.tracks = gather_tracks(job, spill)
         return outcome
@@ -106,7 +108,7 @@ def _nameless_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _add_check(outcome: Outcome, found: list[Finding]) -> None:
+def _add_check(outcome: Outcome, found: list[Finding], keep_going: bool) -> None:
     """Merge the findings of --check into the outcome. Under --check, warnings too make the job fail.
 
     A memory error comes first, since a failure or a hang may be its effect.
@@ -120,7 +122,8 @@ def _add_check(outcome: Outcome, found: list[Finding]) -> None:
         causes = [finding for finding in warnings if finding.kind in superseded]
     outcome.findings = [*errors, *causes, *others, *(finding for finding in warnings if finding not in causes)]
     failed = any(finding.kind == "rank-failed" for finding in others)
-    if (outcome.findings and outcome.status == 0) or (errors and failed):
+    counted = [finding for finding in outcome.findings if not (keep_going and finding.kind in _SURVIVABLE)]
+    if (counted and outcome.status == 0) or (errors and failed):
         outcome.status = FOUND_ERROR
 
 
@@ -149,7 +152,8 @@ class _Supervisor:
         with self._children as children:
             self._start_ranks()
             outcome = self._follow()
-            if outcome.status == 0 and not children.running and (names := children.spare_leftovers()):
+            has_failure = any(rank.failure for rank in outcome.snapshot.ranks)  # so it could not end its children
+            if not (outcome.status or has_failure or children.running) and (names := children.spare_leftovers()):
                 listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
                 outcome.remark = f"the ranks have ended, and have left {listed} running"
             elif self._plan.check and children.running:

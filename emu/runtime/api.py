@@ -44,8 +44,11 @@ def other_threads() -> set[int]:
 
 
 @api_call
-def join(bystanders: Collection[int] = ()) -> RankProcess:
-    """``bystanders`` are threads that will never use the emulator."""
+def join(bystanders: Collection[int] = (), *, refuses_mpi: bool = True) -> RankProcess:
+    """``bystanders`` are threads that will never use the emulator.
+
+    A test's rank does not refuse MPI, which the module of any other test may have started.
+    """
     global _rank
     if _rank is None:
         with _joining:
@@ -55,7 +58,7 @@ def join(bystanders: Collection[int] = ()) -> RankProcess:
                     namespace.sweep()
                 dumps_stacks = who.job is not None and not NativeProgram.embeds_python
                 job = Job.join(who)
-                if who.launched:
+                if who.launched and refuses_mpi:
                     refuse_singleton(job)
                 _rank = RankProcess(job, who.rank, bystanders, dumps_stacks=dumps_stacks)
                 _hook_exceptions(_rank)
@@ -144,7 +147,15 @@ def _hook_exceptions(own: RankProcess) -> None:
         if not (hasattr(sys, "ps1") or sys.flags.inspect):  # at a prompt, the program goes on
             fail(error)
 
+    def thread_hook(arguments: threading.ExceptHookArgs) -> None:
+        previous_for_threads(arguments)
+        if isinstance(arguments.exc_value, EmuError) and arguments.exc_value.verdict:
+            fail(arguments.exc_value)
+
     sys.excepthook = hook
+    previous_for_threads = threading.excepthook
+    if own.rank_context.job.settings.keep_going:  # or a hang that has ended a thread would count as handled
+        threading.excepthook = thread_hook
 
 
 def _hook_multiprocessing(own: RankProcess) -> None:

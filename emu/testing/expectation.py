@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from emu.errors import EmuError
 from emu.report.findings import KINDS, Finding
-from emu.report.text import render
 
 _MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
 
@@ -16,7 +15,7 @@ _MEMORY_ERRORS = ("race", "use-after-free", "uninitialized-read")
 class Expectation(NamedTuple):
     kind: str
     culprit: int | None  # a rank that must be among those at fault
-    match: re.Pattern[str] | None  # searched for in the finding's text
+    match: re.Pattern[str] | None  # searched for in the message, and in what each site does; not in lines of source
 
     @classmethod
     def from_options(cls, kind: Any, culprit: Any, match: Any) -> Expectation | None:
@@ -54,7 +53,7 @@ class Expectation(NamedTuple):
     def _fits(self, finding: Finding) -> bool:
         if finding.kind != self.kind or (self.culprit is not None and self.culprit not in finding.culprits):
             return False
-        return self.match is None or bool(self.match.search(render([finding])))
+        return self.match is None or any(map(self.match.search, [finding.message, *(s.what for s in finding.sites)]))
 
     def describe_miss(self, findings: Sequence[Finding], *, a_rank_raised: bool) -> str:
         text = f"expected a finding of kind {self.kind!r}"

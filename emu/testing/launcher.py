@@ -250,7 +250,7 @@ def _judge(item: pytest.Item, reply: JobReply, expect: Expectation | None, size:
     for rank, result in results.items():
         if result.outcome == "failed" and not result.is_consequence:
             failures.setdefault(result.text, []).append(rank)
-    if not failures and all(finding.kind != "rank-failed" for finding in reply.findings):
+    if not failures and not any(each.kind == "rank-failed" and each.severity == "error" for each in reply.findings):
         _raise_skip_or_xfail(results.values())
     raised = {rank: results[rank].is_emulators_error for ranks in failures.values() for rank in ranks}
     if expect and expect.is_met(reply.findings, raised):

@@ -232,9 +232,8 @@ class _Runner:
             result.outcome = "failed"
             result.text = text
             result.is_emulators_error = isinstance(error, EmuError | SystemExit)
-            result.is_consequence = isinstance(error, EmuError) and bool(
-                error.verdict or error.follows_rank is not None
-            )
+            if isinstance(error, EmuError) and not api.current().rank_context.job.settings.keep_going:
+                result.is_consequence = bool(error.verdict or error.follows_rank is not None)
             self._report(result)
             api.fail(error)  # now, since a teardown may take long
 

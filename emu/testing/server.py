@@ -23,7 +23,14 @@ from emu.launch.programs import Program
 from emu.launch.reports import write_report, write_trace
 from emu.launch.supervisor import JobPlan, Outcome, run_job
 from emu.runtime import api
-from emu.testing.ending import clean_up, flush_inherited_files, forget_inherited_cleanups, shut_pools_down
+from emu.testing.ending import (
+    clean_up,
+    end_children,
+    flush_inherited_files,
+    forget_inherited_cleanups,
+    keep_handler_from_children,
+    shut_pools_down,
+)
 from emu.testing.pipe import MessagePipe
 from emu.testing.protocol import REPORT_SUFFIX, SERVER_FDS_VARIABLE, TRACE_SUFFIX, JobReply, JobRequest, Written
 from emu.testing.threads import is_pool_worker
@@ -136,10 +143,11 @@ def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
         if not rank.rank_context.refusal:  # otherwise the rank is already on its way out
             raise JobEnded
 
+    keep_handler_from_children(signal.SIGTERM, on_sigterm)
     faulthandler.disable()  # pytest's handler would write to the server's log
     # The threads that importing the tests has started never use the emulator, except that a pool runs what it is given.
     pool_workers = {thread.ident for thread in threading.enumerate() if is_pool_worker(thread)}
-    rank = api.join(bystanders=api.other_threads() - pool_workers)
+    rank = api.join(bystanders=api.other_threads() - pool_workers, refuses_mpi=False)
     forget_inherited_cleanups()
     status = 1
     with contextlib.suppress(JobEnded), _measured(request.coverage):
@@ -153,6 +161,8 @@ def live_as_rank(body: Body, request: JobRequest, results: str) -> NoReturn:
             api.fail(ended)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if rank.rank_context.refusal:
+            end_children()
         clean_up()
     os._exit(1 if rank.rank_context.row[RankWord.STATE] == Membership.FAILED else status)
 

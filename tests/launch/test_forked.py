@@ -8,7 +8,7 @@ from support import EMURUN, run
 PROBE = """
 import atexit, __main__, pickle
 class Local:
-    def __del__(self): print("finalized")
+    def __del__(self): print("finalized", flush=True)
 kept = Local()
 import typing; annotation = typing.Optional[Local]  # typing's cache now refers to our globals
 unclosed = open("unclosed.txt", "w"); unclosed.write("flushed")

@@ -23,7 +23,9 @@ def results(folder, *command):
     return done.stdout, done.stderr, {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("part", ["print_under_signals", "open_files", "open_database", "register_cleanups"])
+@pytest.mark.parametrize(
+    "part", ["print_under_signals", "open_files", "open_database", "register_cleanups", "replace_stdout"]
+)
 def test_every_byte_and_file_is_as_under_plain_python(tmp_path, part):
     stdout, stderr, files = expected = results(tmp_path / "plain", sys.executable, PROGRAM, part)
     assert len(stdout) == 5_000_005 or files

@@ -95,7 +95,7 @@ def test_skip_xfail_and_expect(suite):
 def test_keep_going_and_narrowed_expectations(suite):
     result = suite(SUITES / "recovery_suite.py", "-v")
     outcomes = re.findall(r"^test_it.py::test_([a-z]+)_(\w+) ([A-Z]+) ", result.stdout.str(), re.MULTILINE)
-    assert len(outcomes) == 14 and [name for wanted, name, got in outcomes if wanted.upper() != got] == []
+    assert len(outcomes) == 22 and [name for wanted, name, got in outcomes if wanted.upper() != got] == []
     assert "the recovery is wrong" in result.stdout.str() and "name it with match=" in result.stdout.str()
 
 

@@ -67,6 +67,11 @@ def register_cleanups():
     kept["log"].warning("held in memory")
 
 
+def replace_stdout():
+    sys.stdout = open("stdout.txt", "w")  # noqa: SIM115
+    print("to a file")
+
+
 def main(part):
     emu.device()
     globals()[part]()

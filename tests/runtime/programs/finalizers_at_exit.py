@@ -36,7 +36,7 @@ class Trainer:
         self.loss.free()
         self.stream.destroy()
         self.comm.destroy()
-        print("released")
+        print("released", flush=True)
 
 
 class InUse:

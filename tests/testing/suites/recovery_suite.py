@@ -1,7 +1,9 @@
 """Each test's name says how it must end."""
 
+import multiprocessing
 import os
 import signal
+import threading
 
 import pytest
 
@@ -108,3 +110,57 @@ def test_failed_typo():
 @pytest.mark.ranks(1, expect="rank-failed", match="ValueError: no input")
 def test_passed_named_exception():
     raise ValueError("no input")
+
+
+@pytest.mark.ranks(1, expect="rank-failed", match="no input")
+def test_failed_typo_beside_the_text():
+    raise ValueEror("no input")  # noqa: F821
+
+
+@pytest.mark.ranks(2, **KEEP_GOING)
+def test_skipped_by_the_survivor():
+    lose_the_last_rank()
+    pytest.skip()
+
+
+@pytest.mark.ranks(2, check=True, **KEEP_GOING)
+def test_passed_under_check():
+    lose_the_last_rank()
+
+
+@pytest.mark.ranks(1, **KEEP_GOING)
+def test_failed_hang_ends_a_thread():
+    threading.Thread(target=deadlock).start()
+
+
+@pytest.mark.ranks(2, expect="rank-failed", culprit=1, **KEEP_GOING)
+def test_failed_survivor_does_not_handle_its_error():
+    lose_the_last_rank()
+    emu.barrier()
+
+
+@pytest.mark.ranks(3, **KEEP_GOING)
+def test_passed_wait_behind_one_for_the_dead_rank():
+    dev, world = emu.device(), emu.world()
+    x, pair = dev.array([1.0], "f4"), world.split([0, 1]) if emu.rank() < 2 else None
+    emu.barrier()
+    if emu.rank() == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if emu.rank() == 1:
+        world.recv(dev.zeros(1), 2)
+        with pytest.raises(emu.EmuError):
+            dev.synchronize()
+    pair.all_reduce(x, x)
+    dev.synchronize()
+    assert x.numpy()[0] == 2
+
+
+@pytest.mark.ranks(1)
+def test_passed_daemon_child_is_left():
+    multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True).start()
+
+
+@pytest.mark.ranks(1)
+def test_skipped_with_a_child():
+    multiprocessing.get_context("fork").Process(target=signal.pause).start()
+    pytest.skip()
