@@ -1,9 +1,12 @@
 import functools
+import signal
 import textwrap
 
 import hypothesis
 import pytest
 from support import PRELUDE, run
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 
 pytest_plugins = ["pytester"]
 

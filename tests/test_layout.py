@@ -10,7 +10,7 @@ MODULES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "emu").r
 FOREIGN = {
     "_asdict", "_replace", "_make", "_fields", "_exit", "_getframe", "_current_frames", "_shutdown", "_run_exitfuncs",
     "_run_module_as_main", "_option_string_actions", "_report_sections", "_tmp_path_factory", "_threading_atexits",
-    "_start_method", "_args_from_interpreter_flags",
+    "_start_method", "_flush_std_streams", "_args_from_interpreter_flags",
     "_clear", "_registry", "_registered_with_atexit", "_children", "_exit_function",
 }  # fmt: skip
 

@@ -173,8 +173,8 @@ def _hook_multiprocessing(own: RankProcess) -> None:
             return
         threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing's own next step
         at_exit(runs_finalizers=False)  # os._exit runs none, and a forked child has its parent's objects
+        multiprocessing.util._flush_std_streams()  # newer versions have done that before our last tasks ran
         if own.rank_context.row[RankWord.STATE] == Membership.FAILED:
-            sys.stdout.flush()
             os._exit(1)
 
     multiprocessing.util.Finalize(None, finish, exitpriority=0)

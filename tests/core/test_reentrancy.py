@@ -440,17 +440,11 @@ def test_a_signal_at_any_point_of_a_collective_leaves_the_communicator_right(alg
 
 @pytest.mark.ranks(1)
 def test_a_handler_can_ask_for_free_memory_at_any_point_of_that_call():
-    dev, answers = emu.device(), []
+    dev, kept, answers = emu.device(), [], []
     signal.signal(signal.SIGUSR1, lambda *_: answers.append(dev.memory_info()))
     for nth in itertools.count():
-        dropped = dev.zeros(4)
-
-        def drop_and_ask():
-            nonlocal dropped
-            dropped = None
-            answers.append(dev.memory_info())
-
-        if not at_point(nth, drop_and_ask):
+        kept.append(dev.zeros(4))
+        if not at_point(nth, lambda: (kept.clear(), answers.append(dev.memory_info()))):
             break
     assert nth > 10 and answers[-1][0] == answers[-1][1]
 

@@ -5,6 +5,7 @@ import concurrent.futures
 import csv
 import ctypes
 import gzip
+import io
 import logging
 import logging.handlers
 import os
@@ -40,8 +41,8 @@ def print_under_signals():
 def open_files():
     kept["csv"] = csv.writer(open("metrics.csv", "w"))  # noqa: SIM115
     kept["csv"].writerow([1, 0.5])
-    kept["gzip"] = gzip.GzipFile("log.gz", "wb", mtime=0)
-    kept["gzip"].write(b"step 1")
+    kept["gzip"] = io.TextIOWrapper(gzip.GzipFile("log.gz", "wb", mtime=0))
+    kept["gzip"].write("step 1")
     kept["zip"] = zipfile.ZipFile("all.zip", "w")
     kept["zip"].writestr(zipfile.ZipInfo("a"), "text")
     kept["summary"] = Summary()
