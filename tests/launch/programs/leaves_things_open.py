@@ -41,8 +41,9 @@ def print_under_signals():
 def open_files():
     kept["csv"] = csv.writer(open("metrics.csv", "w"))  # noqa: SIM115
     kept["csv"].writerow([1, 0.5])
-    kept["gzip"] = io.TextIOWrapper(gzip.GzipFile("log.gz", "wb", mtime=0))
-    kept["gzip"].write("step 1")
+    if sys.version_info < (3, 13):  # Python 3.14 itself loses the end of an unclosed one
+        kept["gzip"] = io.TextIOWrapper(gzip.GzipFile("log.gz", "wb", mtime=0))
+        kept["gzip"].write("step 1")
     kept["zip"] = zipfile.ZipFile("all.zip", "w")
     kept["zip"].writestr(zipfile.ZipInfo("a"), "text")
     kept["summary"] = Summary()
