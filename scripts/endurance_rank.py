@@ -145,7 +145,9 @@ def flat(tasks: str, cycles: str) -> None:
         growth = {what: figures[1][what] - before for what, before in figures[0].items()}
         if rank == 0:
             print(f"flat: {name}: " + ", ".join(f"{more:+} {what}" for what, more in growth.items()))
-        assert all(more <= slack.get(what, 0) for what, more in growth.items()), (name, growth)
+        # The peak of queued tasks, and of finished kernels that await a synchronize, depends on timing.
+        allowed = {**slack, "KiB resident": 4096} if name == "tasks" else slack
+        assert all(more <= allowed.get(what, 0) for what, more in growth.items()), (name, growth)
 
 
 {"victim": victim, "sum": sum_of_ranks, "flat": flat}[sys.argv[1]](*sys.argv[2:])
