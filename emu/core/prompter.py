@@ -39,7 +39,8 @@ class _MainThreadPrompt:
     def __bool__(self) -> bool:
         try:
             safepoints.wrap_handlers_if_able()
-            safepoints.run_deferred()
+            if not safepoints.is_in_coverage_tracer():
+                safepoints.run_deferred()
         finally:
             # Only now: under a debugger or coverage, Python 3.11 spins for ever on a call that pends during another.
             self.sent_at = None

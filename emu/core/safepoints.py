@@ -145,6 +145,14 @@ def note_wait() -> None:
         _Process.drops += 1
 
 
+def is_in_coverage_tracer() -> bool:
+    """There, many versions of coverage.py hold a lock that every thread needs for each call, our workers too."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "coverage.collector":
+        frame = frame.f_back
+    return frame is not None
+
+
 def run_deferred() -> None:
     """Does nothing, unless this thread is at a safe point."""
     thread = _thread
@@ -166,12 +174,6 @@ def run_deferred() -> None:
             thread.depth = 0
     if _signals:
         _run_handlers()
-
-
-def run_all_deferred() -> None:
-    """For a thread that waits at a safe point."""
-    _thread.has_waited = True
-    run_deferred()
 
 
 def drop_finished_tasks() -> None:
@@ -224,7 +226,8 @@ def at_safe_point(function: Callable[[], T]) -> T:
     depth = thread.depth
     try:
         thread.depth = 0
-        run_all_deferred()
+        thread.has_waited = True
+        run_deferred()
         return function()
     finally:
         thread.depth = depth
@@ -240,7 +243,7 @@ def catch_up() -> None:
 
 def _deliver(handler: Handler, number: int, frame: FrameType | None) -> None:
     thread = _thread
-    if not thread.depth and not (frame and frame.f_code in uninterruptible):
+    if not thread.depth and not (frame and frame.f_code in uninterruptible) and not is_in_coverage_tracer():
         handler(number, frame)
         return
     _Process.signalled_thread = threading.get_ident()

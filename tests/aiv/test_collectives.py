@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 from oracle import Case, perform
+from support import FULL
 
 import emu
 from emu import aiv
@@ -73,7 +74,7 @@ def call_and_compare(comm, operation, count, step=0):
     return recv, expected
 
 
-@pytest.mark.parametrize("size", [2, 8])
+@pytest.mark.parametrize("size", [2, 8] if FULL else [2])
 @pytest.mark.parametrize(("soc", "fixed"), sorted({each[:2] for each in THRESHOLDS}))
 def test_both_sides_of_each_threshold(size, soc, fixed):
     def body():

@@ -57,6 +57,17 @@ def test_generated_programs_get_the_right_data_and_no_finding(seed):
     assert finalizers > 5 and handlers > 0
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(("module", "is_put_off"), [("coverage.collector", True), ("program", False)])
+def test_a_handler_does_not_start_under_the_lock_of_coverages_tracer(module, is_put_off):
+    calls = []
+    signal.signal(signal.SIGUSR1, lambda *_: calls.append("handler"))
+    names = {"__name__": module, "signal": signal, "calls": calls}
+    exec("signal.raise_signal(signal.SIGUSR1); calls.append('unlocked')", names)
+    until(lambda: len(calls) == 2)
+    assert calls == (["unlocked", "handler"] if is_put_off else ["handler", "unlocked"])
+
+
 def test_every_public_call_is_guarded():
     guard = safepoints.api_call(len).__code__
     classes = [emu.Device, emu.Stream, emu.Buffer, emu.Notify, emu.Event, emu.QueuePair, emu.Communicator]
