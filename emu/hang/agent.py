@@ -60,6 +60,7 @@ class RankAgent(Worker):
     def handler(self) -> None:
         rank_context = self._rank_context
         job = rank_context.job
+        _stop_tracing()
         tick = slow_tick = 0.05 + job.size / 1000
         next_look = time.monotonic() + self.interval
         while self.interval:
@@ -160,6 +161,16 @@ class RankAgent(Worker):
             with contextlib.suppress(EmuError), turn_to_diagnose(job) as ours:
                 if ours and (verdict := watchdog.check()) and verdict.stuck:
                     publish(watchdog, verdict, proved=True)
+
+
+def _stop_tracing() -> None:
+    """In Python 3.11, a traced thread spins while a signal waits for the main thread, until another wants the GIL.
+
+    The agent's ticks end such a spin in other threads. Nothing would end its own, if the main thread waits for its lock.
+    """
+    if sys.version_info[:2] == (3, 11):
+        sys.settrace(None)
+        sys.setprofile(None)
 
 
 def _count_program_threads() -> int:

@@ -13,7 +13,7 @@ import weakref
 import numpy as np
 import pytest
 import reentrant
-from support import ROOT, hold, until
+from support import ROOT, hold, run, until
 
 import emu
 from emu import acl, aiv, hcomm
@@ -66,6 +66,21 @@ def test_a_handler_does_not_start_under_the_lock_of_coverages_tracer(module, is_
     exec("signal.raise_signal(signal.SIGUSR1); calls.append('unlocked')", names)
     until(lambda: len(calls) == 2)
     assert calls == (["unlocked", "handler"] if is_put_off else ["handler", "unlocked"])
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only there does a traced thread spin on a pending signal")
+def test_the_agent_is_not_traced(program):
+    path = program("""
+        from emu.hang import agent
+        threading.settrace(lambda *_: None)
+        tracers = []
+        agent.dump.check_descriptor = lambda: tracers.append(sys.gettrace())  # it is called at each tick
+        emu.rank()
+        while not tracers:
+            time.sleep(0.01)
+        print(tracers[0])
+    """)
+    assert run(sys.executable, path).stdout == "None\n"
 
 
 def test_every_public_call_is_guarded():
