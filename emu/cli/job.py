@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import os
 import shlex
@@ -12,10 +13,11 @@ from collections.abc import Sequence
 
 from emu.cli.options import Section, topology_settings
 from emu.job.settings import Settings
+from emu.launch.outcome import OUTPUT_FAILED, TIMED_OUT, Outcome
 from emu.launch.output import STDERR, Terminal
 from emu.launch.programs import program_for
 from emu.launch.reports import check_outputs, empty, write_report, write_trace
-from emu.launch.supervisor import OUTPUT_FAILED, TIMED_OUT, JobPlan, Outcome, run_job
+from emu.launch.supervisor import JobPlan, run_job
 from emu.report.findings import Finding
 from emu.report.text import render, wants_colour
 
@@ -60,6 +62,14 @@ def _plan(options: argparse.Namespace, sections: Sequence[Section]) -> JobPlan:
         faults=";".join(options.fault) or None,
         **topology_settings(options),
     )
+    settings = dataclasses.replace(
+        settings,
+        keep_going=options.keep_going,
+        debug_rank=options.debug_rank,
+        collects_output=options.tag_output or options.output_filename is not None,
+    )
+    if options.count:  # without it, a single program may start ranks of its own
+        settings.check_size(sum(section.count for section in sections))
     return JobPlan(
         programs=[
             program_for(section.count, section.command, section.environment, section.folder) for section in sections
@@ -67,9 +77,8 @@ def _plan(options: argparse.Namespace, sections: Sequence[Section]) -> JobPlan:
         settings=settings,
         command=" : ".join(shlex.join(section.command) for section in sections),
         timeout=options.timeout,
-        debug_rank=options.debug_rank,
         check=options.check,
-        keep_going=options.keep_going,
+        is_launch_line=sections[0].is_launch_line,
         trace=options.trace is not None,
     )
 
@@ -117,7 +126,7 @@ def _write_files(options: argparse.Namespace, plan: JobPlan, outcome: Outcome) -
             problems.append(f"cannot write {path}: {error.strerror}")
     if plan.trace:
         try:
-            if missing := write_trace(options.trace, outcome.tracks, len(outcome.snapshot.ranks), outcome.started_at):
+            if missing := write_trace(options.trace, outcome):
                 problems.append(f"{options.trace} lacks {missing} tasks; is the temporary folder full?")
         except OSError as error:
             problems.append(f"cannot write {options.trace}: {error.strerror}")

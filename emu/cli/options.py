@@ -13,6 +13,7 @@ from typing import TypeVar
 import emu
 from emu.errors import EmuError
 from emu.job.settings import parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed
+from emu.launch.lines import is_launcher, is_shell_script
 from emu.topology.model import MAX_RANKS, parse_soc
 from emu.topology.ranktable import load_table
 
@@ -27,6 +28,7 @@ class Section:
     command: list[str]
     environment: dict[str, str]
     folder: str | None  # to run in
+    is_launch_line: bool = False
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -88,7 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="emurun",
         usage="emurun [options] PROGRAM [ARGS] [: [-n N] [-x ...] PROGRAM [ARGS]]...",
-        description="Run a job on emulated Ascend devices. PROGRAM is script.py, -m MODULE, or any executable.",
+        description="Run a job on emulated Ascend devices. PROGRAM is script.py, -m MODULE, any executable, "
+        "or a launch line such as mpirun -n 8 ./prog, torchrun ... or bash run.sh.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -169,7 +172,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
     """Exits with status 2 on bad usage."""
     parser = _parser()
     options = argparse.Namespace()
-    sections = []
+    sections: list[Section] = []
     rest = list(argv)
     while True:
         words = list(itertools.takewhile(lambda word: word != ":", rest))
@@ -186,16 +189,21 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
         environment.update(pair for export in options.exports for pair in export.items())
         if bad := [name for name in environment if not name or "=" in name]:
             parser.error(f"-env and -genv take a name and then a value, and {bad[0]!r} is no name")
-        if options.count is None and (table := rank_table(options, environment)) and ":" not in argv:
-            options.count = len(load_table(table).placements)
-        count = options.count or options.per_host or options.slots or 1
-        sections.append(Section(count, command, environment, options.wdir))
+        is_alone = ":" not in argv or is_launcher(command)
+        if options.count is None and (table := rank_table(options, environment)) and is_alone:
+            options.count = None if is_launcher(command) else len(load_table(table).placements)
+        count = options.count or options.per_host or options.slots
+        if not (count or sections) and is_alone and (is_launcher(command) or is_shell_script(command)):
+            # All the rest is that launcher's, with its own ':'.
+            return options, [Section(1, command + rest[len(words) :], environment, options.wdir, is_launch_line=True)]
+        sections.append(Section(count or 1, command, environment, options.wdir))
         if len(words) == len(rest):
             break
         rest = rest[len(words) + 1 :]
     if (size := sum(section.count for section in sections)) > MAX_RANKS:
         parser.error(f"a job has at most {MAX_RANKS} ranks, not {size}")
-    if options.debug_rank is not None and not 0 <= options.debug_rank < size:
+    may_start_ranks = size == 1 and options.count is None
+    if options.debug_rank is not None and not 0 <= options.debug_rank < (MAX_RANKS if may_start_ranks else size):
         parser.error(f"--debug-rank {options.debug_rank}: the job has ranks 0 to {size - 1}")
     return options, sections
 

@@ -47,7 +47,7 @@ def _jobs(wanted: str | None) -> list[Json]:
         try:
             job = Job.observe(job_id)
             pids = filter(None, [job.launcher_pid, *job.column(RankWord.PID), *job.column(RankWord.CHILD_PID)])
-            if wanted in (None, f"{job.id:08x}", job.name, *map(str, pids)):
+            if not job.is_meeting and wanted in (None, f"{job.id:08x}", job.name, *map(str, pids)):
                 found.append(_job(job))
         except OutOfDescriptors:
             raise

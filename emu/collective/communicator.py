@@ -16,6 +16,7 @@ from emu.collective.arguments import bad
 from emu.collective.methods import CollectiveMethods, Parts
 from emu.comm import joining
 from emu.comm.config import Config
+from emu.comm.meeting import TableMeeting
 from emu.comm.state import CommState
 from emu.core.device_context import checked_name
 from emu.core.safepoints import api_call
@@ -26,7 +27,6 @@ from emu.ipc.mutex import Mutex
 from emu.ipc.names import MissingName, Uid
 from emu.ipc.namespace import Namespace
 from emu.ipc.parking import ParkingLot
-from emu.job.identity import Identity, job_id
 from emu.job.job import Job
 from emu.runtime import api
 from emu.runtime.device import Device
@@ -101,6 +101,7 @@ class Communicator(CollectiveMethods):
     _options: dict[str, Any]
     _is_sub = False
     _foreign: Namespace | None = None  # the job that has the communicator's names, if not ours
+    _meeting: TableMeeting | None = None
     _claim: _Claim | None = None
     # These three change under the registry's lock. Only the world can have more than one caller in ``_connect``.
     _callers_connecting = 1
@@ -148,35 +149,27 @@ class Communicator(CollectiveMethods):
     @classmethod
     @api_call
     def from_rank_table(cls, path: str | os.PathLike[str], rank: int, **options: Any) -> Communicator:
-        """Blocks until every rank of the table has called it. They must be of one job."""
-        return cls.join_table(os.fspath(path), rank, options, by_hand=False)
-
-    @classmethod
-    def join_table(cls, path: str, rank: int, options: dict[str, Any], *, by_hand: bool) -> Communicator:
-        """Programs that were started ``by_hand`` have a job each. They meet in one that the table's file names."""
+        """Blocks until every rank of the table has called it."""
         process = api.current()
-        job = process.rank_context.job
-        topology = load_table(path, job.settings.soc)
-        rank = arguments.rank_of("from_rank_table", "rank", rank, len(topology.placements))
+        topology = load_table(os.fspath(path), process.rank_context.job.settings.soc)
+        size = len(topology.placements)
+        rank = arguments.rank_of("from_rank_table", "rank", rank, size)
         key = ("table", topology.dumps(), topology.label)
         members = [Member(UNKNOWN_PROCESS, placement) for placement in topology.placements]
         registry = _registry()
-        with registry.lock:
+        with registry.lock, contextlib.ExitStack() as undo:
             earlier = registry.current.get((key, rank))
             if earlier and earlier._is_in_use():
                 message = f"rank {rank} already has a communicator from this table; destroy it first"
                 raise EmuError(message, HcclCode.UNAVAIL)
-            foreign = None
-            if by_hand:
-                name = f"rank table {os.path.realpath(path)}"
-                job = Job.join(Identity(job_id(name), name))
-                foreign = process.hold(job.id)
-                job.namespace.leave()
-            claim = _Claim(job.id, key, rank)
-            with claim.segment(job.exchange_lot()) as lot:
-                comm = cls._create(process.device(), lot, len(members), rank, "table", options, members, topology)
+            meeting = TableMeeting(process, os.fspath(path), rank, size)
+            undo.callback(meeting.leave, withdraws=True)
+            claim = _Claim(meeting.job.id, (key, meeting.job.started_at), rank)
+            with claim.segment(meeting.job.exchange_lot()) as lot:
+                comm = cls._create(process.device(), lot, size, rank, "table", options, members, topology)
+            undo.pop_all()
             comm._claim = claim
-            comm._foreign = foreign
+            comm._meeting = meeting
             registry.current[key, rank] = comm
         return comm._connect("EI0006")
 
@@ -191,7 +184,7 @@ class Communicator(CollectiveMethods):
         rank_context = process.rank_context
         lot = roster.create_segment(rank_context.new_uid())
         this_process = JobRank(rank_context.job.id, rank_context.rank)
-        placement = rank_context.job.topology.placements[rank_context.rank]
+        placement = rank_context.placement
         device_before = rank_context.thread.device
         try:
             opened = [process.device(index) for index in listed]
@@ -259,6 +252,8 @@ class Communicator(CollectiveMethods):
         parts.state.explain_mismatch = lambda: None  # the only cycle
         if self._foreign:
             self._foreign.leave()
+        if self._meeting:
+            self._meeting.leave(withdraws=parts.state.has_withdrawn)
 
     def _is_in_use(self) -> bool:
         return self.parts is not None and not self._was_given_up
@@ -286,10 +281,7 @@ class Communicator(CollectiveMethods):
         joining.introduce(comm_state, members)
         comm = cls(comm_state)
         comm._options = options
-        if members:
-            placement = members[rank].placement
-        else:
-            placement = comm_state.rank_context.job.topology.placements[comm_state.rank_context.rank]
+        placement = members[rank].placement if members else comm_state.rank_context.placement
         joining.join(comm_state, placement._replace(device=device.physical_id))
         return comm
 
@@ -350,16 +342,22 @@ class _AllRanks(Sequence[Member]):
 @api_call
 def world(**options: Any) -> Communicator:
     """The communicator of all the job's ranks. The first call blocks until every rank has made it."""
-    process = api.current()
+    process = api.current().in_world()
     registry = _registry()
-    job = process.rank_context.job
-    rank = process.rank_context.rank
+    rank_context = process.rank_context
+    job = rank_context.job
+    rank = rank_context.world_rank
     with registry.lock:
         comm = registry.current.get("world")
         if comm is None or not comm._is_in_use():
-            claim = _Claim(job.id, "world", rank)
+            members: Sequence[Member] = _AllRanks(job)
+            key: object = "world"
+            if job.takes_workers:  # each of which is a world of its own
+                members = [Member(JobRank(job.id, rank_context.rank), rank_context.placement)]
+                key = ("world", rank_context.rank)
+            claim = _Claim(job.id, key, rank)
             with claim.segment(job.exchange_lot()) as lot:
-                comm = Communicator._create(process.device(), lot, job.size, rank, "world", options, _AllRanks(job))
+                comm = Communicator._create(process.device(), lot, len(members), rank, "world", options, members)
             comm._claim = claim
             registry.current["world"] = comm
         elif options and options != comm._options:

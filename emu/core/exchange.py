@@ -44,7 +44,7 @@ class Exchange:
             raise EmuError(f"emu.exchange() cannot pickle this value: {error}") from error
         mark_sent_in_job(self._rank_context, payload)
         parts = self._meet(payload, timeout)
-        size = self._rank_context.job.size
+        size = self._rank_context.job.world_size
         if len(parts) < size:
             raise self._mismatch("emu.exchange()", min(set(range(size)) - set(parts)), "emu.barrier()")
         return [pickle.loads(parts[rank]) for rank in range(size)]
@@ -53,6 +53,8 @@ class Exchange:
         """The payload of each rank that gave one."""
         rank_context = self._rank_context
         rank_context.check()
+        if rank_context.job.takes_workers:  # each of which is a world of its own
+            return {0: memoryview(payload)} if payload else {}
         if not self._busy.acquire(blocking=False):
             raise EmuError(f"another thread of rank {rank_context.rank} is already in emu.exchange() or emu.barrier()")
         interrupted = self._current

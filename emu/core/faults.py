@@ -12,15 +12,14 @@ class ArmedFaults:
     Operations count as the program issues them, so the same one is hit in every run.
     """
 
-    def __init__(self, rank: int, on_fire: Callable[[str], None]) -> None:
+    def __init__(self, on_fire: Callable[[str], None]) -> None:
         self.waiting: dict[Fault, int] = {}  # and how many more matching operations each needs
-        self._rank = rank
         self._on_fire = on_fire
         self._lock = threading.Lock()
 
-    def arm(self, fault: Fault) -> bool:
-        """False if the fault is for another rank."""
-        if fault.values.get("rank", self._rank) != self._rank:
+    def arm(self, fault: Fault, rank: int) -> bool:
+        """False if the fault is for another ``rank``."""
+        if fault.values.get("rank", rank) != rank:
             return False
         with self._lock:
             self.waiting[fault] = fault.values.get("nth", 1)

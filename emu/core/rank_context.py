@@ -71,10 +71,13 @@ class RankContext:
     _all: ClassVar[weakref.WeakSet[RankContext]] = weakref.WeakSet()
 
     def __init__(self, job: Job, rank: int) -> None:
-        job.claim(rank)
+        """``rank`` must have been claimed."""
         self.job = job
         self.rank = rank
-        self.server = job.topology.placements[rank].server
+        self.world_rank = 0 if job.takes_workers else rank  # as ``emu.rank()`` gives it
+        self.placement = job.topology.placements[self.world_rank]
+        self.server = self.placement.server
+        self.seats = [job]  # also the meetings in which it has claimed a rank; appended to by any thread
         self.pid = os.getpid()
         self.row = job.row(rank)
         self.new_uid = UidSource(job.id, rank)
@@ -85,8 +88,8 @@ class RankContext:
             job.namespace.leave()
             raise
         self.schedule: ScheduleHook | None = None
-        self.faults = ArmedFaults(rank, lambda spec: add_job_event(job, "fault-fired", spec=spec, rank=rank))
-        self.sync_trace = SyncTrace(job.settings.sync_trace, rank) if job.settings.sync_trace else None
+        self.faults = ArmedFaults(lambda spec: add_job_event(job, "fault-fired", spec=spec, rank=rank))
+        self.sync_trace = SyncTrace(job.settings.sync_trace, rank, job.started_at) if job.settings.sync_trace else None
         self.clock = RunningClock()
         self.thread = _ThreadState()
         self.submit_lock = threading.RLock()  # makes numbering a task and queueing it one step; never held in a wait
@@ -231,12 +234,12 @@ class RankContext:
         finally:
             mutex.give()
 
-    def leave(self, *, failed: bool = False) -> None:
+    def leave(self, *, failed: bool = False, reason: str = "") -> None:
         """Stop being the rank. Mappings stay valid, here and in importers."""
         with self.submit_lock:
             if self.refusal:
                 return
-            self.refusal = f"rank {self.rank} has left its job"
+            self.refusal = reason or f"rank {self.rank} has left its job"
             self.has_left = True
         if self.sync_trace:
             self.sync_trace.end()
@@ -245,7 +248,8 @@ class RankContext:
         if not (self.job.ends_at_first_error or self.ends_with_process):
             # Nobody else would end the blocked host threads, and they keep the process alive.
             self.wait_table.interrupt_hosts(EmuError(self.refusal, AclCode.RT_INVALID_HANDLE))
-        self.job.namespace.leave()
+        for job in self.seats.copy():
+            job.namespace.leave()
         safepoints.stop(self)
 
 

@@ -97,6 +97,7 @@ class WaitInfo:
     all_of: frozenset[int] = frozenset()  # ranks that must all act
     any_of: frozenset[int] = frozenset()  # every rank that has the means, or could still get them
     outsiders: bool = False  # a process outside the job might end the wait too
+    awaits_workers: bool = False  # those outsiders are processes that may yet join the job, or end without joining
 
     # Who should end the wait: the streams that have a task for ``resource`` queued, or else the ``expected`` ranks.
     resource: int = 0

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -137,3 +137,13 @@ def parse_line(text: str, other_addresses: Iterable[str] = ()) -> Line | None:
 def absolute(file: str) -> str:
     """A code object's file name, made to mean the same in another process."""
     return file if file.startswith("<") else os.path.abspath(file)
+
+
+class StringTables(dict[int, StringTableReader]):
+    """A job's, by rank. ``file_of`` gives the full name of one of its evidence files."""
+
+    def __init__(self, file_of: Callable[[str], str]) -> None:
+        self._file_of = file_of
+
+    def __missing__(self, rank: int) -> StringTableReader:
+        return self.setdefault(rank, StringTableReader(self._file_of(f"strings-{rank}")))

@@ -33,7 +33,7 @@ OPTIONAL = 3  # it is acquired at any time, and may never have been released
 
 _COMPILED_HOSTS = -1  # the one actor that stands for all threads of compiled code
 _FINISHED_TASKS = -2  # a host that does nothing but join streams, for finalizers to come after
-_CHUNK_HEADER = struct.Struct("<III")  # rank, whether the chunk or an earlier one has inner records, length
+_CHUNK_HEADER = struct.Struct("<QIII")  # job, rank, whether the chunk or an earlier one has inner records, length
 _RECORDS_PER_CHUNK = 2048
 
 
@@ -177,11 +177,13 @@ class SyncTrace:
     the reader keeps the order of the list, which puts each record at some moment within the call that added it.
     """
 
-    def __init__(self, path: str, rank: int) -> None:
+    def __init__(self, path: str, rank: int, job: int = 0) -> None:
+        """``job`` is any number that sets this job apart from others that write to the same file."""
         self.thread = _ThreadState()
         # The actor of each host thread, for its joiner to look up. Other threads add to it, so never iterate over it.
         self.hosts: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
         self._path = path
+        self._job = job
         self._rank = rank
         self._host_numbers = itertools.count(_FINISHED_TASKS - 1, -1)
         self._tokens = itertools.count(1)
@@ -356,7 +358,7 @@ class SyncTrace:
         if was_closed:
             return
         data = marshal.dumps(records)
-        chunk = _CHUNK_HEADER.pack(self._rank, self._has_inner, len(data)) + data
+        chunk = _CHUNK_HEADER.pack(self._job, self._rank, self._has_inner, len(data)) + data
         with contextlib.suppress(OSError), open(self._path, "ab", buffering=0) as file:
             self._is_closed = file.write(chunk) < len(chunk)
 
@@ -369,17 +371,17 @@ class _Chunk(NamedTuple):
 class SyncTraceReader:
     """All ranks' records, in the order of time. It holds one chunk per rank at a time, and can be iterated again."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], job: int = 0) -> None:
         self.has_inner = False
         self._fd = file.fileno()
         self._chunks: dict[int, list[_Chunk]] = {}  # by rank
         file_size = os.fstat(self._fd).st_size
         offset = 0
         while offset + _CHUNK_HEADER.size <= file_size:
-            rank, has_inner, length = _CHUNK_HEADER.unpack(os.pread(self._fd, _CHUNK_HEADER.size, offset))
+            writer, rank, has_inner, length = _CHUNK_HEADER.unpack(os.pread(self._fd, _CHUNK_HEADER.size, offset))
             chunk = _Chunk(offset + _CHUNK_HEADER.size, length)
             offset = chunk.offset + chunk.length
-            if offset <= file_size:
+            if offset <= file_size and writer == job:
                 self._chunks.setdefault(rank, []).append(chunk)
                 self.has_inner |= bool(has_inner)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import struct
 import sys
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ _ENQUEUED = Sealed("QQQQIIIIII")
 _FINISHED = Sealed("QQQQI")
 _ENTRY = _ENQUEUED.size + _FINISHED.size
 _IDENT_AND_TYPE = struct.Struct("<16xQ12xI")
-_PIECE = struct.Struct("<5I")  # in a spill file: a StreamLabel, and how many entries follow
+_PIECE = struct.Struct("<Q5I")  # in a spill file: the job, a StreamLabel, and how many entries follow
 
 
 class TaskRecord(NamedTuple):
@@ -65,13 +66,15 @@ class TaskLabel(NamedTuple):
 class TaskLog:
     """The writer of a stream's log. Tasks are entered under the rank's submit lock; only the worker completes them.
 
-    With a ``spill`` file, entries are appended to that before the ring loses them.
+    With a ``spill`` file, entries are appended to that before the ring loses them. ``job`` is any number that
+    sets them apart from other jobs' there.
     """
 
-    def __init__(self, uid: Uid, label: StreamLabel, spill: str) -> None:
+    def __init__(self, uid: Uid, label: StreamLabel, spill: str, job: int) -> None:
         self.uid = uid
         self._label = label
         self._spill_path = spill
+        self._job = job
         self._segment = Segment.create(f"{EVIDENCE}{uid}", _RING * _ENTRY, reserve=0, lasting=True)
         self._bytes = self._segment.bytes
         self.backed = 0  # entries before this position have memory
@@ -110,7 +113,7 @@ class TaskLog:
         if self._spill_path:
             # A reader finds what is missing from the gaps in the positions.
             with contextlib.suppress(OSError), open(self._spill_path, "ab", buffering=0) as file:
-                file.write(_PIECE.pack(*self._label, count) + self._bytes[at : at + count * _ENTRY])
+                file.write(_PIECE.pack(self._job, *self._label, count) + self._bytes[at : at + count * _ENTRY])
 
 
 class TaskLogCopy:
@@ -147,9 +150,12 @@ class TaskLogCopy:
         return TaskRecord(*queued, *(done[1:] if done and done[0] == queued[0] else ()))
 
 
-def read_spill(file: IO[bytes]) -> Iterator[tuple[StreamLabel, list[TaskRecord]]]:
+def read_spill(file: IO[bytes], job: int) -> Iterator[tuple[StreamLabel, list[TaskRecord]]]:
     file.seek(0)
     while len(header := file.read(_PIECE.size)) == _PIECE.size:
-        *label, count = _PIECE.unpack(header)
-        if entries := TaskLogCopy(file.read(min(count, _RING) * _ENTRY)).entries():
+        writer, *label, count = _PIECE.unpack(header)
+        length = min(count, _RING) * _ENTRY
+        if writer != job:
+            file.seek(length, io.SEEK_CUR)
+        elif entries := TaskLogCopy(file.read(length)).entries():
             yield StreamLabel(*label), entries

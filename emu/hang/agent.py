@@ -17,12 +17,13 @@ from emu.core.prompter import Prompter
 from emu.core.rank_context import RankContext
 from emu.errors import EmuError
 from emu.hang import dump, native
-from emu.hang.handler import publish, turn_to_diagnose
+from emu.hang.handler import publish, record_failure, turn_to_diagnose
 from emu.hang.stacks import current_frames, free_threads, publish_stacks
 from emu.hang.watchdog import Watchdog
 from emu.ipc import libc
 from emu.ipc.semaphore import Semaphore
-from emu.job.job import JobWord, RankWord
+from emu.job.job import Job, JobWord, RankWord
+from emu.report.text import plain
 from emu.stream.worker import STOP_COUNTER, EmulatorThread, Worker
 
 _QUICK_TICK = 0.005  # seconds, while the program leaves its deferred work to the agent
@@ -67,6 +68,7 @@ class RankAgent(Worker):
             if tick < slow_tick or not self._sleep_while_blocked(slow_tick):
                 self._nap(tick)
             dump.check_descriptor()
+            self._fail_if_refused()
             if native.only_our_threads_are_left():  # without them, the process would have ended
                 threading.Thread(target=libc.blocking.exit, args=(0,), name="emu exit").start()
             tick = min(2 * tick, slow_tick)
@@ -87,6 +89,17 @@ class RankAgent(Worker):
 
     def end(self) -> None:
         self.stop(100 * STOP_COUNTER)
+
+    def _fail_if_refused(self) -> None:
+        """A process that came later has shown that our peers may be of another job."""
+        rank_context = self._rank_context
+        refusal = next(filter(None, map(Job.refusal, rank_context.seats)), "")
+        if refusal and not rank_context.refusal:
+            if not rank_context.job.launcher_pid:
+                os.write(2, os.fsencode(f"emu: {plain(refusal)}\n"))
+            record_failure(rank_context, EmuError(refusal))
+            rank_context.leave(failed=True, reason=refusal)
+            self.interval = 0
 
     def _nap(self, seconds: float) -> None:
         self._rank_context.clock.tick(seconds)
@@ -166,7 +179,7 @@ class RankAgent(Worker):
 def _stop_tracing() -> None:
     """In Python 3.11, a traced thread spins while a signal waits for the main thread, until another wants the GIL.
 
-    The agent's ticks end such a spin in other threads. Nothing would end its own, if the main thread waits for its lock.
+    The agent's ticks end such a spin in other threads. Nothing would end its own while the main thread awaits it.
     """
     if sys.version_info[:2] == (3, 11):
         sys.settrace(None)

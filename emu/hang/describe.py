@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from emu.evidence.snapshot import LastSignal, StreamRef, TaskInfo, WaitInfo
-from emu.evidence.strings import StringTableReader
+from emu.evidence.strings import StringTables
 from emu.evidence.task_log import QUEUE_DEPTH, TaskRecord
 from emu.evidence.wait_table import PostedWait, SlotRecord, TimeoutSource, WaitKind, counter_home
 from emu.hang.describe_comm import CommDescriber
@@ -100,7 +100,7 @@ class Describer:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.strings = [StringTableReader(job.file(f"strings-{rank}")) for rank in range(job.size)]
+        self.strings = StringTables(job.file)
         self._flags = FlagDescriber(job, self.strings)
         self._comms = CommDescriber(job)
         self._not_arrived: dict[int, frozenset[int]] = {}  # ranks, by the number of the exchange

@@ -11,7 +11,8 @@ from emu.evidence.roster import RosterCopy
 from emu.evidence.snapshot import WaitInfo
 from emu.evidence.wait_table import PostedWait, WaitKind, counter_home
 from emu.ipc.names import Uid
-from emu.job.job import Job
+from emu.job.arrivals import Arrivals
+from emu.job.job import Job, Membership, RankWord
 from emu.report.findings import name_ranks
 
 
@@ -81,6 +82,7 @@ class _CommView:
         wait.signalled = shared.signalled
         wait.facts = shared.facts
         wait.outsiders = shared.outsiders
+        wait.awaits_workers = shared.awaits_workers
         wait.all_of = shared.all_of
         wait.any_of = shared.any_of
         wait.expected = shared.expected
@@ -104,6 +106,10 @@ class _CommView:
             wait.any_of = self._job.everyone
             wait.outsiders = not fits or len(arrived) < 2
             wait.expected = self._job.everyone - self._in_job(arrived)
+            if self._job.takes_workers:  # the program may start more, unless the missing one has come and failed
+                wait.awaits_workers = bool(Arrivals(self._job).awaited())
+                has_failed = any(self._has_failed(rank) for rank in wait.expected)
+                wait.outsiders = not (fits and has_failed) or wait.awaits_workers
             fact += f"; not arrived: the communicator's {name_ranks(absent)}"
         wait.facts = [fact]
         return wait
@@ -170,6 +176,13 @@ class _CommView:
         wait.outsiders = not peers or any(self._ranks[peer] is None for peer in peers)
         wait.facts = [self._membership, *self._destroyed(peers)]
         wait.advice = "A send waits for its recv. Put both in one batch_send_recv, or have one side receive first."
+
+    def _has_failed(self, rank: int) -> bool:
+        row = self._job.row(rank)
+        ended_well = row[RankWord.STATE] == Membership.LEFT or row[RankWord.ENDED_AT]
+        return bool(row[RankWord.WAIT_STATUS]) or not (
+            ended_well or self._job.is_alive(rank) or self._job.is_free(rank)
+        )
 
     def _has_progressed(self, posted: PostedWait) -> bool:
         return self.roster.rows[posted.index_][roster.PROGRESS] >= posted.target

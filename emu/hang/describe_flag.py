@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from emu.evidence.conditions import Until
 from emu.evidence.snapshot import LastSignal, WaitInfo
-from emu.evidence.strings import StringTableReader
+from emu.evidence.strings import StringTables
 from emu.evidence.wait_table import PostedWait, counter_home
 from emu.hang.sites import at
 from emu.ipc import files
@@ -31,7 +31,7 @@ class _Export(NamedTuple):
 class FlagDescriber:
     """Caches which memory the ranks have exported, so it serves one snapshot, on the thread that takes it."""
 
-    def __init__(self, job: Job, strings: list[StringTableReader]) -> None:
+    def __init__(self, job: Job, strings: StringTables) -> None:
         self._job = job
         self._strings = strings
         self._exports: dict[Uid, list[_Export]] = {}  # by arena

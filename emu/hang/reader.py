@@ -13,7 +13,7 @@ from emu.evidence.strings import StringTableReader, parse_line
 from emu.evidence.task_log import TaskLogCopy
 from emu.evidence.wait_table import SlotOwner, SlotRecord, WaitTableCopy
 from emu.hang.describe import Describer, released_by
-from emu.hang.stacks import dumped_stack
+from emu.hang.stacks import dumped_stack, has_crashed
 from emu.ipc.names import Uid
 from emu.job.job import Job, Membership, RankWord
 from emu.job.task_types import TaskType
@@ -41,12 +41,16 @@ class JobReader:
         """With ``job_events``, what that has read need not be read again."""
         self.job = job
         self.job_events = job_events or JobEventReader(job)
-        self._wait_tables = [job.file(f"waits-{rank}") for rank in range(job.size)]
-        self._rows = [job.row(rank) for rank in range(job.size)]
-        self._last: list[WaitTableCopy | None] = [None] * job.size
+        self._wait_tables: list[str] = []
+        self._rows: list[memoryview] = []
+        self._last: list[WaitTableCopy | None] = []
 
     def sample(self) -> list[RankSample]:
         """A cheap look at every rank."""
+        for rank in range(len(self._rows), self.job.size):
+            self._wait_tables.append(self.job.file(f"waits-{rank}"))
+            self._rows.append(self.job.row(rank))
+            self._last.append(None)
         samples = []
         for rank, name in enumerate(self._wait_tables):
             phase = self._phase(rank)
@@ -66,7 +70,9 @@ class JobReader:
             return Phase.EXITED
         if self.job.is_alive(rank) or row[RankWord.STATE] != state:  # it may have left in order just now
             return Phase.ALIVE
-        return Phase.EXITED if ended else Phase.VANISHED
+        if ended:
+            return Phase.EXITED
+        return Phase.FAILED if has_crashed(self.job, rank) else Phase.VANISHED
 
     def snapshot(self) -> Snapshot:
         """All that the proof needs.
@@ -74,10 +80,14 @@ class JobReader:
         The wait tables are read before and after the counters that their waits refer to. A rank whose table did not
         change in between is steady: it was as shown all along.
         """
-        before = self.sample()
-        describer = Describer(self.job)
-        ranks = [self._rank(describer, rank, sample) for rank, sample in enumerate(before)]
-        for rank, first, second in zip(ranks, before, self.sample(), strict=True):
+        while True:
+            before = self.sample()
+            describer = Describer(self.job)
+            ranks = [self._rank(describer, rank, sample) for rank, sample in enumerate(before)]
+            after = self.sample()
+            if len(after) == len(before):  # else a worker has joined, and a wait may refer to it
+                break
+        for rank, first, second in zip(ranks, before, after, strict=True):
             rank.steady = first.phase == second.phase and first.wait_table.raw_slots == second.wait_table.raw_slots
         if failed := [rank for rank in ranks if rank.phase == Phase.FAILED]:
             events = self.job_events.failures()
@@ -110,7 +120,7 @@ class JobReader:
     def add_tasks(self, snapshot: Snapshot) -> None:
         """Read the task logs, which the proof does not need but its explanation does."""
         describer = Describer(self.job)
-        for rank, wait_table in zip(snapshot.ranks, self._last, strict=True):
+        for rank, wait_table in zip(snapshot.ranks, self._last, strict=False):
             slots = wait_table.slots if wait_table else []  # empty too if the job has just ended
             for actor in rank.actors:
                 if actor.stream is not None and actor.slot < len(slots):
@@ -139,14 +149,13 @@ class JobReader:
     def _failure(self, rank: int, event: FailureEvent | None) -> Failure:
         """From the rank's exit status, and from the ``event`` in which it told of its exception, if it could."""
         row = self._rows[rank]
-        status = os.waitstatus_to_exitcode(row[RankWord.WAIT_STATUS]) if row[RankWord.ENDED_AT] else 0
-        if status < 0:
-            failure = Failure(f"was killed by {_signal_name(-status)}", 128 - status)
-            failure.stack = dumped_stack(self.job, rank, fatal=True)
-        elif status:
-            failure = Failure(f"exited with status {status}", status)
+        wait_status = row[RankWord.WAIT_STATUS] if row[RankWord.ENDED_AT] else 0
+        if wait_status:
+            failure = Failure(*describe_wait_status(wait_status))
         else:
-            failure = Failure("failed")
+            failure = Failure("failed" if row[RankWord.STATE] == Membership.FAILED else "crashed")
+        if has_crashed(self.job, rank):
+            failure.stack = dumped_stack(self.job, rank, fatal=True)
         failure.at = row[RankWord.LEFT_AT] or row[RankWord.ENDED_AT]
         if returned := [error for error in self.job_events.returned_errors() if error.rank == rank]:
             last = returned[-1]
@@ -178,6 +187,14 @@ def _actor(rank: int, slot: SlotRecord, owner: SlotOwner, strings: StringTableRe
         what = f"has a task that failed: {strings.text(slot.error_text)}"
         actor.error = TaskInfo(what, strings.line(slot.error_site))
     return actor
+
+
+def describe_wait_status(wait_status: int) -> tuple[str, int]:
+    """What a process did, and the exit status that a shell would give for that."""
+    status = os.waitstatus_to_exitcode(wait_status)
+    if status < 0:
+        return f"was killed by {_signal_name(-status)}", 128 - status
+    return f"exited with status {status}", status
 
 
 def _signal_name(number: int) -> str:

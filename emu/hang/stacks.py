@@ -179,6 +179,10 @@ def wake_agent(job: Job, rank: int) -> None:
         post_semaphore(Uid(job.id, rank, serial))
 
 
+def has_crashed(job: Job, rank: int) -> bool:
+    return b"Fatal " in files.read(dump.file_name(job, rank))
+
+
 def dumped_stack(job: Job, rank: int, *, fatal: bool = False, offset: int = 0) -> list[Frame]:
     """The stack in a rank's dump file: the one after ``offset``, or with ``fatal`` that of its crash."""
     text = files.read(dump.file_name(job, rank), offset).decode(errors="replace")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from emu.evidence.job_events import JobEventReader, LostSignalEvent, RecordOrigin
 from emu.evidence.snapshot import Actor, Phase, Snapshot
-from emu.evidence.strings import StringTableReader
+from emu.evidence.strings import StringTables
 from emu.evidence.wait_table import WaitKind
 from emu.hang.blame import STALLED_AFTER, explain_failures, explain_running, explain_stuck
 from emu.hang.conclusion import Collision, Timeout, conclude, conclude_survived, unfired_faults
@@ -56,6 +56,8 @@ class Watchdog:
         self.reader = JobReader(job, job_events)
         self.interval = 0.1  # seconds until the next ``check``
         self._nap = nap
+        # Without a launcher, a worker's failure is its parent's business, unless another worker waits for it.
+        self._are_independent = job.takes_workers and not job.launcher_pid
         self._unproved: list[_RankOutline] | None = None
 
     def check(self, *, ends_at_failure: bool = True) -> Verdict | None:
@@ -64,7 +66,9 @@ class Watchdog:
         samples = self.reader.sample()
         cost = time.thread_time() - started
         self.interval = min(max(0.1, 100 * cost), 0.3 + self.job.size / 1000)  # aim for 1% of a core
-        has_failed = ends_at_failure and any(sample.phase == Phase.FAILED for sample in samples)
+        has_failed = (
+            ends_at_failure and not self._are_independent and any(sample.phase == Phase.FAILED for sample in samples)
+        )
         if has_failed or self._is_stuck(samples):
             return self._settle()
         return None
@@ -80,7 +84,7 @@ class Watchdog:
             return False
         outlines = [
             _RankOutline(sample.phase, turns, sample.wait_table.free_threads, sample.wait_table.looks_blocked(math.inf))
-            for sample, turns in zip(self._take_census(samples, settled), settled_turns, strict=True)
+            for sample, turns in zip(self._take_census(samples, settled), settled_turns, strict=False)  # it may grow
         ]
         if outlines == self._unproved:
             return False
@@ -88,7 +92,8 @@ class Watchdog:
         steady = all(rank.steady for rank in snapshot.ranks)
         # A flag's waiter can be woken for nothing, and go back to sleep with no change in the wait table.
         signalled = any(wait.signalled for _, wait in snapshot.waiting())
-        self._unproved = outlines if steady and not signalled else None
+        awaits_workers = any(wait.awaits_workers for _, wait in snapshot.waiting())
+        self._unproved = outlines if steady and not (signalled or awaits_workers) else None
         return bool(prove(snapshot).stuck)
 
     def _take_census(self, samples: list[RankSample], settled: float) -> list[RankSample]:
@@ -126,7 +131,7 @@ class Watchdog:
         self._unproved = None
         keeps_going = self.job.settings.keep_going
         stuck = first_to_fail(snapshot, proof) if keeps_going else proof.stuck
-        if any(rank.failure for rank in snapshot.ranks):
+        if any(rank.failure for rank in snapshot.ranks) and not self._are_independent:
             self.reader.add_tasks(snapshot)
             doomed = [actor for actor, wait in snapshot.waiting() if not (wait.may_expire or wait.signalled)]
             if keeps_going:  # the survivors' waits for each other can still end
@@ -180,10 +185,10 @@ class Watchdog:
     def collisions(self) -> list[Collision]:
         """The records so far that found their notify still set."""
         events = self.reader.job_events.lost_signals()
-        strings = [StringTableReader(self.job.file(f"strings-{rank}")) for rank in range(self.job.size)]
+        strings = StringTables(self.job.file)
         return [self._collision(event, strings) for event in events]
 
-    def _collision(self, event: LostSignalEvent, strings: list[StringTableReader]) -> Collision:
+    def _collision(self, event: LostSignalEvent, strings: StringTables) -> Collision:
         def site_of(record: RecordOrigin, what: str) -> Site:
             line = strings[record.rank].line(record.site)
             return Site(
@@ -212,14 +217,16 @@ class Watchdog:
         )
 
     def unfired_faults(self, rank: int | None = None) -> list[Finding]:
-        """Warnings for the injected faults that never fired: all, or those that only ``rank`` could have fired."""
+        """Warnings for the faults that ranks have injected and that never fired.
+
+        With a ``rank``, only for those that no other could have fired, but for those of the job's settings too.
+        """
         events = self.reader.job_events
         fired = collections.Counter(events.fired_faults())
         armed = collections.Counter(events.armed_faults())
         specs = [fault.spec for fault in armed - fired if rank in (None, fault.rank)]
         fired_specs = {fault.spec for fault in fired}
-        for spec in self.job.settings.faults:
-            is_ours = rank is None or self.job.size == 1 or Fault(spec).values.get("rank") == rank
-            if is_ours and spec not in fired_specs:
+        for spec in self.job.settings.faults if rank is not None else ():
+            if (self.job.size == 1 or Fault(spec).values.get("rank") == rank) and spec not in fired_specs:
                 specs.append(spec)
         return unfired_faults(dict.fromkeys(specs))

@@ -62,6 +62,11 @@ def try_lock(name: str, byte: int, *, shared: bool = False) -> HeldLock | None:
         return None
 
 
+def share(fd: int, byte: int) -> None:
+    """Take a shared lock, which lasts until every copy of the descriptor is closed."""
+    fcntl.fcntl(fd, _F_OFD_SETLK, _request(fcntl.F_RDLCK, byte))
+
+
 def is_locked(name: str, byte: int) -> bool:
     """Whether any process, this one included, has a lock on a byte of an object. Raises ``OSError``."""
     request = _request(fcntl.F_WRLCK, byte)

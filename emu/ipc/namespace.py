@@ -3,10 +3,12 @@
 The job's own file, ``hccl-job-<id>``, is created first and removed last. Its bytes carry locks (see ``locks``):
 
 * ``_GUARD``: held briefly to create, join or remove the job.
-* ``_USERS``: shared by every process of the job. A job that nobody holds is dead.
+* ``_USERS``: shared by every process of the job. A job that nobody holds or keeps is dead.
 
 A *lease* is something that one live process has at a time, such as being rank 3. It is a lock on an empty file of its
 own, because the kernel walks all the locks of a file to answer a query or to close it.
+
+Whoever has ``KEEPER_LEASE`` *keeps* the job alive while none of its ranks runs: a launcher, or else the janitor.
 """
 
 from __future__ import annotations
@@ -15,13 +17,15 @@ import contextlib
 import os
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import ClassVar
 
 from emu.errors import EmuError
 from emu.ipc import files, locks
 from emu.ipc.lifetime import token_for
-from emu.ipc.names import EVIDENCE, JOB, SHM_DIR, MissingName, OutOfDescriptors, explain, path_of
+from emu.ipc.names import DEVICE_MEMORY, EVIDENCE, JOB, SHM_DIR, MissingName, OutOfDescriptors, explain, path_of
+
+KEEPER_LEASE = 0
 
 _GUARD = 0
 _USERS = 1
@@ -33,6 +37,10 @@ _SIGN_OF_A_JOB = re.compile(f"(?:{JOB}|{EVIDENCE})([0-9a-f]{{8}})(?:-.*)?")
 
 def job_file(job: int) -> str:
     return f"{JOB}{job:08x}"
+
+
+def lease_file(job: int, lease: int) -> str:
+    return f"{job_file(job)}-lease-{lease}"
 
 
 def _release_all(held: dict[str, locks.HeldLock]) -> None:
@@ -113,17 +121,24 @@ class Namespace:
                 _remove_if_dead(self.job, 0, wait=True)
 
     def in_use(self) -> bool:
-        """Whether any process holds the job."""
+        """Whether any process holds or keeps the job."""
+        return self.is_held() or self._is_locked(lease_file(self.job, KEEPER_LEASE), _LEASE)
+
+    def is_held(self) -> bool:
+        """Whether any process has entered the job, and has not left."""
         return self._is_locked(self._name, _USERS)
 
     def take_lease(self, lease: int) -> bool:
         """Whether the lease was free. This process then has it until the handle is closed."""
-        name = self._lease_file(lease)
+        name = lease_file(self.job, lease)
         return name in self._held or self._take(name, _LEASE)
+
+    def give_back(self, lease: int) -> None:
+        self._held.pop(lease_file(self.job, lease)).release()
 
     def is_leased(self, lease: int) -> bool:
         """Whether a live process has the lease. If we cannot find out, it has: a guess must not declare a rank dead."""
-        name = self._lease_file(lease)
+        name = lease_file(self.job, lease)
         if name in self._held:
             return True
         try:
@@ -133,9 +148,6 @@ class Namespace:
             return True
         # The file of a job that we hold is gone only if something outside the emulator has removed it.
         return self._name in self._held and not self._is_current()
-
-    def _lease_file(self, lease: int) -> str:
-        return f"{self._name}-lease-{lease}"
 
     def _is_current(self) -> bool:
         """Whether the name still leads to our job's file. If so, it has done so all along."""
@@ -159,6 +171,47 @@ class Namespace:
         if lock is not None:
             self._held[name] = lock
         return lock is not None
+
+
+@contextlib.contextmanager
+def guarded(ident: int) -> Iterator[None]:
+    """A lock among processes that have no job yet. It looks like a dead job, so a sweep removes what a kill leaves."""
+    while True:
+        with files.opened(job_file(ident), os.O_CREAT) as fd, locks.locked(fd, _GUARD, wait=True):
+            if os.fstat(fd).st_nlink:
+                try:
+                    yield
+                finally:
+                    if not os.fstat(fd).st_size:  # else a job happens to have this id
+                        files.unlink(job_file(ident))
+                return
+
+
+def share_keeper(kept: int, job: int) -> None:
+    """Have the keeper of one job keep another too. It need not even know: a lock belongs to a file, not to a name."""
+    try:
+        os.link(path_of(lease_file(kept, KEEPER_LEASE)), path_of(lease_file(job, KEEPER_LEASE)))
+    except OSError as error:
+        raise explain(error, "a job") from None
+
+
+def open_keepers_lease(job: int) -> int:
+    """A descriptor that keeps the job for as long as any process has it open."""
+    fd = files.open_fd(lease_file(job, KEEPER_LEASE), os.O_CREAT)
+    locks.share(fd, _LEASE)
+    return fd
+
+
+def stop_keeping(job: int) -> None:
+    files.unlink(lease_file(job, KEEPER_LEASE))
+
+
+def remove_device_memory(job: int, ranks: Collection[int]) -> None:
+    """That of ranks that have ended. Mappings stay valid."""
+    prefixes = tuple(f"{DEVICE_MEMORY}{job:08x}-{rank:08x}-" for rank in ranks)
+    for name in _all_names() if prefixes else ():
+        if name.startswith(prefixes):
+            files.unlink(name)
 
 
 def jobs() -> list[int]:

@@ -1,128 +1,195 @@
-"""Which job and rank a process is, from its environment."""
+"""Which launch a process is of, and which rank: from its variables, and from what the kernel knows of its ancestors.
+
+Variables alone do not name a job. They are inherited, and ports and rank tables are used again.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from emu.errors import AclCode, EmuError
-from emu.topology.model import DEVICES_PER_SERVER, MAX_RANKS, Placement
+from emu.ipc.processes import Process
+from emu.job.relatives import Origin, Relatives, is_shell, is_worker, signature
+from emu.job.settings import SETTING_VARIABLES
+from emu.job.variables import CONVENTIONS, TABLE_VARIABLE, Convention, Supervisor
 
 
-class Identity(NamedTuple):
-    """The job that a process belongs to, and its rank there."""
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What ``admission`` needs to find a process its job. With a ``size`` of 1, any number of workers may join."""
 
-    job: int | None  # None: a job of its own
-    name: str = ""
+    key: str  # the same in all processes that may be of one job
+    name: str = ""  # for people
     rank: int = 0
     size: int = 1
-    launched: bool = False  # by emurun, which has created the job
+    supervisor: Supervisor | None = None
+    is_launched: bool = False  # the supervisor has given it this rank, and has made the job of its first round
+    is_first_in_line: bool = False  # nobody else is likely to want that rank, so it need not look at its relatives
+    has_launcher: bool = False  # its starter starts all ranks of this one launch, and nothing else
+    generations: int = 1  # up to its starter
+    # Set if other launches may have the same key. It says whether another process visibly has this key too.
+    shares_key: Callable[[Process], bool] | None = None
+    table: str = ""  # the path of the rank table that its launch uses
+    relatives: Relatives = dataclasses.field(default_factory=Relatives)
+
+    @property
+    def origin(self) -> Origin:
+        return self.relatives.origin(self.generations)
+
+    @property
+    def is_supervisors_child(self) -> bool:
+        return self.supervisor is not None and self.supervisor.pid == os.getppid()
+
+    def as_helper(self) -> Identity:
+        """For a process that has the variables of a rank, while another process in its slot is that rank."""
+        return Identity(f"{self.key} helpers of {self.rank}", supervisor=self.supervisor, relatives=self.relatives)
 
 
-class _Launcher(NamedTuple):
-    """The names of the variables that one kind of launcher sets."""
+class _Told(NamedTuple):
+    """One convention's variables, as this process has them."""
 
-    name: str
+    convention: Convention
     rank: str
     size: str
-    job_names: tuple[str, ...] = ()  # unless one of these is set, the variables name no job
-    job_details: tuple[str, ...] = ()  # these further tell the launcher's jobs apart
-    local_size: str = ""  # the number of ranks on this machine
-    machines: str = ""  # the number of machines
-
-
-_LAUNCHERS = (
-    _Launcher(
-        "torchrun",
-        rank="RANK",
-        size="WORLD_SIZE",
-        job_names=("MASTER_PORT",),
-        job_details=("MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
-        local_size="LOCAL_WORLD_SIZE",
-    ),
-    _Launcher(
-        "mpirun",
-        rank="OMPI_COMM_WORLD_RANK",
-        size="OMPI_COMM_WORLD_SIZE",
-        job_names=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-        job_details=("PMIX_SERVER_URI2",),
-        local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    _Launcher(
-        "slurm",
-        rank="SLURM_PROCID",
-        size="SLURM_STEP_NUM_TASKS",
-        job_names=("SLURM_STEP_ID",),
-        job_details=("SLURM_JOB_ID",),
-        machines="SLURM_STEP_NUM_NODES",
-    ),
-    _Launcher("by hand", rank="RANK_ID", size="RANK_SIZE"),
-)
-
-
-def job_id(name: str) -> int:
-    """The id of a named job. Users' text never becomes part of a POSIX name."""
-    return zlib.crc32(os.fsencode(f"{os.geteuid()}:{name}"))
-
-
-def rank_environment(job: int, rank: int, placements: Sequence[Placement]) -> dict[str, str]:
-    """The variables that emurun sets for a rank."""
-    size = len(placements)
-    placement = placements[rank]
-    neighbours = placements[max(0, rank - DEVICES_PER_SERVER) : rank]  # a server's ranks are consecutive
-    local_rank = sum(other.server == placement.server for other in neighbours)
-    return {
-        "EMU_JOB": f"{job:08x}",
-        "EMU_LAUNCHED_JOB": f"{job:08x}",
-        "RANK": str(rank),
-        "RANK_ID": str(rank),
-        "WORLD_SIZE": str(size),
-        "RANK_SIZE": str(size),
-        "LOCAL_RANK": str(local_rank),
-        "ASCEND_DEVICE_ID": str(placement.device),
-        "DEVICE_ID": str(placement.device),
-    }
+    generations: int  # up to the process that has set them
 
 
 def identify(environ: Mapping[str, str]) -> Identity:
-    """The first launcher whose variables are set decides the rank. ``EMU_JOB``, if set, decides the job."""
+    """The nearest launcher's variables decide the rank. ``EMU_JOB``, if the user has set it, decides the job."""
+    relatives = Relatives()
+    supervisor = Supervisor.read(environ)
     name = environ.get("EMU_JOB", "")
-    for launcher in _LAUNCHERS:
-        if not (environ.get(launcher.rank) and environ.get(launcher.size)):
-            continue
-        job_names = [environ[variable] for variable in launcher.job_names if environ.get(variable)]
-        if not name and not job_names:
-            continue
-        rank, size = _rank_and_size(launcher, environ)
-        if name and name == environ.get("EMU_LAUNCHED_JOB"):
-            return Identity(int(name, 16), name, rank, size, launched=True)
-        if name:
-            return Identity(job_id(name), name, rank, size)
-        _check_one_machine(launcher, environ, size)
-        details = [environ.get(variable, "") for variable in launcher.job_details]
-        job = job_id(" ".join([launcher.name, *job_names, *details]))
-        return Identity(job, f"{launcher.name}:{job_names[0]}", rank, size)
-    return Identity(job_id(name) if name else None, name)
-
-
-def _check_one_machine(launcher: _Launcher, environ: Mapping[str, str], size: int) -> None:
-    if environ.get(launcher.local_size, str(size)) != str(size) or environ.get(launcher.machines, "1") != "1":
-        raise EmuError(
-            f"{launcher.name} spread this job over several machines, but its ranks must share one /dev/shm",
-            AclCode.RT_FEATURE_NOT_SUPPORT,
-        )
-
-
-def _rank_and_size(launcher: _Launcher, environ: Mapping[str, str]) -> tuple[int, int]:
-    with contextlib.suppress(ValueError):
-        rank = int(environ[launcher.rank])
-        size = int(environ[launcher.size])
-        if 0 <= rank < size <= MAX_RANKS:
-            return rank, size
-    raise EmuError(
-        f"{launcher.rank}={environ[launcher.rank]!r} and {launcher.size}={environ[launcher.size]!r} name no rank: "
-        f"expected whole numbers with 0 <= {launcher.rank} < {launcher.size} <= {MAX_RANKS}"
+    is_for_supervisors_rank = supervisor is not None and name == supervisor.job_name
+    if is_for_supervisors_rank:
+        name = ""
+    scope = f"below {supervisor.job_name} " if supervisor else ""
+    told = _launchers(environ, relatives, supervisor, name)
+    rank, size = told[0].convention.parse(told[0].rank, told[0].size) if told else (0, 1)
+    if name:
+        return Identity(scope + name, name, rank, size, supervisor, relatives=relatives)
+    if size > 1:
+        told[0].convention.check_one_machine(environ, size)
+        who = Identity(scope, "", rank, size, supervisor, generations=told[0].generations, relatives=relatives)
+        return _by_variables(who, told, environ)
+    if supervisor is None:
+        settings = [environ.get(variable) for variable in SETTING_VARIABLES]
+        return Identity(f"workers of {_family(relatives)} with {settings}", relatives=relatives)
+    if supervisor.size > 1 and (told or not is_for_supervisors_rank):
+        return Identity(f"{scope}workers", supervisor=supervisor, relatives=relatives)
+    is_child = os.getppid() == supervisor.pid
+    return Identity(
+        scope,
+        rank=supervisor.rank,
+        size=supervisor.size,
+        supervisor=supervisor,
+        is_launched=True,
+        is_first_in_line=supervisor.size > 1 or is_child,
+        has_launcher=supervisor.size > 1,
+        generations=1 if is_child or supervisor.size == 1 else relatives.generations_below(supervisor.pid),
+        relatives=relatives,
     )
+
+
+def identify_by_table(path: str, rank: int, size: int, supervisor: Supervisor | None) -> Identity:
+    """For programs that no launcher has made one job, and that have only a rank table to find each other by."""
+    table = os.path.realpath(path)
+
+    def names_the_table(process: Process) -> bool:
+        words = {word.rpartition("=")[2] for word in (*process.argv, *process.environ.values())}
+        likely = (word for word in words if os.path.basename(word) == os.path.basename(path))
+        return any(os.path.realpath(process.resolve(word)) == table for word in likely)
+
+    name = f"rank table {table}"
+    return Identity(f"{name} below {supervisor and supervisor.job}", name, rank, size, shares_key=names_the_table)
+
+
+def _launchers(
+    environ: Mapping[str, str], relatives: Relatives, supervisor: Supervisor | None, name: str
+) -> list[_Told]:
+    """The launchers that have told this process a rank, nearest first. Under a supervisor, only those below it."""
+    found = []
+    for convention in CONVENTIONS:
+        place = convention.rank_and_size(environ)
+        if place is None:
+            continue
+        if not convention.names_a_job(environ) and not _counts_unnamed(convention, place[1], supervisor, name):
+            continue
+        if convention.is_launcher:
+            marks = convention.job_variables(environ)
+        elif supervisor and not name and place == (str(supervisor.rank), str(supervisor.size)):
+            continue  # the supervisor's own
+        else:
+            marks = {each: environ[each] for each in (convention.rank, convention.size) if each in environ}
+        if convention.name == "slurm" and environ.get("SLURM_PTY_PORT") and relatives.me.has_terminal:
+            continue  # a person has typed this command into the shell of 'srun --pty'
+        told = _Told(convention, *place, relatives.generations_with(marks))
+        if supervisor is None or name or _is_below(told, supervisor, relatives):
+            found.append(told)
+    return sorted(found, key=lambda told: told.generations)
+
+
+def _counts_unnamed(convention: Convention, size: str, supervisor: Supervisor | None, name: str) -> bool:
+    """Whether a rank and a size make a job, although the variables that would name it are missing."""
+    if name:
+        return convention.name != "torchrun"  # those variables are "port"'s too
+    return supervisor is not None and not convention.is_launcher and size != "1"
+
+
+def _is_below(told: _Told, supervisor: Supervisor, relatives: Relatives) -> bool:
+    below = relatives.generations_below(supervisor.pid)
+    is_forked_rank = below == 1 and relatives.me.is_fork and supervisor.size > 1  # it stays one, whatever it sets
+    return told.generations <= below and not is_forked_rank
+
+
+def _by_variables(who: Identity, told: list[_Told], environ: Mapping[str, str]) -> Identity:
+    convention = told[0].convention
+    variables = convention.job_variables(environ)
+    name = ":".join([convention.name, *list(variables.values())[:1]])
+    if convention.is_launcher:
+        key = who.key + _launch_key(told[0], environ, who.relatives)
+        return dataclasses.replace(who, key=key, name=name, has_launcher=True)
+
+    # A script or a program has set the variables. A launcher further up, if there is one, still sets its jobs apart.
+    outer = [each for each in told if each.convention.is_launcher]
+    table = variables.pop(TABLE_VARIABLE, "")  # often a copy for each rank, so it is known by its contents
+    contents = _checksum(table)
+    key = f"{who.key}{convention.name} {variables} {contents}"
+    for each in outer:
+        key += _launch_key(each, environ, who.relatives)
+        variables |= each.convention.job_variables(environ)
+
+    def shares_key(process: Process) -> bool:
+        theirs = process.environ
+        has_same_table = not table or _checksum(process.resolve(theirs.get(TABLE_VARIABLE, ""))) == contents
+        return convention.rank in theirs and variables.items() <= theirs.items() and has_same_table
+
+    return dataclasses.replace(who, key=key, name=name, shares_key=shares_key, table=table)
+
+
+def _launch_key(told: _Told, environ: Mapping[str, str], relatives: Relatives) -> str:
+    convention = told.convention
+    starter = "" if convention.is_unique else relatives.origin(told.generations).starter.ident
+    return f"{convention.name} {convention.job_variables(environ)} {starter}"
+
+
+def _checksum(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return zlib.crc32(file.read())
+    return None
+
+
+def _family(relatives: Relatives) -> str:
+    """What a program's workers have in common with each other and with it. A shell's commands are not its workers."""
+    me = relatives.me
+    if is_worker(me):
+        return next((process for process in relatives.lineage if not is_worker(process)), me).ident
+    starter, slot = relatives.origin()
+    if is_shell(starter) or starter.session != me.session or any(map(is_worker, relatives.children(me))):
+        return me.ident
+    return f"{starter.ident} {signature(slot)}"

@@ -45,7 +45,7 @@ def access_of(job: Job, copy: bytes) -> KeyAccess:
         return KeyAccess(importers, importers, bool(cells[OUTSIDERS]))
     if not cells[RESTRICTED]:
         # A key that was never seen to reach a rank of this job may be on its way to another.
-        return KeyAccess(importers, job.everyone, bool(cells[OUTSIDERS]) or not cells[IN_JOB] or job.size == 1)
+        return KeyAccess(importers, job.everyone, bool(cells[OUTSIDERS]) or not cells[IN_JOB] or job.takes_workers)
     allowed = set(allowed_pids(cells))
     pids = job.column(RankWord.PID)
     openers = frozenset(rank for rank, pid in enumerate(pids) if pid in allowed)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -84,9 +84,10 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "pods": ("EMU_PODS", parse_count),
     "rank_table": ("EMU_RANK_TABLE", str),
 }
+SETTING_VARIABLES = [variable for variable, _ in _VARIABLES.values()]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Settings:
     notify_timeout: float = 20.0
     notify_mode: str = "hardware"
@@ -98,7 +99,8 @@ class Settings:
     pods: int | None = None
     rank_table: str | None = None
     keep_going: bool = False  # a failed rank or a proved hang does not make the launcher end the job
-    timeouts_suspended: bool = False  # those of streams, while somebody debugs a rank
+    debug_rank: int | None = None  # the one that has the terminal
+    collects_output: bool = False  # the launcher wants each rank's output apart, even below another launcher
     sync_trace: str = ""  # the file that takes the ranks' journals, if the job is being checked
     spill: str = ""  # the file that keeps what the task logs overwrite
 
@@ -114,6 +116,17 @@ class Settings:
                 except ValueError as error:
                     raise EmuError(f"{source}: {error}") from None
         return cls(**values)
+
+    def completed_from(self, environ: Mapping[str, str]) -> Settings:
+        """For a job below a launcher: what the launcher has left at its default, a script may have set."""
+        exported = Settings.from_environment(environ)
+        unset = [field for field in _VARIABLES if getattr(self, field) in (getattr(Settings, field), [])]
+        return dataclasses.replace(self, **{field: getattr(exported, field) for field in unset})
+
+    @property
+    def timeouts_suspended(self) -> bool:
+        """Those of streams, while somebody debugs a rank."""
+        return self.debug_rank is not None
 
     def check_size(self, size: int) -> None:
         for spec in self.faults:

@@ -19,7 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from emu.errors import EmuError
 from emu.ipc import libc
 from emu.ipc.names import explain
-from emu.launch.output import STDERR, STDOUT, Output
+from emu.ipc.processes import Process
+from emu.job.variables import CONVENTIONS
+from emu.launch.output import COMMAND, STDERR, STDOUT, Output
 
 if TYPE_CHECKING:
     import psutil
@@ -121,12 +123,12 @@ class Children:
         finally:
             self._restore_process()
 
-    def start(self, rank: int, enter: Callable[[], NoReturn], environment: Mapping[str, str]) -> int:
-        """Fork a process that calls ``enter``. Returns its pid."""
+    def start(self, rank: int, enter: Callable[[], NoReturn], environment: Mapping[str, str], writer: int) -> int:
+        """Fork a process that calls ``enter``, and whose output counts as that rank's. Returns its pid."""
         launcher = os.getpid()
-        out = self._open_pipe(_Source(rank, STDOUT))
+        out = self._open_pipe(_Source(writer, STDOUT))
         if self._has_stderr_pipes:
-            err = self._open_pipe(_Source(rank, STDERR))
+            err = self._open_pipe(_Source(writer, STDERR))
         else:
             err = out if self._merges else os.dup(STDERR)
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
@@ -146,8 +148,8 @@ class Children:
             raise EmuError(f"cannot start rank {rank}: {error.strerror}; check ulimit -u and free memory") from None
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            for writer in {out, err}:
-                os.close(writer)
+            for fd in {out, err}:
+                os.close(fd)
         self.running[pid] = rank
         return pid
 
@@ -157,11 +159,15 @@ class Children:
             reader, writer = os.pipe()
         except OSError as error:
             raise explain(error, f"a pipe for rank {source.rank}") from None
-        self._pipes[reader] = source
+        self.add_pipe(source.rank, source.fd, reader)
+        return writer
+
+    def add_pipe(self, rank: int, fd: int, reader: int) -> None:
+        """Pass on what comes from ``reader``, as written to that descriptor of that rank."""
+        self._pipes[reader] = _Source(rank, STDOUT if self._output.must_merge else fd)
         self._own_fds.add(reader)
         self._poll.register(reader, select.POLLIN)
         os.set_blocking(reader, False)
-        return writer
 
     def _become_rank(self, launcher: int, rank: int, out: int, err: int) -> None:
         libc.quick.prctl(_PR_SET_PDEATHSIG, c_ulong(signal.SIGKILL))
@@ -246,11 +252,31 @@ class Children:
             if pid in self.running:
                 self._on_exit(self.running.pop(pid), status)
 
+    def has_descendants(self) -> bool:
+        return self._reap() and bool(_descendants(self._strangers))
+
+    def leftovers(self) -> list[str]:
+        """The names of our live descendants."""
+        return [name for process in _descendants(self._strangers) if (name := _describe(process))]
+
+    def say(self, line: str) -> None:
+        """Put a line of the launcher's among the ranks' output."""
+        with self._guarding_output():
+            self._output.write(COMMAND, STDERR, os.fsencode(f"{line}\n"))
+
+    def leftovers_have_ranks(self) -> bool:
+        """Whether some launcher or script has told one of our descendants its rank."""
+        found = (Process.find(each.pid) for each in _descendants(self._strangers))
+        ours = {(each.rank, os.environ.get(each.rank)) for each in CONVENTIONS}
+        return any(
+            process.environ.get(name) not in (None, value) for process in found if process for name, value in ours
+        )
+
     def spare_leftovers(self) -> list[str]:
         """After success, let the processes that the ranks started run on, as a shell would. Returns their names."""
         if self._await_end(_LINGER):
             return []
-        leftovers = _descendants(self._strangers)
+        names = self.leftovers()
         for fd in list(self._pipes):
             for _ in range(_READS_TO_EMPTY_A_PIPE):  # not until it is empty, since a leftover may never stop writing
                 if not self._read(fd):
@@ -261,7 +287,7 @@ class Children:
                 _relay(fd, self._output.destination(source.fd))
             self._close_pipe(fd)
         self._has_spared = True
-        return [name for process in leftovers if (name := _describe(process))]
+        return names
 
     def end_all(self) -> None:
         """End every descendant, first with SIGTERM and then with SIGKILL, and pass on the last output."""

@@ -15,6 +15,7 @@ from emu.errors import EmuError
 
 STDOUT = 1
 STDERR = 2
+COMMAND = -1  # in place of a rank, for what another launcher or a script writes
 STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 MAX_LINE_BYTES = 16 << 20  # a longer line is passed on in pieces
 
@@ -48,6 +49,7 @@ class Terminal:
         self._backlog: collections.deque[tuple[int, memoryview]] = collections.deque()  # each with its descriptor
         self._tag = tag
         self._folder = folder
+        self._copied: set[int] = set()  # the ranks that have files there
         self._unfinished: dict[tuple[int, int], bytearray] = {}  # by rank and descriptor
         self._open_line: dict[int, tuple[int, int]] = {}  # by destination: the writer of its half-written line
         is_one_file = os.path.sameopenfile(STDOUT, STDERR)
@@ -59,14 +61,20 @@ class Terminal:
             try:
                 _remove_copies(folder, from_rank=size)
                 for rank in range(size):
-                    os.makedirs(f"{folder}/rank.{rank}", exist_ok=True)
-                    for name in STREAM_NAMES.values():
-                        open(f"{folder}/rank.{rank}/{name}", "wb").close()
+                    self._begin_copies(rank)
             except OSError as error:
                 raise EmuError(f"--output-filename: cannot write {error.filename}: {error.strerror}") from None
 
+    def _begin_copies(self, rank: int) -> None:
+        if rank not in self._copied:
+            self._copied.add(rank)
+            os.makedirs(f"{self._folder}/rank.{rank}", exist_ok=True)
+            for name in STREAM_NAMES.values():
+                open(f"{self._folder}/rank.{rank}/{name}", "wb").close()
+
     def write(self, rank: int, fd: int, data: bytes) -> None:
-        if self._folder is not None:
+        if self._folder is not None and rank != COMMAND:
+            self._begin_copies(rank)
             with open(f"{self._folder}/rank.{rank}/{STREAM_NAMES[fd]}", "ab") as copy:
                 copy.write(data)
         held = self._unfinished.setdefault((rank, fd), bytearray())
@@ -109,7 +117,7 @@ class Terminal:
         continues_line = interrupted == (rank, fd)
         if not text.endswith(b"\n"):
             self._open_line[self._destination[fd]] = (rank, fd)
-        if self._tag:
+        if self._tag and rank != COMMAND:
             tag = f"[1,{rank}]<{STREAM_NAMES[fd]}>: ".encode()
             text = text[:-1].replace(b"\n", b"\n" + tag) + text[-1:]
             if not continues_line:

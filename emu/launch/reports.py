@@ -18,6 +18,7 @@ from emu.evidence.task_log import StreamLabel, TaskLogCopy, TaskRecord, read_spi
 from emu.evidence.wait_table import WaitTableCopy
 from emu.ipc.names import Uid
 from emu.job.job import Job, RankWord
+from emu.launch.outcome import Outcome
 from emu.launch.output import STDERR, STDOUT
 from emu.report.findings import Finding, report_json
 from emu.report.trace import Track, trace_events
@@ -98,7 +99,7 @@ def write_report(path: str, findings: Sequence[Finding], snapshot: Snapshot, com
 def gather_tracks(job: Job, spill: IO[bytes]) -> list[Track]:
     """Every stream's whole log, once the ranks have ended: what was spilled, and what the rings still hold."""
     logs: dict[StreamLabel, dict[int, TaskRecord]] = {}
-    pieces = list(read_spill(spill))
+    pieces = list(read_spill(spill, job.started_at))
     for rank in range(job.size):
         for slot in WaitTableCopy.read(job.file(f"waits-{rank}")).slots:
             if (owner := slot.owner) and owner.stream >= 0:
@@ -116,14 +117,16 @@ def gather_tracks(job: Job, spill: IO[bytes]) -> list[Track]:
     return tracks
 
 
-def write_trace(path: str, tracks: Sequence[Track], size: int, origin: int) -> int:
+def write_trace(path: str, outcome: Outcome) -> int:
     """Returns how many tasks are missing from the trace."""
+    tracks = outcome.tracks
+    size = max([len(outcome.snapshot.ranks), *(track.rank + 1 for track in tracks)])
     missing = sum(track.missing for track in tracks)
     with _create(path) as file:
         file.write(
             f'{{"displayTimeUnit": "ns", "otherData": {{"version": 1, "missing_tasks": {missing}}}, "traceEvents": ['
         )
-        for index, event in enumerate(trace_events(tracks, size, origin)):
+        for index, event in enumerate(trace_events(tracks, size, outcome.started_at)):
             file.write(",\n" if index else "\n")
             file.write(json.dumps(event))
         file.write("\n]}\n")

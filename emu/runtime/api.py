@@ -17,16 +17,19 @@ from emu.errors import EmuError
 from emu.evidence.sync_trace import OPTIONAL
 from emu.hang.native import NativeProgram
 from emu.hang.stacks import current_frames
-from emu.ipc import libc, namespace
+from emu.ipc import libc
+from emu.job.admission import Seat, admit
 from emu.job.faults import FailedTask, Fault
 from emu.job.identity import identify
-from emu.job.job import Job, Membership, RankWord
-from emu.job.settings import Settings, check_timeout
+from emu.job.job import Job, JobSpec, Membership, RankWord
+from emu.job.settings import Settings, check_timeout, topology_for
 from emu.report.text import plain, render, wants_colour
 from emu.runtime.device import Device
 from emu.runtime.finalizers import run_remaining_finalizers
+from emu.runtime.forks import record_exit_status
 from emu.runtime.mpi import refuse_singleton
 from emu.runtime.process import RankProcess
+from emu.runtime.streams import connect_streams
 
 T = TypeVar("T")
 
@@ -54,13 +57,14 @@ def join(bystanders: Collection[int] = (), *, refuses_mpi: bool = True) -> RankP
         with _joining:
             if _rank is None:
                 who = identify(os.environ)
-                if not who.launched and who.rank == 0:
-                    namespace.sweep()
-                dumps_stacks = who.job is not None and not NativeProgram.embeds_python
-                job = Job.join(who)
-                if who.launched and refuses_mpi:
-                    refuse_singleton(job)
-                _rank = RankProcess(job, who.rank, bystanders, dumps_stacks=dumps_stacks)
+                is_alone = not (who.supervisor or who.name)
+                seat = admit(who)
+                if who.is_launched and refuses_mpi:
+                    refuse_singleton(seat.job)
+                connect_streams(who, seat.job, seat.rank)
+                _rank = RankProcess(seat, bystanders, dumps_stacks=not (is_alone or NativeProgram.embeds_python))
+                if not who.is_supervisors_child and who.relatives.me.is_fork:
+                    record_exit_status(_rank.rank_context)
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
     return _rank
@@ -69,13 +73,13 @@ def join(bystanders: Collection[int] = (), *, refuses_mpi: bool = True) -> RankP
 @api_call
 def rank() -> int:
     """This process's rank in its job, from 0."""
-    return current().rank_context.rank
+    return current().in_world().rank_context.world_rank
 
 
 @api_call
 def world_size() -> int:
     """How many ranks the job has."""
-    return current().rank_context.job.size
+    return current().in_world().rank_context.job.world_size
 
 
 @api_call
@@ -87,13 +91,13 @@ def device(index: int | None = None) -> Device:
 @api_call
 def exchange(value: T, timeout: float | None = None) -> list[T]:
     """Every rank's ``value``, in rank order. All ranks must call it. It waits for no stream."""
-    return current().exchange.all_gather(value, check_timeout(timeout, math.inf))
+    return current().in_world().exchange.all_gather(value, check_timeout(timeout, math.inf))
 
 
 @api_call
 def barrier(timeout: float | None = None) -> None:
     """Block until every rank has called it. It waits for no stream."""
-    current().exchange.barrier(check_timeout(timeout, math.inf))
+    current().in_world().exchange.barrier(check_timeout(timeout, math.inf))
 
 
 @api_call
@@ -123,7 +127,9 @@ def isolated(settings: Settings, title: str) -> Iterator[RankProcess]:
     """Be the one rank of a new job for the length of the block. Threads that already exist are not part of it."""
     global _rank
     previous = _rank
-    own = _rank = RankProcess(Job.start(1, settings, command=title, launcher=False), 0, other_threads())
+    settings.check_size(1)
+    job = Job.start(JobSpec(topology_for(settings, 1), settings, title), launcher=False)
+    own = _rank = RankProcess(Seat(job, 0), other_threads())
     try:
         yield own
     finally:

@@ -10,12 +10,12 @@ from emu.job.job import Job
 
 def refuse_singleton(job: Job) -> None:
     """Without this, such a job would pass, and would have tested no communication."""
-    if job.size > 1 and _has_started_mpi():
+    if job.world_size > 1 and _has_started_mpi():
         job.namespace.leave()
         command = job.command if job.command.split()[0].rpartition(".")[2] != "py" else f"python {job.command}"
         raise EmuError(
-            f"this program has started MPI, and under emurun each of its {job.size} processes would be rank 0 of 1 "
-            f"there. Start it with: mpirun -n {job.size} {command}",
+            f"this program has started MPI, and under emurun each of its {job.world_size} processes would be "
+            f"rank 0 of 1 there. Start it with: emurun mpirun -n {job.world_size} {command}",
             AclCode.RT_FEATURE_NOT_SUPPORT,
         )
 

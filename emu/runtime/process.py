@@ -20,8 +20,9 @@ from emu.hang.conclusion import lost_signals
 from emu.hang.handler import HangHandler, record_failure
 from emu.hang.watchdog import Watchdog
 from emu.ipc.namespace import Namespace
+from emu.job.admission import Seat
 from emu.job.faults import Fault
-from emu.job.job import Job
+from emu.job.job import Job, RankWord
 from emu.report.findings import Finding
 from emu.runtime import visibility
 from emu.runtime.device import Device
@@ -37,7 +38,8 @@ class RankProcess:
     Any thread may use it.
     """
 
-    def __init__(self, job: Job, rank: int, bystanders: Collection[int] = (), *, dumps_stacks: bool = False) -> None:
+    def __init__(self, seat: Seat, bystanders: Collection[int] = (), *, dumps_stacks: bool = False) -> None:
+        job, rank, self.helps = seat
         self.rank_context = rank_context = RankContext(job, rank)
         self._held: list[Namespace] = []
         self._devices: dict[int, Device] = {}  # by physical id
@@ -47,7 +49,7 @@ class RankProcess:
         if job.settings.seed is not None:
             rank_context.schedule = SeededSchedule(rank_context, job.settings.seed)
         for spec in job.settings.faults:
-            rank_context.faults.arm(Fault(spec))
+            rank_context.faults.arm(Fault(spec), rank)
         if rank_context.sync_trace:
             watch_threads(rank_context.sync_trace)
         try:
@@ -67,7 +69,7 @@ class RankProcess:
         if index is None:
             physical = rank_context.thread.device
             if physical is None:
-                physical = visibility.own_device(topology, rank_context.rank)
+                physical = visibility.own_device(topology, rank_context.world_rank)
         elif isinstance(index, Integral):
             physical = visibility.physical_id(topology, int(index))
         else:
@@ -79,11 +81,22 @@ class RankProcess:
         rank_context.thread.device = physical
         return self._devices[physical]
 
+    def in_world(self) -> RankProcess:
+        """Itself, for a call that concerns all ranks. It would be wrong to answer for a world of one in their place."""
+        if self.helps:
+            job, rank, _ = self.helps
+            raise EmuError(
+                f"rank {rank} of job {job.name or f'{job.id:08x}'!r} was already claimed by pid "
+                f"{job.row(rank)[RankWord.PID]}. This process can use devices and communicators, but has no rank in "
+                "that world. Unset EMU_JOB, or the launcher's variables, to give it a world of its own"
+            )
+        return self
+
     def inject(self, fault: Fault) -> None:
         rank_context = self.rank_context
         rank_context.check()
-        fault.check_rank(rank_context.job.size)
-        if rank_context.faults.arm(fault):
+        fault.check_rank(rank_context.job.world_size)
+        if rank_context.faults.arm(fault, rank_context.world_rank):
             add_job_event(rank_context.job, "fault-armed", spec=fault.spec, rank=rank_context.rank)
 
     def hold(self, job: int) -> Namespace | None:
@@ -91,6 +104,7 @@ class RankProcess:
         if job == self.rank_context.job.id:
             return None
         space = Namespace.enter(job, None)
+        Job(space).check_pid_namespace()
         with self._lock:
             self._held = [*(each for each in self._held if each.is_open), space]
         return space

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import IO
 
-from emu.evidence.strings import Line, StringTableReader
+from emu.evidence.strings import Line, StringTables
 from emu.evidence.sync_trace import SyncTraceReader
 from emu.job.job import Job, RankWord
 from emu.report.findings import Finding, name_ranks
@@ -15,9 +15,9 @@ from emu.sanitizer.hazards import Explainer, incomplete
 
 def check(job: Job, file: IO[bytes], *, ended_well: bool) -> list[Finding]:
     """The findings in the sync trace ``file``. Call it once the ranks have ended, while their string tables exist."""
-    trace = SyncTraceReader(file)
+    trace = SyncTraceReader(file, job.started_at)
     pids = job.column(RankWord.PID)
-    string_tables = [StringTableReader(job.file(f"strings-{rank}")) for rank in range(job.size)]
+    string_tables = StringTables(job.file)
 
     @functools.cache
     def line_of(rank: int, site: int) -> Line | None:

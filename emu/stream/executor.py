@@ -92,7 +92,7 @@ class StreamExecutor(Worker):
         self.counts = self.actor.words
         with contextlib.ExitStack() as undo:
             undo.callback(rank_context.wait_table.give_back, self.actor)
-            self._log = TaskLog(self.uid, self._label, rank_context.job.settings.spill)
+            self._log = TaskLog(self.uid, self._label, rank_context.job.settings.spill, rank_context.job.started_at)
             undo.callback(self._log.remove, 0)
             self.start(str(self))
             undo.pop_all()

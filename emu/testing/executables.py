@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from emu.launch.lines import is_launcher, is_shell_script
 from emu.launch.output import STDERR, STDOUT
 from emu.testing.functions import Command, function_server
 from emu.testing.launcher import Launched, RankResult, run_as_test
@@ -48,6 +49,7 @@ def _launch(sdk: Path, command: list[str], request: JobRequest) -> Launched:
     for variable, folder in (("LD_LIBRARY_PATH", "lib64"), ("PYTHONPATH", "python/site-packages")):
         request.environ[variable] = os.pathsep.join(filter(None, [str(sdk / folder), request.environ.get(variable)]))
     request.work = Command(command)
+    request.is_launch_line = request.size == 1 and (is_launcher(command) or is_shell_script(command))
     output: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
     with function_server() as server:
         reply = server.run(request, lambda rank, fd, text: output[rank, fd].append(text))

@@ -53,6 +53,7 @@ def run(
     if unknown := options.keys() - {*JOB_OPTIONS}:
         raise EmuError(f"emu.run() takes args and the options {', '.join(JOB_OPTIONS)}, not {min(unknown)}")
     request = make_request(ranks, getattr(function, "__name__", "emu.run"), os.environ, **options)
+    request.settings.check_size(request.size)
     try:
         with _by_value_unless_importable(getattr(function, "__module__", None)):
             request.work = _dumps((function, tuple(args)))

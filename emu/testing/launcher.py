@@ -191,6 +191,7 @@ def _timeout(item: pytest.Item, options: dict[str, Any]) -> Any:
 
 def _launch(item: pytest.Item, request: JobRequest) -> Launched:
     config = item.config
+    request.settings.check_size(request.size)
     if not hasattr(config, "_tmp_path_factory"):
         raise EmuError("multi-rank tests need pytest's tmpdir plugin")
     base: Path = config._tmp_path_factory.getbasetemp()  # as xdist finds it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import math
 import os
@@ -34,7 +35,7 @@ class JobRequest:
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     check: bool = False
-    keep_going: bool = False
+    is_launch_line: bool = False
     results_stem: str = ""  # if set, the server writes the HTML report and the trace to this path, with their suffixes
     coverage: dict[str, Any] | None = None
 
@@ -99,7 +100,7 @@ def make_request(
         soc=soc,
         rank_table=rank_table,
     )
-    settings.check_size(ranks)
+    settings = dataclasses.replace(settings, keep_going=bool(keep_going))
     return JobRequest(
         int(ranks),
         settings,
@@ -107,7 +108,6 @@ def make_request(
         title,
         environ=dict(environ),
         check=bool(check),
-        keep_going=bool(keep_going),
         coverage=_coverage_options(),
     )
 

@@ -19,9 +19,10 @@ from emu.errors import EmuError
 from emu.ipc.files import path_for_others
 from emu.job.job import Membership, RankWord
 from emu.launch.forked import refresh_after_fork
+from emu.launch.outcome import Outcome
 from emu.launch.programs import Program
 from emu.launch.reports import write_report, write_trace
-from emu.launch.supervisor import JobPlan, Outcome, run_job
+from emu.launch.supervisor import JobPlan, run_job
 from emu.runtime import api
 from emu.testing.ending import (
     clean_up,
@@ -91,7 +92,7 @@ class Server:
                 timeout=request.timeout,
                 timeout_name="its timeout of",
                 check=request.check,
-                keep_going=request.keep_going,
+                is_launch_line=request.is_launch_line,
                 trace=bool(request.results_stem),
             )
             outcome = run_job(plan, self)
@@ -120,7 +121,7 @@ def _write_results(request: JobRequest, outcome: Outcome) -> None:
     try:
         os.makedirs(os.path.dirname(request.results_stem), exist_ok=True)
         write_report(request.results_stem + REPORT_SUFFIX, outcome.findings, outcome.snapshot, request.title)
-        write_trace(request.results_stem + TRACE_SUFFIX, outcome.tracks, request.size, outcome.started_at)
+        write_trace(request.results_stem + TRACE_SUFFIX, outcome)
     except OSError as error:
         raise EmuError(f"--emu-reports: cannot write {error.filename}: {error.strerror}") from None
 

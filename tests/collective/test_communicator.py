@@ -113,9 +113,10 @@ def test_destroy_gives_everything_back_and_the_buffer_is_backed_only_as_used():
 @pytest.mark.parametrize("algorithm", ["", "ring"])
 def test_root_info_joins_programs_started_by_hand_and_a_dead_one_is_noticed(tmp_path, algorithm):
     path = ROOT / "tests/collective/programs/joins_by_root_info.py"
-    with started(sys.executable, path, 0, tmp_path / "info", env={"HCCL_ALGO": algorithm}) as root:
+    apart = {"start_new_session": True, "env": {"HCCL_ALGO": algorithm}}  # as from two terminals
+    with started(sys.executable, path, 0, tmp_path / "info", **apart) as root:
         job = root.stdout.readline().strip()
-        other = run(sys.executable, path, 1, tmp_path / "info", env={"HCCL_ALGO": algorithm})
+        other = run(sys.executable, path, 1, tmp_path / "info", **apart)
         assert root.communicate() == ("[3]\n", "") and other.stdout.endswith("[3]\n")
     assert f"pid {root.pid}, has exited or died" in other.stderr
     until(lambda: is_gone(root.pid) and not names_of(job))

@@ -52,7 +52,7 @@ def test_ranks_without_a_launcher_all_get_it(example, statuses, message):
 
 
 @pytest.mark.parametrize(
-    ("how", "message"), [("raise", "rank 1 raised ZeroDivisionError"), ("abort", "rank 1 was killed, crashed")]
+    ("how", "message"), [("raise", "rank 1 raised ZeroDivisionError"), ("abort", "rank 1 crashed")]
 )
 def test_without_a_launcher_a_failure_reaches_the_peers(how, message):
     with by_hand(2, PROGRAMS / "fails_between_barriers.py", how) as ranks:

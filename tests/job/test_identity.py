@@ -5,7 +5,8 @@ import pytest
 from support import names_of, run, started
 
 from emu import EmuError
-from emu.job.identity import identify, job_id
+from emu.job.admission import job_id
+from emu.job.identity import identify
 from emu.job.settings import Settings, parse_bytes
 
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4", "PMIX_NAMESPACE": "prterun-host-1@1"}

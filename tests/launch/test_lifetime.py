@@ -54,7 +54,7 @@ def test_after_success_nothing_of_ours_is_left():
 def test_a_child_that_outlives_a_successful_rank_finishes_its_file_and_its_output(tmp_path):
     os.mkfifo(tmp_path / "go")
     script = "(read _ < go; echo late; echo whole > file) &"
-    with started(EMURUN, "sh", "-c", script, cwd=tmp_path) as launcher:
+    with started(EMURUN, "-n", 1, "sh", "-c", script, cwd=tmp_path) as launcher:
         assert launcher.wait() == 0
         (tmp_path / "go").write_text("\n")
         assert launcher.stdout.read() == "late\n" and "have left 'sh' (pid" in launcher.stderr.read()
@@ -86,8 +86,8 @@ def test_a_job_without_a_launcher_that_is_killed_leaves_no_names(program):
 
 def test_clean_removes_dead_jobs_and_nothing_else(program):
     path = program("""
-        from emu.job.job import Job, Settings
-        as_a_launcher = Job.start(1, Settings(), command="", launcher=True); os.kill(os.getpid(), 9)
+        from emu.job.job import Job, JobSpec, Settings, Topology
+        as_a_launcher = Job.start(JobSpec(Topology.even(1), Settings(), ""), launcher=True); os.kill(os.getpid(), 9)
     """)
     done = with_own_shm(
         f"touch /dev/shm/hccl-dmem-00001234-5f000000-00000001; python {path}; emu clean; emu clean; ls /dev/shm"

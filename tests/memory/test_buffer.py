@@ -182,7 +182,9 @@ def test_a_device_has_a_capacity(program):
 
 def test_a_full_shm_is_an_error_and_not_sigbus(program):
     path = program("""
-        dev = emu.device(); s = dev.stream(); kept = []
+        dev = emu.device(); s = dev.stream(); kept = []; emu.barrier()
+        if emu.rank() == 1:
+            emu.exchange(1); sys.exit()
         def fill(make):
             try:
                 while True: kept.append(make())
@@ -195,8 +197,8 @@ def test_a_full_shm_is_an_error_and_not_sigbus(program):
         kept.clear()
         print(dev.zeros(4 << 20, "u1").numpy().sum(), emu.exchange(1))
     """)
-    done = with_own_shm(f"emurun {path} && ls /dev/shm", size="8m")
-    assert (done.stdout, done.stderr) == ("207001 True True\n" * 8 + "0 [1]\n", "")
+    done = with_own_shm(f"emurun -n 2 {path} && ls /dev/shm", size="8m")
+    assert (done.stdout, done.stderr) == ("207001 True True\n" * 8 + "0 [1, 1]\n", "")
 
 
 @pytest.mark.ranks(1)

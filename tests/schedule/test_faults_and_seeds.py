@@ -56,7 +56,7 @@ def test_faults_from_the_command_line(tmp_path, fault, status, kind, culprit):
     ],
 )
 def test_a_bad_fault_is_refused(spec, message):
-    done = run(EMURUN, "--fault", spec, "true")
+    done = run(EMURUN, "-n", 1, "--fault", spec, "true")
     assert done.returncode == 2 and message in done.stderr
 
 

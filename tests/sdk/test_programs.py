@@ -179,4 +179,4 @@ def test_a_program_that_has_started_mpi_is_refused_with_the_line_to_use(program,
     assert run(EMURUN, "-n", 2, "prog.py", cwd=tmp_path).returncode == 0
     assert run(EMURUN, "prog.py", "init", cwd=tmp_path).returncode == 0
     done = run(EMURUN, "-n", 2, "prog.py", "init", cwd=tmp_path)
-    assert done.returncode == 1 and "Start it with: mpirun -n 2 python prog.py init" in done.stderr
+    assert done.returncode == 1 and "Start it with: emurun mpirun -n 2 python prog.py init" in done.stderr

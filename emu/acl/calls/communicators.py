@@ -184,9 +184,7 @@ def comm_init_cluster_info(path: str, rank: int) -> int:
 )
 def comm_init_cluster_info_config(path: str, rank: int, config: Config | None) -> int:
     options = _options(config)
-    job = runtime().rank_context.job
-    by_hand = not (job.launcher_pid or job.name)
-    return _create(lambda: Communicator.join_table(path, rank, options, by_hand=by_hand), options)
+    return _create(lambda: Communicator.from_rank_table(path, rank, **options), options)
 
 
 @hccl_comm("HcclResult HcclCommInitAll(uint32_t ndev, int32_t devices[ndev], OUT HcclComm comms[ndev])")

@@ -1,0 +1,87 @@
+"""What ``/proc`` says about other processes. One that has ended, or that belongs to another user, tells nothing."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+_FORKED_WITHOUT_EXEC = 0x40  # a flag in /proc/PID/stat
+
+
+class Process:
+    """A live process. Each fact is read at its first use, and then kept."""
+
+    def __init__(self, stat: bytes) -> None:
+        fields = stat.rpartition(b") ")[2].split()
+        self.pid = int(stat.partition(b" ")[0])
+        self.parent_pid = int(fields[1])
+        self.session = int(fields[3])
+        self.has_terminal = int(fields[4]) != 0
+        self.is_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)  # it still runs its parent's program
+        self._started = int(fields[19])
+        self._has_ended = fields[0] == b"Z" and int(fields[17]) <= 1  # a zombie's other threads can run on
+
+    @classmethod
+    def find(cls, pid: int | str) -> Process | None:
+        """``pid`` can be "self"."""
+        stat = _read(pid, "stat")
+        process = cls(stat) if stat else None
+        return None if process is None or process._has_ended else process
+
+    @functools.cached_property
+    def ident(self) -> str:
+        """Unlike a pid, it is never reused, and means the same in every container."""
+        try:
+            namespace = os.stat(f"/proc/{self.pid}/ns/pid").st_ino
+        except OSError:
+            namespace = 0
+        return f"{self.pid}:{self._started}:{namespace}"
+
+    @functools.cached_property
+    def argv(self) -> list[str]:
+        return os.fsdecode(_read(self.pid, "cmdline")).split("\0")[:-1]
+
+    @functools.cached_property
+    def environ(self) -> dict[str, str]:
+        """The variables with which its program started, without later changes."""
+        pairs = (entry.partition("=") for entry in os.fsdecode(_read(self.pid, "environ")).split("\0"))
+        return {name: value for name, _, value in pairs}
+
+    def resolve(self, path: str) -> str:
+        """A path that leads us to the file that the process would open by ``path``."""
+        return os.path.join(f"/proc/{self.pid}/cwd", path)
+
+
+def lineage() -> list[Process]:
+    """This process, its parent, and so on."""
+    found = []
+    pid: int | str = "self"
+    while process := Process.find(pid):
+        found.append(process)
+        pid = process.parent_pid
+    return found
+
+
+def everybody() -> dict[int, Process]:
+    """All processes, by pid."""
+    found = (Process.find(entry) for entry in os.listdir("/proc") if entry.isdecimal())
+    return {process.pid: process for process in found if process}
+
+
+def is_alive(ident: str) -> bool:
+    process = Process.find(ident.partition(":")[0])
+    return process is not None and process.ident == ident
+
+
+def start_order(ident: str) -> tuple[int, int]:
+    """A key that sorts processes by age, oldest first."""
+    pid, started, _ = ident.split(":")
+    return int(started), int(pid)
+
+
+def _read(pid: int | str, what: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{what}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
