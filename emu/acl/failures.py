@@ -1,18 +1,16 @@
 """From an error to a return code, and what is kept or shown of it."""
 
 import collections
-import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from emu.acl import log
 from emu.acl.declarations import VendorCall
 from emu.core.rank_context import RankContext
 from emu.errors import AclCode, EmuError, HcclCode
 from emu.evidence.job_events import add_job_event
-from emu.evidence.strings import parse_line
-from emu.ipc.libc import getenv
-from emu.report.text import plain
 from emu.runtime import api
 
 _TEXTS_KEPT = 8
@@ -84,7 +82,7 @@ def null(argument: str) -> EmuError:
     return EmuError(f"{argument} is NULL", AclCode.INVALID_PARAM)
 
 
-def returned(call: VendorCall, error: EmuError) -> int:
+def returned(call: VendorCall, error: EmuError, arguments: Sequence[object]) -> int:
     """The code that ``call`` returns for ``error``."""
     code = error.code
     if call.is_hccl and code >= AclCode.INVALID_PARAM:
@@ -95,6 +93,8 @@ def returned(call: VendorCall, error: EmuError) -> int:
     thread.last_error.texts.appendleft(text)
     if code >= AclCode.RT_PARAM_INVALID and code != AclCode.FEATURE_UNSUPPORTED:
         thread.last_error.code = code
+    if log.shows_calls():
+        log.print_at_site(f"{log.describe(call, arguments)} returned {code}: {error}")
     if not (code in _ROUTINE or isinstance(error, Routine)):
         _report(text, code, error)
     return code
@@ -103,15 +103,15 @@ def returned(call: VendorCall, error: EmuError) -> int:
 def _report(text: str, code: int, error: EmuError) -> None:
     """Programs mostly print just the number. So a diagnosis, and what is not emulated, go to stderr too."""
     rank = api.joined()
-    if rank is None:  # the process could not join its job, or has not tried
-        _print(f"emu: {text}")
+    # Without a rank, the process could not join its job, or has not tried.
+    if (rank is None or _is_news(rank.rank_context, text, error) or log.shows_errors()) and not log.shows_calls():
+        log.print_at_site(text)
+    if rank is None:
         return
     rank_context = rank.rank_context
     site = rank_context.strings.text(rank_context.strings.caller())
-    if _is_news(rank_context, text, error) or getenv("ASCEND_SLOG_PRINT_TO_STDOUT") == "1":
-        _print(f"emu: rank {rank_context.rank}, {parse_line(site)}: {text}")
     if _has_new_traceback(rank_context, error):
-        _print(f"emu: {text}\n{''.join(traceback.format_exception(error.__cause__))}")
+        log.print_lines(f"emu: {text}\n{''.join(traceback.format_exception(error.__cause__))}")
     if _is_worth_logging(rank_context, _Failure(site, code), error):
         what = text.partition("\n")[0][:400]
         add_job_event(rank_context.job, "returned", rank=rank_context.rank, site=site, what=what, verdict=error.verdict)
@@ -151,8 +151,3 @@ def _is_worth_logging(rank_context: RankContext, failure: _Failure, error: EmuEr
         reported.last_logged = failure
         reported.logged += 1
     return True
-
-
-def _print(text: str) -> None:
-    sys.stderr.write("".join(f"{plain(line)}\n" for line in text.splitlines()))
-    sys.stderr.flush()

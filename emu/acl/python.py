@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from emu.acl import calls  # noqa: F401 (it declares them)
+from emu.acl import calls, log  # noqa: F401 (importing ``calls`` declares them)
 from emu.acl.declarations import CALLS, FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
 from emu.acl.entry import vendor_call
 from emu.acl.failures import null, returned
@@ -42,6 +42,7 @@ def _wrap(call: VendorCall) -> Callable[..., Any]:
     def wrapper(*given: Any) -> Any:
         if required <= len(given) < len(inputs):
             given += (None,) * (len(inputs) - len(given))
+        arguments = []
         try:
             try:
                 arguments = [convert(value) for convert, value in zip(converters, given, strict=True)]
@@ -50,10 +51,11 @@ def _wrap(call: VendorCall) -> Callable[..., Any]:
                 raise TypeError(f"{signature}: {problem}") from None
             result = function(*arguments)
         except EmuError as error:
-            code = returned(call, error)
+            code = returned(call, error, arguments)
             if not call.has_status:
                 return None
             return (*empty_outputs, code) if outputs else code
+        log.succeeded(call, arguments, result)
         if not call.has_status:
             return result
         if not outputs:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
-from emu.cli.options import parse, prepare_process
+from emu.cli.options import Section, parse, prepare_process
 from emu.errors import EmuError
+from emu.launch.lines import looks_like_python
+from emu.launch.parents import SecondParent, wants_two_seeds
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,12 +27,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     prepare_process()
     options, sections = parse(argv)
-    gc.disable()  # imports make no garbage, and looking for garbage takes a tenth of their time
-    from emu.cli.job import run_command
+    with contextlib.ExitStack() as stack:
+        second_parent = None
+        if _may_fork_several_ranks(sections) and wants_two_seeds(os.environ):
+            second_parent = SecondParent("emu.cli.second_parent")
+            stack.callback(second_parent.close)
+        gc.disable()  # imports make no garbage, and looking for garbage takes a tenth of their time
+        from emu.cli.job import run_command
 
-    gc.freeze()
-    gc.enable()
-    return run_command(options, sections)
+        gc.freeze()
+        gc.enable()
+        return run_command(options, sections, second_parent)
+
+
+def _may_fork_several_ranks(sections: Sequence[Section]) -> bool:
+    """A guess, so that the second parent can do its imports while we do ours."""
+    return sum(section.count for section in sections if looks_like_python(section.command)) > 1
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from emu.cli.options import Section, topology_settings
 from emu.job.settings import Settings
 from emu.launch.outcome import OUTPUT_FAILED, TIMED_OUT, Outcome
 from emu.launch.output import STDERR, Terminal
+from emu.launch.parents import SecondParent
 from emu.launch.programs import program_for
 from emu.launch.reports import check_outputs, empty, write_report, write_trace
 from emu.launch.supervisor import JobPlan, run_job
@@ -27,13 +28,13 @@ _PATIENCE_AFTER_TIMEOUT = 5.0
 _PATIENCE_AFTER_SIGNAL = 0.5
 
 
-def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int:
+def run_command(options: argparse.Namespace, sections: Sequence[Section], second_parent: SecondParent | None) -> int:
     """Returns emurun's exit status."""
     outputs = [("--report", path) for path in options.report]
     if options.trace is not None:
         outputs.append(("--trace", options.trace))
     check_outputs(outputs)
-    plan = _plan(options, sections)
+    plan = _plan(options, sections, second_parent)
     size = sum(section.count for section in sections)
     console = _Console(
         Terminal(size, tag=options.tag_output, merge=options.merge_stderr, folder=options.output_filename)
@@ -52,7 +53,7 @@ def run_command(options: argparse.Namespace, sections: Sequence[Section]) -> int
     return outcome.status or (OUTPUT_FAILED if problems else 0)
 
 
-def _plan(options: argparse.Namespace, sections: Sequence[Section]) -> JobPlan:
+def _plan(options: argparse.Namespace, sections: Sequence[Section], second_parent: SecondParent | None) -> JobPlan:
     settings = Settings.from_environment(
         {**os.environ, **sections[0].environment},
         notify_timeout=options.notify_timeout,
@@ -80,6 +81,7 @@ def _plan(options: argparse.Namespace, sections: Sequence[Section]) -> JobPlan:
         check=options.check,
         is_launch_line=sections[0].is_launch_line,
         trace=options.trace is not None,
+        second_parent=second_parent,
     )
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import time
+from collections.abc import Sequence
 
 _FORKED_WITHOUT_EXEC = 0x40  # a flag in /proc/PID/stat
 
@@ -14,11 +16,12 @@ class Process:
     def __init__(self, stat: bytes) -> None:
         fields = stat.rpartition(b") ")[2].split()
         self.pid = int(stat.partition(b" ")[0])
+        self.name = os.fsdecode(stat.partition(b"(")[2].rpartition(b") ")[0])
         self.parent_pid = int(fields[1])
         self.session = int(fields[3])
         self.has_terminal = int(fields[4]) != 0
         self.is_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)  # it still runs its parent's program
-        self._started = int(fields[19])
+        self.started = int(fields[19])  # in clock ticks since the boot
         self._has_ended = fields[0] == b"Z" and int(fields[17]) <= 1  # a zombie's other threads can run on
 
     @classmethod
@@ -35,7 +38,7 @@ class Process:
             namespace = os.stat(f"/proc/{self.pid}/ns/pid").st_ino
         except OSError:
             namespace = 0
-        return f"{self.pid}:{self._started}:{namespace}"
+        return f"{self.pid}:{self.started}:{namespace}"
 
     @functools.cached_property
     def argv(self) -> list[str]:
@@ -47,9 +50,50 @@ class Process:
         pairs = (entry.partition("=") for entry in os.fsdecode(_read(self.pid, "environ")).split("\0"))
         return {name: value for name, _, value in pairs}
 
+    def send(self, signals: Sequence[int]) -> bool:
+        """False if it has ended, or is another user's. A process that has its pid now gets nothing."""
+        now = Process.find(self.pid)
+        if now is None or now.started != self.started:
+            return False
+        try:
+            for number in signals:
+                os.kill(self.pid, number)
+        except OSError:
+            return False
+        return True
+
     def resolve(self, path: str) -> str:
         """A path that leads us to the file that the process would open by ``path``."""
         return os.path.join(f"/proc/{self.pid}/cwd", path)
+
+
+class NewDescendants:
+    """Finds the processes below this one that have started since it was made, but not those below older ones."""
+
+    def __init__(self) -> None:
+        self._older = _entries()
+        self._since = time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")
+
+    def find(self) -> list[Process]:
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return []
+        by_parent: dict[int, list[Process]] = {}
+        for pid, inode in _entries().items():
+            # A reused pid has another inode. So may an old process, if the kernel has dropped its entry meanwhile.
+            process = Process.find(pid) if inode != self._older.get(pid) else None
+            if process and (pid not in self._older or process.started > self._since):
+                by_parent.setdefault(process.parent_pid, []).append(process)
+        found = by_parent.pop(os.getpid(), [])
+        for process in found:
+            found += by_parent.pop(process.pid, [])
+        return found
+
+
+def _entries() -> dict[str, int]:
+    """The inode of each process's folder, by pid."""
+    return {entry.name: entry.inode() for entry in os.scandir("/proc") if entry.name.isdecimal()}
 
 
 def lineage() -> list[Process]:

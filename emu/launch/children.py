@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import _signal
 import contextlib
-import fcntl
 import gc
 import os
 import resource
 import select
 import signal
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_ulong
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from emu.errors import EmuError
 from emu.ipc import libc
 from emu.ipc.names import explain
-from emu.ipc.processes import Process
+from emu.ipc.processes import NewDescendants
 from emu.job.variables import CONVENTIONS
+from emu.launch import birth
+from emu.launch.birth import Entry
 from emu.launch.output import COMMAND, STDERR, STDOUT, Output
+from emu.launch.parents import RankStart, SecondParent
 
-if TYPE_CHECKING:
-    import psutil
-
-_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_TIOCNOTTY = 0x5422
 _SPARE_FDS = 32
 _READS_TO_EMPTY_A_PIPE = 17  # Linux lets a program enlarge one to 1 MiB
 _LINGER = 0.3  # seconds for which the processes that the ranks left behind may finish by themselves
@@ -41,6 +37,11 @@ class _Source(NamedTuple):
 
     rank: int
     fd: int  # STDOUT or STDERR
+
+
+class _Pipe(NamedTuple):
+    reader: int
+    writer: int
 
 
 class _Descriptors:
@@ -74,8 +75,16 @@ class Children:
     those that ``spare_leftovers`` has let go.
     """
 
-    def __init__(self, size: int, output: Output, on_exit: Callable[[int, int], None], debug_rank: int | None) -> None:
+    def __init__(
+        self,
+        size: int,
+        output: Output,
+        on_exit: Callable[[int, int], None],
+        debug_rank: int | None,
+        second_parent: SecondParent | None,
+    ) -> None:
         self._debug_rank = debug_rank
+        self._second_parent = second_parent
         # A rank is exempt from job control, so in the background it would take what is typed for the shell.
         in_background = libc.quick.tcgetpgrp(0) not in (-1, os.getpgrp())
         self._stdin_rank = 0 if debug_rank is None and not in_background else debug_rank
@@ -102,8 +111,7 @@ class Children:
         self._handlers: dict[int, Any] = {}  # those that ours have replaced, by signal
 
     def __enter__(self) -> Children:
-        # A shell can leave us children that are not ours to end: emurun ... > >(tee log).
-        self._strangers = set(_descendants(set()))
+        self._descendants = NewDescendants()  # a shell can leave us others: emurun ... > >(tee log)
         libc.quick.prctl(_PR_SET_CHILD_SUBREAPER, c_ulong(1))  # orphans stay in our tree
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._limits[1], self._limits[1]))
         self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -123,29 +131,31 @@ class Children:
         finally:
             self._restore_process()
 
-    def start(self, rank: int, enter: Callable[[], NoReturn], environment: Mapping[str, str], writer: int) -> int:
+    def start(self, rank: int, enter: Entry, environment: Mapping[str, str], writer: int) -> int:
         """Fork a process that calls ``enter``, and whose output counts as that rank's. Returns its pid."""
         launcher = os.getpid()
-        out = self._open_pipe(_Source(writer, STDOUT))
+        out = self._open_pipe(_Source(writer, STDOUT)).writer
         if self._has_stderr_pipes:
-            err = self._open_pipe(_Source(writer, STDERR))
+            err = self._open_pipe(_Source(writer, STDERR)).writer
         else:
             err = out if self._merges else os.dup(STDERR)
+
+        def set_up() -> None:
+            birth.end_with(launcher)
+            if rank != self._debug_rank:
+                birth.redirect_output(out, err)
+            for fd in {out, err}:
+                os.close(fd)
+            self._restore_process()
+            if self._second_parent:
+                self._second_parent.pipe.close()
+            if rank != self._stdin_rank:
+                birth.drop_stdin()
+            _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until the child has its own handlers
         try:
-            pid = os.fork()
-            if pid == 0:
-                try:
-                    self._become_rank(launcher, rank, out, err)
-                    os.environ.update(environment)
-                    _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                    enter()
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(1)  # never back into the launcher's code
-        except OSError as error:
-            raise EmuError(f"cannot start rank {rank}: {error.strerror}; check ulimit -u and free memory") from None
+            pid = birth.fork_rank(rank, set_up, environment, enter)
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for fd in {out, err}:
@@ -153,14 +163,23 @@ class Children:
         self.running[pid] = rank
         return pid
 
-    def _open_pipe(self, source: _Source) -> int:
-        """Returns the end that the rank will write to."""
+    def describe_start(self, rank: int, recipe: object, environment: Mapping[str, str]) -> RankStart:
+        """Make the pipes of a rank that the second parent is to fork."""
+        paths = []
+        for fd in (STDOUT, STDERR) if self._has_stderr_pipes else (STDOUT,):
+            pipe = self._open_pipe(_Source(rank, fd))
+            os.close(pipe.writer)
+            paths.append(f"/proc/{os.getpid()}/fd/{pipe.reader}")
+        err = paths[-1] if self._has_stderr_pipes or self._merges else ""
+        return RankStart(rank, recipe, environment, rank == self._stdin_rank, paths[0], err)
+
+    def _open_pipe(self, source: _Source) -> _Pipe:
         try:
-            reader, writer = os.pipe()
+            pipe = _Pipe(*os.pipe())
         except OSError as error:
             raise explain(error, f"a pipe for rank {source.rank}") from None
-        self.add_pipe(source.rank, source.fd, reader)
-        return writer
+        self.add_pipe(source.rank, source.fd, pipe.reader)
+        return pipe
 
     def add_pipe(self, rank: int, fd: int, reader: int) -> None:
         """Pass on what comes from ``reader``, as written to that descriptor of that rank."""
@@ -168,21 +187,6 @@ class Children:
         self._own_fds.add(reader)
         self._poll.register(reader, select.POLLIN)
         os.set_blocking(reader, False)
-
-    def _become_rank(self, launcher: int, rank: int, out: int, err: int) -> None:
-        libc.quick.prctl(_PR_SET_PDEATHSIG, c_ulong(signal.SIGKILL))
-        if os.getppid() != launcher:
-            os._exit(1)
-        if rank != self._debug_rank:
-            _leave_terminal()
-            os.dup2(out, STDOUT)
-            os.dup2(err, STDERR)
-        for fd in {out, err}:
-            os.close(fd)
-        self._restore_process()
-        if rank != self._stdin_rank:
-            with open(os.devnull, "rb") as nothing:
-                os.dup2(nothing.fileno(), 0)
 
     def _restore_process(self) -> None:
         """Undo ``__enter__``: in a new rank, and in the launcher at the end."""
@@ -253,11 +257,11 @@ class Children:
                 self._on_exit(self.running.pop(pid), status)
 
     def has_descendants(self) -> bool:
-        return self._reap() and bool(_descendants(self._strangers))
+        return self._reap() and bool(self._descendants.find())
 
     def leftovers(self) -> list[str]:
         """The names of our live descendants."""
-        return [name for process in _descendants(self._strangers) if (name := _describe(process))]
+        return [f"{process.name!r} (pid {process.pid})" for process in self._descendants.find()]
 
     def say(self, line: str) -> None:
         """Put a line of the launcher's among the ranks' output."""
@@ -266,11 +270,9 @@ class Children:
 
     def leftovers_have_ranks(self) -> bool:
         """Whether some launcher or script has told one of our descendants its rank."""
-        found = (Process.find(each.pid) for each in _descendants(self._strangers))
+        found = self._descendants.find()
         ours = {(each.rank, os.environ.get(each.rank)) for each in CONVENTIONS}
-        return any(
-            process.environ.get(name) not in (None, value) for process in found if process for name, value in ours
-        )
+        return any(process.environ.get(name) not in (None, value) for process in found for name, value in ours)
 
     def spare_leftovers(self) -> list[str]:
         """After success, let the processes that the ranks started run on, as a shell would. Returns their names."""
@@ -305,7 +307,7 @@ class Children:
     def _await_end(self, seconds: float) -> bool:
         """Whether every descendant has ended within that time."""
         deadline = time.monotonic() + seconds
-        while self._reap() and (self.running or _descendants(self._strangers)):
+        while self._reap() and (self.running or self._descendants.find()):
             if time.monotonic() > deadline:
                 return False
             self.pump(0.02)
@@ -314,21 +316,9 @@ class Children:
     def _signal_all(self, *numbers: int) -> bool:
         """Send signals to all our descendants. Returns whether any process got them."""
         reached = False
-        for process in _descendants(self._strangers):
-            reached |= _send(process, numbers)
+        for process in self._descendants.find():
+            reached |= process.send(numbers)
         return reached
-
-
-def _leave_terminal() -> None:
-    """Give up the controlling terminal, so that this rank gets no Ctrl-C but may still read from the terminal.
-
-    A new session would do that too. But Linux schedules each session as a group, which slows every switch between
-    ranks, and makes ``nice`` do nothing.
-    """
-    os.setpgid(0, 0)
-    if (terminal := libc.quick.open(b"/dev/tty", os.O_RDONLY | os.O_NONBLOCK)) >= 0:
-        fcntl.ioctl(terminal, _TIOCNOTTY)
-        os.close(terminal)
 
 
 def _relay(pipe: int, destination: int | None) -> None:
@@ -339,39 +329,3 @@ def _relay(pipe: int, destination: int | None) -> None:
     output = subprocess.DEVNULL if destination is None else destination
     relay = subprocess.Popen(["cat"], stdin=pipe, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True)
     relay.returncode = 0  # nobody will wait for it
-
-
-def _describe(process: psutil.Process) -> str:
-    """Nothing, if it has ended."""
-    import psutil
-
-    try:
-        return "" if process.status() == psutil.STATUS_ZOMBIE else f"{process.name()!r} (pid {process.pid})"
-    except psutil.Error:
-        return ""
-
-
-def _send(process: psutil.Process, numbers: Sequence[int]) -> bool:
-    import psutil
-
-    try:
-        for number in numbers:
-            process.send_signal(number)  # psutil checks that the pid was not reused
-    except psutil.Error:
-        return False
-    return True
-
-
-def _descendants(strangers: set[psutil.Process]) -> list[psutil.Process]:
-    """All processes below this one, except for ``strangers`` and those below them."""
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return []
-    import psutil  # only now, since a job that ends well leaves no child
-
-    spared = set(strangers)
-    for stranger in strangers:
-        with contextlib.suppress(psutil.Error):
-            spared.update(stranger.children(recursive=True))
-    return [process for process in psutil.Process().children(recursive=True) if process not in spared]

@@ -22,3 +22,7 @@ def is_launcher(command: Sequence[str]) -> bool:
 
 def is_shell_script(command: Sequence[str]) -> bool:
     return os.path.basename(command[0]) in SHELLS or command[0].endswith((".sh", ".bash"))
+
+
+def looks_like_python(command: Sequence[str]) -> bool:
+    return command[0] == "-m" or command[0].endswith(".py") or os.path.basename(command[0]).startswith("python")

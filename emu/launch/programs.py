@@ -26,6 +26,7 @@ class Program:
     count: int
     enter: Callable[[], NoReturn]
     environment: Mapping[str, str] = field(default_factory=dict)
+    recipe: object = None  # if its ranks stay forks: something to pickle, from which a second parent makes ``enter``
 
 
 def program_for(
@@ -40,7 +41,8 @@ def program_for(
         program = _program_for(count, command, {**environment, "PWD": folder})
     finally:
         os.chdir(here)
-    return Program(count, functools.partial(_enter_in, folder, program.enter), program.environment)
+    enter = functools.partial(_enter_in, folder, program.enter)
+    return Program(count, enter, program.environment, enter if program.recipe else None)
 
 
 def _enter_in(folder: str, enter: Callable[[], NoReturn]) -> NoReturn:
@@ -51,7 +53,7 @@ def _enter_in(folder: str, enter: Callable[[], NoReturn]) -> NoReturn:
 def _program_for(count: int, command: Sequence[str], environment: Mapping[str, str]) -> Program:
     executable, argv = _resolve(command, environment)
     if _is_this_python(executable) and (python := forked.parse_command(argv[1:])) and _can_fork(python, environment):
-        return Program(count, python.run, environment)
+        return Program(count, python.run, environment, recipe=python.run)
     return Program(count, functools.partial(_execute, executable, argv), environment)
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -26,6 +26,7 @@ from emu.launch.children import Children
 from emu.launch.jobs import Jobs
 from emu.launch.outcome import FOUND_ERROR, TIMED_OUT, Outcome, combine, output_failure
 from emu.launch.output import COMMAND, Output
+from emu.launch.parents import SecondParent
 from emu.launch.programs import Program
 from emu.launch.watched import Announce, Records, WatchedJob
 from emu.report.findings import Finding
@@ -50,6 +51,7 @@ class JobPlan:
     trace: bool = False
     check: bool = False
     is_launch_line: bool = False  # the one program is another launcher or a script, and is no rank itself
+    second_parent: SecondParent | None = None
 
 
 def run_job(plan: JobPlan, output: Output, announce: Announce = lambda _: None) -> Outcome:
@@ -110,7 +112,7 @@ class _Supervisor:
         debug_rank = job.settings.debug_rank
         if debug_rank is not None and plan.is_launch_line:
             debug_rank = _NOBODY  # the rank will take the terminal itself
-        self._children = Children(job.world_size, output, self._on_exit, debug_rank)
+        self._children = Children(job.world_size, output, self._on_exit, debug_rank, plan.second_parent)
         self._jobs = Jobs(job, records, lambda each: WatchedJob(each, self._nap, announce))
         self._output_requests = OutputRequests(job) if job.settings.collects_output else None
         self._next_check = 0.0  # on time.monotonic
@@ -175,12 +177,38 @@ class _Supervisor:
         # Before the first fork, since each page that we write between two forks is copied.
         environments = [self._environment(rank, program) for rank, program in enumerate(programs)]
         is_command = self._plan.is_launch_line and self._job.settings.collects_output
-        for rank, program in enumerate(programs):
-            if self._children.stop_signal:
-                break
-            self._tick()
-            pid = self._children.start(rank, program.enter, environments[rank], COMMAND if is_command else rank)
-            self._job.row(rank)[RankWord.CHILD_PID] = pid
+        with self._second_parent_starting(programs, environments) as odd_ranks:
+            for rank, program in enumerate(programs):
+                if rank not in odd_ranks and not self._children.stop_signal:
+                    self._tick()
+                    writer = COMMAND if is_command else rank
+                    pid = self._children.start(rank, program.enter, environments[rank], writer)
+                    self._job.row(rank)[RankWord.CHILD_PID] = pid
+
+    @contextlib.contextmanager
+    def _second_parent_starting(
+        self, programs: Sequence[Program], environments: Sequence[dict[str, str]]
+    ) -> Iterator[set[int]]:
+        """Gives the ranks that it forks during the block."""
+        parent = self._plan.second_parent
+        forked = [rank for rank, program in enumerate(programs) if program.recipe]
+        ranks = forked[1::2]
+        if self._job.settings.debug_rank in ranks:  # it must stay in our process group, so the ranks change sides
+            ranks = forked[::2]
+        if not (parent and ranks):
+            yield set()
+            return
+        starts = [self._children.describe_start(rank, programs[rank].recipe, environments[rank]) for rank in ranks]
+        parent.ask(starts, check=self._plan.check)
+        try:
+            yield set(ranks)
+        finally:
+            pids, error = parent.started()
+            for rank, pid in zip(ranks, pids, strict=False):
+                self._children.running[pid] = rank
+                self._job.row(rank)[RankWord.CHILD_PID] = pid
+        if error:
+            raise error
 
     def _environment(self, rank: int, program: Program) -> dict[str, str]:
         job = self._job

@@ -7,12 +7,11 @@ from emu.ipc.libc import getenv
 from emu.topology.model import Topology
 
 VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
-MIN_DEVICES = 8  # that a server has, however few the job uses
 
 
 def visible_devices(topology: Topology) -> list[int]:
     """The physical id of each logical one. The list ends before its first bad item; one that does not rise is empty."""
-    count = max(MIN_DEVICES, topology.devices_per_server)
+    count = topology.device_count
     text = getenv(VARIABLE)
     if text is None:
         return list(range(count))

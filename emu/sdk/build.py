@@ -16,6 +16,9 @@ from emu.errors import EmuError
 from emu.evidence.strings import PACKAGE_DIR
 from emu.sdk import sources
 
+SEARCH_PATHS = {"PATH": "bin", "LD_LIBRARY_PATH": "lib64", "PYTHONPATH": "python/site-packages"}
+
+_NPU_SMI = "bin/npu-smi"
 _MARK = ".hccl-emu"
 _CMAKE = "tikcpp/ascendc_kernel_cmake"
 _CORE = "libhccl_emu.so"
@@ -43,6 +46,7 @@ def build(folder: str | os.PathLike[str]) -> Path:
             raise EmuError(f"{target} is not empty, and 'emu sdk' did not make it; give it a new folder")
         with tempfile.TemporaryDirectory() as scratch:
             _write(Path(scratch, "sdk"), _files(target))
+            Path(scratch, "sdk", _NPU_SMI).chmod(0o755)
             _compile(compiler, libpython, Path(scratch))
             _install(Path(scratch, "sdk"), target)
     except OSError as error:
@@ -91,12 +95,13 @@ def _files(target: Path) -> dict[str, str]:
         *(f"export {variable}={shlex.quote(str(target))}" for variable in homes),
         f"export ASCENDC_CMAKE_DIR={shlex.quote(str(target / _CMAKE))}",
         'export SOC_VERSION="${SOC_VERSION:-Ascend910B1}"',
-        prepend("LD_LIBRARY_PATH", target / "lib64"),
-        prepend("PYTHONPATH", target / "python/site-packages"),
+        *(prepend(variable, target / folder) for variable, folder in SEARCH_PATHS.items()),
     ]
+    npu_smi = f"{_FIND_PACKAGE}from emu.sdk.npu_smi import main\nsys.exit(main(sys.argv[1:]))"
     return {
         _MARK: "'emu sdk' made this folder, and may overwrite what it put here.\n",
         **dict.fromkeys(("set_env.sh", "bin/setenv.bash"), "\n".join(script) + "\n"),
+        _NPU_SMI: f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-c", npu_smi])} "$@"\n',
         "python/site-packages/acl/__init__.py": _FIND_PACKAGE + (sources.HERE / "site/acl.py").read_text(),
         f"{_CMAKE}/ascendc.cmake": (sources.HERE / "ascendc.cmake").read_text(),
         **{f"include/{name}": text for name, text in sources.headers().items()},

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from emu.acl import failures
+from emu.acl import failures, log
 from emu.acl.declarations import FUNCTION_TYPES, OPAQUE_BYTES, STRUCTS, Parameter, VendorCall, format_of
 from emu.acl.failures import NotEmulated, null, returned
 from emu.errors import EmuError
@@ -36,6 +36,7 @@ class EntryPoint:
     def __call__(self, slots: int) -> int:
         """``slots`` is the address of the arguments, 8 bytes each. Returns the bits of the result."""
         call = self.call
+        arguments = []
         try:
             if call.function is None:
                 raise NotEmulated(call.note)
@@ -49,8 +50,9 @@ class EntryPoint:
                 if given[each.name]:
                     host.write(given[each.name], _encoded(each, value, _count(each, given)))
         except EmuError as error:
-            code = returned(call, error)
+            code = returned(call, error, arguments)
             return code if call.has_status else 0
+        log.succeeded(call, arguments, result)
         return 0 if call.has_status else self._bits(result)
 
     def _bits(self, result: Any) -> int:

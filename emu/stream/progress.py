@@ -45,18 +45,19 @@ class StreamWait(Wait):
         executor.sleepers[semaphore] = self._count  # before the check, or the worker could finish unseen in between
         error = executor.error
         has_timed_out = error and error.code == AclCode.RT_TASK_TIMEOUT and self.kind == WaitKind.STREAM
-        if executor.counts[DONE] >= self._count or (has_timed_out and self._is_stalled()):
+        if executor.counts[DONE] >= self._count or (has_timed_out and self._is_stalled(_STALL_NS)):
             executor.sleepers.pop(semaphore, None)
             return True
         self.target = 0 if has_timed_out else self._count
         return False
 
-    def _is_stalled(self) -> bool:
+    def _is_stalled(self, nanoseconds: int) -> bool:
+        """Whether we have seen the stream in one wait for that long."""
         actor = self._executor.actor
         if actor.turn != self._stalled_turn:
             self._stalled_turn = actor.turn
             self._stalled_since = monotonic_ns()
-        return actor.is_waiting and monotonic_ns() - self._stalled_since > _STALL_NS
+        return actor.is_waiting and monotonic_ns() - self._stalled_since >= nanoseconds
 
     def abandon(self, semaphore: Semaphore) -> bool:
         self._executor.sleepers.pop(semaphore, None)

@@ -2,6 +2,7 @@
 
 import math
 
+from emu.stream.blocking import LaunchBlocking
 from emu.stream.executor import StreamExecutor
 from emu.stream.task import Operation
 
@@ -20,5 +21,7 @@ def submit(executor: StreamExecutor, operation: Operation, room_timeout: float =
                     if rank_context.schedule:
                         task.hold = rank_context.schedule.hold_for(task.label.type, stream.id, operation.site)
                     stream.enqueue(task)
-                return
+                break
         executor.wait_for_room(operation.site, room_timeout)
+    if (blocking := rank_context.part(LaunchBlocking)).is_on:
+        blocking.finish(executor, operation.site)

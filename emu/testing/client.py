@@ -6,27 +6,19 @@ import contextlib
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 
 from emu.errors import AclCode, EmuError
 from emu.ipc.names import explain
-from emu.testing.pipe import MessagePipe, OwnedDescriptor
+from emu.ipc.pipe import MessagePipe, OwnedDescriptor
+from emu.launch.parents import python_command
 from emu.testing.protocol import SERVER_FDS_VARIABLE, JobReply, JobRequest, Written
 
 OnLines = Callable[[int, int, str], None]  # takes a rank, STDOUT or STDERR, and whole lines
 
 _LOG_BYTES_SHOWN = 4000
 _START_WITHIN = 600  # seconds, which includes collecting all tests
-
-# With the client's path, so that the server runs the same emu, wherever that came from.
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from importlib import import_module; import_module(sys.argv[1]).main()"
-
-
-def python_command(module: str) -> list[str]:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # as multiprocessing passes on
-    return [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", _BOOT, module, *sys.path]
 
 
 class ForkServer:

@@ -11,9 +11,10 @@ import pytest
 
 from emu.launch.lines import is_launcher, is_shell_script
 from emu.launch.output import STDERR, STDOUT
-from emu.testing.functions import Command, function_server
+from emu.sdk.build import SEARCH_PATHS
+from emu.testing.functions import function_server
 from emu.testing.launcher import Launched, RankResult, run_as_test
-from emu.testing.protocol import JobRequest
+from emu.testing.protocol import Command, JobRequest
 
 
 class Ran(NamedTuple):
@@ -46,7 +47,7 @@ def run_executable(
 
 
 def _launch(sdk: Path, command: list[str], request: JobRequest) -> Launched:
-    for variable, folder in (("LD_LIBRARY_PATH", "lib64"), ("PYTHONPATH", "python/site-packages")):
+    for variable, folder in SEARCH_PATHS.items():
         request.environ[variable] = os.pathsep.join(filter(None, [str(sdk / folder), request.environ.get(variable)]))
     request.work = Command(command)
     request.is_launch_line = request.size == 1 and (is_launcher(command) or is_shell_script(command))

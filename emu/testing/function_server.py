@@ -9,22 +9,23 @@ import threading
 
 import cloudpickle
 
+from emu.launch.birth import Entry
 from emu.launch.programs import executable_for
 from emu.runtime import api
 from emu.testing import functions
-from emu.testing.protocol import JobRequest
-from emu.testing.server import Entry, JobEnded, Report, Server, live_as_rank
+from emu.testing.protocol import Command, JobRequest
+from emu.testing.server import JobEnded, Report, live_as_rank, start_server
 
 # A function that came by value has globals of its own. As garbage, a file in them could be closed before its buffer.
 _called: list[object] = []
 
 
 def main() -> None:
-    Server().serve(_entry_for)
+    start_server(__name__).serve(_entry_for)
 
 
 def _entry_for(request: JobRequest, results: str) -> Entry:
-    if isinstance(request.work, functions.Command):
+    if isinstance(request.work, Command):
         return executable_for(request.work.words)
     return lambda: live_as_rank(functools.partial(_call, request.work), request, results)
 

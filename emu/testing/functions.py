@@ -12,7 +12,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -27,12 +27,6 @@ T = TypeVar("T")
 _idle: list[ForkServer] = []  # a thread takes a server with pop, which is atomic, and then has it to itself
 _pickling = threading.RLock()  # cloudpickle has one list of modules to pickle by value, for all threads
 importing = False  # in a rank, while it loads the function
-
-
-class Command(NamedTuple):
-    """A program with its arguments, which the ranks run in place of a function."""
-
-    words: list[str]
 
 
 def run(

@@ -41,6 +41,13 @@ class JobRequest:
 
 
 @dataclass
+class Command:
+    """A program with its arguments, which the ranks run in place of a function."""
+
+    words: list[str]
+
+
+@dataclass
 class Written:
     """A piece of a rank's output. Empty ``data`` says that the rank has closed the descriptor."""
 

@@ -15,13 +15,14 @@ from typing import Literal, NamedTuple, NoReturn
 import pytest
 
 from emu.errors import EmuError
+from emu.launch.birth import Entry
+from emu.launch.parents import python_command
 from emu.runtime import api
 from emu.testing import threads
-from emu.testing.client import python_command
 from emu.testing.launcher import RankResult, RankWarning, Setup, names_of
 from emu.testing.plugin import RUNNER
 from emu.testing.protocol import JobRequest
-from emu.testing.server import Entry, JobEnded, Report, Server, live_as_rank
+from emu.testing.server import JobEnded, Report, live_as_rank, start_server
 
 _HANDOVER_VARIABLE = "EMU_TEST_RANK"
 # Options for what only the user's own pytest may do, with the values that turn them off.
@@ -67,7 +68,7 @@ def main() -> None:
         setup, request, results, stdout = pickle.loads(bytes.fromhex(encoded))
         plugin = _Runner(setup, request.work.file, lambda: plugin.be_rank(request, results, stdout))
     else:
-        server = Server()
+        server = start_server(__name__)
         setup = server.setup
         plugin = _Runner(setup, None, lambda: server.serve(plugin.entry_for))
     os._exit(pytest.main(setup.args, plugins=[plugin]) or 1)

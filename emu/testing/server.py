@@ -17,9 +17,12 @@ from typing import IO, Any, NoReturn
 
 from emu.errors import EmuError
 from emu.ipc.files import path_for_others
+from emu.ipc.pipe import MessagePipe
 from emu.job.job import Membership, RankWord
+from emu.launch.birth import Entry, Parent
 from emu.launch.forked import refresh_after_fork
 from emu.launch.outcome import Outcome
+from emu.launch.parents import PARENT_VARIABLE, SecondParent, wants_two_seeds
 from emu.launch.programs import Program
 from emu.launch.reports import write_report, write_trace
 from emu.launch.supervisor import JobPlan, run_job
@@ -32,18 +35,45 @@ from emu.testing.ending import (
     keep_handler_from_children,
     shut_pools_down,
 )
-from emu.testing.pipe import MessagePipe
-from emu.testing.protocol import REPORT_SUFFIX, SERVER_FDS_VARIABLE, TRACE_SUFFIX, JobReply, JobRequest, Written
+from emu.testing.protocol import (
+    REPORT_SUFFIX,
+    SERVER_FDS_VARIABLE,
+    TRACE_SUFFIX,
+    Command,
+    JobReply,
+    JobRequest,
+    Written,
+)
 from emu.testing.threads import is_pool_worker
 
 Report = Callable[[object], None]  # sends a rank's result to the server
 Body = Callable[[Report], None]
-Entry = Callable[[], NoReturn]  # what a new process calls to become a rank
 EntryFor = Callable[[JobRequest, str], Entry]  # takes a request, and the path of the file for its results
 
 
 class JobEnded(BaseException):
     """The launcher is ending the job. Raised in a rank, so that its ``finally`` blocks and fixtures can clean up."""
+
+
+def start_server(module: str) -> Server | OddRanksServer:
+    """For the ``main`` of ``module``, which runs in the server and again in the server's second parent."""
+    return OddRanksServer() if PARENT_VARIABLE in os.environ else Server(module)
+
+
+class OddRanksServer:
+    """The same server once more, with another string hash seed. It only forks the odd ranks."""
+
+    def __init__(self) -> None:
+        self._parent = Parent()
+        self.setup = self._parent.setup
+
+    def serve(self, entry_for: EntryFor) -> NoReturn:
+        def prepare(recipe: tuple[JobRequest, str]) -> Entry:
+            _adopt_surroundings(recipe[0])
+            return functools.partial(_enter_afresh, entry_for(*recipe))
+
+        flush_inherited_files()
+        self._parent.serve(prepare)
 
 
 class Server:
@@ -53,7 +83,7 @@ class Server:
     can_merge = True
     must_merge = False
 
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
         channel_fd, self._lifeline = map(int, os.environ.pop(SERVER_FDS_VARIABLE).split())
         self._pipe = MessagePipe(channel_fd)
         for fd in (channel_fd, self._lifeline):
@@ -64,13 +94,16 @@ class Server:
         fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
         self.setup = self._pipe.receive()
         self.is_in_a_hurry: Callable[[], bool] = lambda: False
+        self._second_parent = SecondParent(module, self.setup) if wants_two_seeds(os.environ) else None
 
     def serve(self, entry_for: EntryFor) -> NoReturn:
         """Run the client's jobs until the client goes."""
         with contextlib.suppress(EOFError, ConnectionError):
             flush_inherited_files()
+            if self._second_parent:
+                self._second_parent.wait_until_ready()
             self._pipe.send("ready")
-            while True:
+            while self._second_parent is None or self._second_parent.pipe.is_open:
                 request = self._pipe.receive()
                 try:
                     self._pipe.send(self._run(request, entry_for))
@@ -79,14 +112,12 @@ class Server:
         os._exit(0)
 
     def _run(self, request: JobRequest, entry_for: EntryFor) -> JobReply:
-        os.environ.clear()
-        os.environ.update({"OMP_NUM_THREADS": "1", **request.environ})
-        os.chdir(request.cwd)
-        sys.path[:] = request.path
+        _adopt_surroundings(request)
         with tempfile.TemporaryFile() as results:
             entry = entry_for(request, path_for_others(results))
+            recipe = None if isinstance(request.work, Command) else (request, path_for_others(results))
             plan = JobPlan(
-                programs=[Program(request.size, functools.partial(self._enter, entry))],
+                programs=[Program(request.size, functools.partial(self._enter, entry), recipe=recipe)],
                 settings=request.settings,
                 command=request.title,
                 timeout=request.timeout,
@@ -94,6 +125,7 @@ class Server:
                 check=request.check,
                 is_launch_line=request.is_launch_line,
                 trace=bool(request.results_stem),
+                second_parent=self._second_parent if wants_two_seeds(request.environ) else None,
             )
             outcome = run_job(plan, self)
             if request.results_stem:
@@ -104,8 +136,7 @@ class Server:
         """Runs in the forked rank."""
         self._pipe.close()
         os.close(self._lifeline)
-        refresh_after_fork()
-        entry()
+        _enter_afresh(entry)
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
         self._pipe.send(Written(rank, fd, data))
@@ -115,6 +146,18 @@ class Server:
 
     def destination(self, fd: int) -> None:
         """The client listens only while its job runs."""
+
+
+def _adopt_surroundings(request: JobRequest) -> None:
+    os.environ.clear()
+    os.environ.update({"OMP_NUM_THREADS": "1", **request.environ})
+    os.chdir(request.cwd)
+    sys.path[:] = request.path
+
+
+def _enter_afresh(entry: Entry) -> NoReturn:
+    refresh_after_fork()
+    entry()
 
 
 def _write_results(request: JobRequest, outcome: Outcome) -> None:

@@ -15,8 +15,16 @@ from emu.errors import EmuError
 
 MAX_RANKS = 1024
 DEVICES_PER_SERVER = 64
+MIN_DEVICES = 8  # that a server has, however few the job uses
 DEFAULT_SOC = "910B"
 DEV_TYPES = {"910": 0, "310P3": 1, "910B": 2, "910_93": 4, "950": 6}
+SOC_NAMES = {
+    "910": "Ascend910A",
+    "310P3": "Ascend310P3",
+    "910B": "Ascend910B1",
+    "910_93": "Ascend910_9391",
+    "950": "Ascend950PR",
+}
 _SOC_PREFIXES = {"910B": "910B", "910_93": "910_93", "310P": "310P3", "950": "950"}
 _SOC_ALIASES = {"A1": "910", "A2": "910B", "A3": "910_93", "A5": "950", "910": "910", "910A": "910"}
 # How many consecutive device ids of a server are joined by HCCS. The 910_93 has a switch instead.
@@ -70,6 +78,11 @@ class Topology:
     @functools.cached_property
     def devices_per_server(self) -> int:
         return 1 + max(placement.device for placement in self.placements)
+
+    @property
+    def device_count(self) -> int:
+        """How many devices a process finds on its server."""
+        return max(MIN_DEVICES, self.devices_per_server)
 
     def dumps(self) -> bytes:
         return json.dumps([self.soc, self.placements, self.has_pods]).encode()

@@ -8,15 +8,9 @@ from emu.acl import failures
 from emu.acl.declarations import rt, top
 from emu.acl.state import runtime
 from emu.errors import AclCode, EmuError
+from emu.topology.model import SOC_NAMES
 
 _HOST = 1
-_SOC_NAMES = {
-    "910": "Ascend910A",
-    "310P3": "Ascend310P3",
-    "910B": "Ascend910B1",
-    "910_93": "Ascend910_9391",
-    "950": "Ascend950PR",
-}
 _TYPE_SIZES = {  # in bytes, by aclDataType
     **dict.fromkeys((2, 4, 12, 29, 30, *range(34, 42)), 1),
     **dict.fromkeys((1, 6, 7, 27), 2),
@@ -71,7 +65,7 @@ def get_version() -> tuple[int, int, int]:
 
 @top("const char *aclrtGetSocName()", "One name for each family that `--soc` can select")
 def get_soc_name() -> str:
-    return _SOC_NAMES[runtime().soc]
+    return SOC_NAMES[runtime().soc]
 
 
 @rt("aclError aclrtGetRunMode(OUT aclrtRunMode *runMode)")

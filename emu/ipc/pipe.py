@@ -1,4 +1,4 @@
-"""The connection between a client and its fork server."""
+"""Messages between two of our processes, such as a client and its fork server."""
 
 from __future__ import annotations
 

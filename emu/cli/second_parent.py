@@ -1,0 +1,13 @@
+"""The process that forks emurun's odd ranks."""
+
+import gc
+
+
+def main() -> None:
+    gc.disable()  # as emurun does while it imports
+    import emu.launch.programs  # noqa: F401 (all that a rank finds loaded)
+    from emu.launch.birth import Parent
+
+    gc.freeze()
+    gc.enable()
+    Parent().serve(lambda enter: enter)
