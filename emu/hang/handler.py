@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from emu.core.rank_context import RankContext
 from emu.core.waits import Wait
-from emu.errors import AclCode, EmuError
+from emu.errors import AclCode, EmuError, exit_status
 from emu.evidence.job_events import FailureEvent, JobEventReader, VerdictEvent, WaitId, add_job_event
 from emu.evidence.snapshot import TaskOrigin
 from emu.evidence.wait_table import ActorSlot, WaitTableCopy
@@ -174,7 +174,7 @@ def record_failure(rank_context: RankContext, error: BaseException) -> None:
         stack += users_frames(traceback.walk_tb(error.__cause__.__traceback__))
     failure = FailureEvent(
         what=_describe_error(error)[:4000],
-        status=_exit_status(error) if isinstance(error, SystemExit) else 0,
+        status=exit_status(error) if isinstance(error, SystemExit) else 0,
         stack=stack,
         task=TaskOrigin.of(*task) if task else None,
         gave_up=any(link.code in _HOST_TIMEOUTS for link in ours),
@@ -194,16 +194,12 @@ def _chain_of(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _exit_status(error: SystemExit) -> int:
-    return error.code & 0xFF if isinstance(error.code, int) else 1
-
-
 def _describe_error(error: BaseException) -> str:
     """Such as "raised ValueError: no data"."""
     if not isinstance(error, SystemExit):
         lines = traceback.format_exception_only(error)  # those of a SyntaxError start with indented source
         return "raised " + next(line for line in lines if not line.startswith(" ")).strip()
-    what = f"exited with status {_exit_status(error)}"
+    what = f"exited with status {exit_status(error)}"
     if not isinstance(error.code, int):
         what += f": {error.code}"
     return what

@@ -22,7 +22,7 @@ import numpy as np
 
 from emu import stdio
 from emu.collective import communicator  # noqa: F401 (loaded once here, instead of in every rank)
-from emu.errors import EmuError
+from emu.errors import EmuError, exit_status
 from emu.evidence.strings import PACKAGE_DIR
 from emu.hang import dump
 from emu.ipc import libc
@@ -142,12 +142,12 @@ def _status_of(body: Callable[[], object]) -> int:
     try:
         body()
     except SystemExit as request:
-        status = request.code or 0 if isinstance(request.code, int | None) else 1
+        status = exit_status(request)
         if not isinstance(request.code, int | None):
             print(request.code, file=sys.stderr)
-        if status & 0xFF:
+        if status:
             api.fail(request)
-        return status & 0xFF
+        return status
     except BaseException as error:
         traceback = error.__traceback__
         while traceback and traceback.tb_frame.f_code.co_filename == __file__:

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from emu.core.safepoints import api_call
-from emu.errors import EmuError
+from emu.errors import EmuError, exit_status
 from emu.evidence.sync_trace import OPTIONAL
 from emu.hang.native import NativeProgram
 from emu.hang.stacks import current_frames
@@ -24,6 +24,7 @@ from emu.job.identity import identify
 from emu.job.job import Job, JobSpec, Membership, RankWord
 from emu.job.settings import Settings, check_timeout, topology_for
 from emu.report.text import plain, render, wants_colour
+from emu.runtime import exit_request
 from emu.runtime.device import Device
 from emu.runtime.finalizers import run_remaining_finalizers
 from emu.runtime.forks import record_exit_status
@@ -65,6 +66,7 @@ def join(bystanders: Collection[int] = (), *, refuses_mpi: bool = True) -> RankP
                 _rank = RankProcess(seat, bystanders, dumps_stacks=not (is_alone or NativeProgram.embeds_python))
                 if not who.is_supervisors_child and who.relatives.me.is_fork:
                     record_exit_status(_rank.rank_context)
+                exit_request.watch()
                 _hook_exceptions(_rank)
                 _hook_multiprocessing(_rank)
     return _rank
@@ -187,20 +189,26 @@ def _hook_multiprocessing(own: RankProcess) -> None:
 
 
 def finish_streams_at_exit() -> bool:
-    """Whether the rank is still in its job. If a task has failed, it has left, and the process will exit with 1."""
+    """Whether the rank is still in its job. If a task has failed, it has left, and the process will not exit with 0."""
     if _rank is None or _rank.rank_context.refusal:
+        return False
+    job = _rank.rank_context.job
+    if (request := exit_request.failure()) and (job.launcher_pid or job.size > 1):
+        _rank.leave(request)  # its tasks may wait for peers, and the failure must not pass for a hang
         return False
     try:
         _rank.drain()
     except SystemExit as error:  # from a signal handler, which wants the process to end now
-        _rank.leave(error if error.code else None)
-        if error.code:
-            _set_exit_status(error.code if isinstance(error.code, int) else 1)
+        status = exit_status(error)
+        _rank.leave(error if status else None)
+        if status:
+            _set_exit_status(status)
         return False
     except (EmuError, KeyboardInterrupt) as error:
         sys.excepthook(type(error), error.with_traceback(None), None)
         _rank.leave(error)
-        _set_exit_status(1)
+        if not request:
+            _set_exit_status(1)
         return False
     return True
 
