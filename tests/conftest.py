@@ -1,4 +1,5 @@
 import functools
+import os
 import signal
 import textwrap
 
@@ -7,6 +8,9 @@ import pytest
 from support import PRELUDE, run
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+
+# Spares each of a thousand launches the imports of a second parent. PYTHONHASHSEED=random runs the suite with one.
+os.environ.setdefault("PYTHONHASHSEED", "0")
 
 pytest_plugins = ["pytester"]
 

@@ -47,11 +47,11 @@ class Relatives:
         """How many processes, from this one upwards, come before that ancestor."""
         return next((count for count, process in enumerate(self.lineage) if process.pid == pid), len(self.lineage))
 
-    def origin(self, generations: int = 1) -> Origin:
-        """The starter is that many generations up, or higher if that process only passes a command on."""
+    def origin(self, generations: int = 1, *, is_launcher: bool = False) -> Origin:
+        """The starter is that many generations up, or higher if that is no launcher and only passes a command on."""
         lineage = self.lineage
         at = max(1, generations)
-        while at + 1 < len(lineage) and _passes_on(lineage[at], lineage[at - 1]):
+        while not is_launcher and at + 1 < len(lineage) and _passes_on(lineage[at], lineage[at - 1]):
             at += 1
         if at >= len(lineage):  # the starter is outside our container
             return Origin(lineage[-1], lineage[-1])

@@ -61,7 +61,7 @@ def join(bystanders: Collection[int] = (), *, refuses_mpi: bool = True) -> RankP
                 is_alone = not (who.supervisor or who.name)
                 seat = admit(who)
                 if who.is_launched and refuses_mpi:
-                    refuse_singleton(seat.job)
+                    refuse_singleton(seat.job, seat.rank)
                 connect_streams(who, seat.job, seat.rank)
                 _rank = RankProcess(seat, bystanders, dumps_stacks=not (is_alone or NativeProgram.embeds_python))
                 if not who.is_supervisors_child and who.relatives.me.is_fork:

@@ -5,12 +5,13 @@ import sys
 
 from emu.errors import AclCode, EmuError
 from emu.ipc import libc
-from emu.job.job import Job
+from emu.job.job import Job, RankWord
 
 
-def refuse_singleton(job: Job) -> None:
+def refuse_singleton(job: Job, rank: int) -> None:
     """Without this, such a job would pass, and would have tested no communication."""
     if job.world_size > 1 and _has_started_mpi():
+        job.row(rank)[RankWord.PID] = 0  # it never was that rank
         job.namespace.leave()
         command = job.command if job.command.split()[0].rpartition(".")[2] != "py" else f"python {job.command}"
         raise EmuError(

@@ -66,3 +66,17 @@ def test_a_rank_with_its_own_interpreter_loses_no_output_when_it_is_killed():
         "before",
         "after",
     ]
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(7)", "raise SystemExit(7)"])
+@pytest.mark.parametrize("launcher", [[], [EMURUN, "-n", 2]], ids=["alone", "emurun"])
+def test_the_exit_status_is_the_programs_own_although_its_stream_is_stuck(program, launcher, ending):
+    path = program(f"""
+        try:
+            sys.exit(3)
+        except SystemExit as caught:
+            assert caught.code == 3
+        emu.device().default_stream.wait(emu.device().notify())
+        {ending}
+    """)
+    assert run(*launcher, sys.executable, "-B", path).returncode == 7

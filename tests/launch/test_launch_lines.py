@@ -1,0 +1,203 @@
+"""Jobs that another launcher, a script or the program itself starts, with and without emurun in front."""
+
+import contextlib
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+from support import BIN, EMU, EMURUN, names_of, run, started, until
+
+PROGRAMS = Path(__file__).parent / "programs"
+PROGRAM = PROGRAMS / "under_any_launcher.py"
+MPIRUN = [BIN / "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+LINES = {
+    "mpirun": MPIRUN,
+    "mpich": [sys.executable, PROGRAMS / "sets_variables.py", "mpich"],
+    "torchrun": [sys.executable, PROGRAMS / "sets_variables.py", "torchrun"],
+    "port": [sys.executable, PROGRAMS / "sets_variables.py", "port"],
+    "loop": ["bash", PROGRAMS / "table_loop.sh", "table.json"],
+    "fork": ["env", "WORKERS=fork"],
+    "spawn": ["env", "WORKERS=spawn"],
+}
+
+
+@pytest.fixture(autouse=True)
+def in_folder_with_table(tmp_path, monkeypatch):
+    """The table is this test's own, since ranks that have equal tables may be of one job."""
+    monkeypatch.chdir(tmp_path)
+    devices = [{"device_id": str(rank), "rank_id": str(rank)} for rank in range(2)]
+    server = {"server_id": uuid.uuid4().hex, "device": devices}
+    table = {"version": "1.0", "status": "completed", "server_count": "1", "server_list": [server]}
+    Path("table.json").write_text(json.dumps(table))
+
+
+def line(launcher, *arguments):
+    return [*LINES[launcher], sys.executable, PROGRAM, *arguments]
+
+
+def marked_line(what):
+    lines = PROGRAM.read_text().splitlines()
+    return next(number for number, text in enumerate(lines, 1) if text.endswith(f"# HERE {what}"))
+
+
+def sums(value):
+    return [f"{value} makes {2 * value} on rank {rank} of 2" for rank in range(2)]
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "loop", "fork"])
+@pytest.mark.parametrize("kind", ["deadlock", "race"])
+def test_emurun_in_front_reports_with_the_line(launcher, kind):
+    done = run(EMURUN, "--check", "--report", "r.json", *line(launcher, kind, 1))
+    assert done.returncode == 3, done.stderr
+    finding = json.loads(Path("r.json").read_text())["findings"][0]
+    assert (finding["kind"], finding["culprits"]) == (kind, [0, 1])
+    assert marked_line(kind) in [site["line"] for site in finding["sites"]]
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "mpich", "loop", "spawn"])
+def test_emurun_in_front_of_a_correct_job_traces_and_tags_it(launcher):
+    options = ["--check", "--trace", "t.json", "--tag-output", "--output-filename", "out"]
+    done = run(EMURUN, *options, *line(launcher, "sum", 5), env={"RANK": "3", "WORLD_SIZE": "8"})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert sorted(done.stdout.splitlines()) == [f"[1,{rank}]<stdout>: {text}" for rank, text in enumerate(sums(5))]
+    assert Path("out/rank.1/stdout").read_text() == f"{sums(5)[1]}\n"
+    tasks = [event for event in json.loads(Path("t.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    assert {event["pid"] for event in tasks if "all_reduce" in event["name"]} == {0, 1}
+
+
+@pytest.mark.parametrize("launcher", ["mpich", "loop", "fork"])
+def test_without_emurun_the_ranks_report_a_deadlock_themselves(launcher):
+    done = run(*line(launcher, "deadlock", 1))
+    assert "deadlock: ranks 0, 1" in done.stderr and f"{PROGRAM.name}:{marked_line('deadlock')}" in done.stderr
+
+
+@pytest.mark.parametrize("launcher", ["mpich", "torchrun", "port", "loop", "fork"])
+def test_two_copies_with_interleaved_ranks_do_not_mix(launcher):
+    with started(*line(launcher, "sum", 1, 0, 0.7)) as first, started(*line(launcher, "sum", 100, 0.7, 0)) as second:
+        assert sorted(first.communicate()[0].splitlines()) == sums(1)
+        assert sorted(second.communicate()[0].splitlines()) == sums(100)
+
+
+def test_two_sets_that_have_only_a_table_are_both_refused(program):
+    path = program("""
+        sys.stdin.readline()
+        emu.Communicator.from_rank_table(sys.argv[1], int(sys.argv[2]))
+    """)
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(started(sys.executable, path, "table.json", rank)) for rank in (0, 1, 0, 1)]
+        ranks[0].stdin.close()
+        ranks[3].stdin.close()
+        assert "cannot be told apart" in ranks[0].stderr.read() and "EMU_JOB" in ranks[3].stderr.read()
+        assert all("cannot be told apart" in rank.communicate("\n")[1] for rank in ranks[1:3])
+
+
+@pytest.mark.parametrize("launcher", [[EMURUN, "-n", 2], MPIRUN, [EMURUN, *MPIRUN]], ids=["emurun", "mpirun", "both"])
+def test_a_ranks_programs_follow_one_another(program, launcher):
+    """Rank 0 is in the second program before rank 1 has left the first."""
+    first = program("""
+        emu.barrier()
+        while emu.rank() == 1 and not os.path.exists("second"):
+            time.sleep(0.01)
+    """)
+    second = program("emu.rank(); open('second', 'w').close(); os.write(1, b'%d' % sum(emu.exchange(1)))", "second.py")
+    done = run(*launcher, "sh", "-c", f"{sys.executable} {first} && {sys.executable} {second}")
+    assert (done.returncode, done.stdout.replace("\n", ""), done.stderr) == (0, "22", "")
+
+
+def test_a_rank_that_has_left_before_its_peer_joins_is_not_forgotten(program):
+    path = program("""
+        if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+            open("job", "w").write(emu.device().notify().export()[:8])
+            emu.runtime.api.current().leave()
+            open("left", "w").close()
+        else:
+            while not os.path.exists("left"):
+                time.sleep(0.01)
+            emu.barrier()
+    """)
+    assert "rank 0 exited while rank 1 still waits" in run(*MPIRUN, sys.executable, path).stderr
+    until(lambda: not names_of(Path("job").read_text()))
+
+
+def test_a_script_may_run_several_jobs_and_leave_the_last_in_the_background():
+    def command(*arguments):
+        return " ".join(map(str, line("mpich", *arguments)))
+
+    done = run(EMURUN, "bash", "-c", f"{command('sum', 1)}; {command('deadlock', 2)} &")
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (3, sums(1))
+    assert done.stderr.startswith("emurun: deadlock")
+
+
+def test_emurun_says_why_it_waits_for_what_a_script_has_left():
+    os.mkfifo("go")
+    with started(EMURUN, "sh", "-c", "cat go &") as launcher:
+        assert "waiting for 'cat' (pid" in launcher.stderr.readline()
+        Path("go").write_text("late\n")
+        assert (launcher.wait(), launcher.stdout.read()) == (0, "late\n")
+
+
+def test_a_script_that_fails_after_its_job_gives_its_own_status():
+    done = run(EMURUN, "bash", "-c", " ".join(map(str, line("mpich", "sum", 1))) + "; exit 9")
+    assert done.returncode == 9 and "the command exited with status 9" in done.stderr
+
+
+def test_faults_reach_the_ranks_of_another_launcher():
+    done = run(EMURUN, "--fault", "kill:rank=1,type=all_reduce", *line("fork", "sum", 1))
+    assert done.returncode and "at fault: rank 1" in done.stderr
+
+
+@pytest.mark.parametrize("launcher", [[EMURUN], [sys.executable]], ids=["emurun", "alone"])
+def test_a_worker_that_fails_at_its_start_is_named_by_its_place_among_the_workers(program, launcher):
+    path = program("""
+        reader, writer = os.pipe()
+        for index in range(3):
+            if os.fork() == 0:
+                try:
+                    if index == 0:  # the first to be started is the last to call
+                        os.read(reader, 1)
+                        emu.device(99)
+                    elif index == 1:
+                        open("info", "wb").write(emu.Communicator.root_info())
+                        os.write(writer, b"..")
+                    else:
+                        os.read(reader, 1)
+                    emu.device(index)
+                    emu.Communicator.from_root_info(open("info", "rb").read(), index, 3)
+                except emu.EmuError as error:
+                    print(error, file=sys.stderr, flush=True)
+                os._exit(1)
+        for _ in range(3):
+            os.wait()
+    """)
+    assert "at fault: rank 0; held up: ranks 1, 2" in run(*launcher, path).stderr
+
+
+def test_a_ranks_child_is_no_second_claim_of_its_rank(program):
+    path = program("""
+        import subprocess
+        emu.barrier()
+        child = [sys.executable, "-c", "import emu; print(emu.device().zeros(1).numpy()); emu.barrier()"]
+        if emu.rank():
+            print(subprocess.run(child, stderr=subprocess.PIPE, text=True).stderr.splitlines()[-1])
+        emu.barrier()
+    """)
+    done = run(EMURUN, "-n", 2, path)
+    assert done.stdout.startswith("[0.]\n") and "has no rank in that world" in done.stdout
+
+
+def test_a_launch_line_runs_from_pytest(emu_exec):
+    ran = emu_exec(1, *line("mpirun", "sum", 3), check=True)
+    assert sorted(ran.stdout[0].splitlines()) == sums(3)
+    ran = emu_exec(1, *line("loop", "deadlock", 3), expect="deadlock")
+    assert ran.findings[0]["culprits"] == [0, 1]
+
+
+def test_status_finds_a_job_below_emurun_by_a_ranks_pid(program):
+    path = program("emu.barrier(); emu.rank() or (print(os.getpid()), sys.stdin.readline()); emu.barrier()")
+    with started(EMURUN, *LINES["mpich"], sys.executable, path) as launcher:
+        pid = launcher.stdout.readline().strip()
+        until(lambda: "emu.barrier()" in run(EMU, "status", pid).stdout)
+        assert launcher.communicate("\n") == ("", "") and launcher.returncode == 0
