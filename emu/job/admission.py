@@ -103,11 +103,15 @@ class _Admission:
         for arrivals in self._jobs:
             if (refusal := arrivals.job.refusal()) and self._ourselves & arrivals.expected:
                 raise EmuError(refusal, AclCode.RT_FEATURE_NOT_SUPPORT)
-        self._count_copies(own, anywhere=False)
+        others = [each for each in self._jobs if each not in own]
+        copies = self._count_copies(own, anywhere=False)
+        if len(copies) == who.size:  # our program has all its ranks, so a job of other programs is not for us
+            own = [each for each in own if copies & each.joined or not each.job.has_live_rank()]
+            others = []
         for arrivals in own:
             if self._is_next_round(arrivals):
                 return self._claim(arrivals)
-        if who.shares_key and (started_apart := self._started_apart([each for each in self._jobs if each not in own])):
+        if who.shares_key and (started_apart := self._started_apart(others)):
             return self._claim(started_apart)
         return self._claim(self._create(), is_new=True)
 
@@ -167,18 +171,22 @@ class _Admission:
             self._count_copies(fitting, anywhere=True)
         return fitting[0] if fitting else None
 
-    def _count_copies(self, suspects: list[Arrivals], *, anywhere: bool) -> None:
-        """A second job may be on its way, and claim its first rank only after a mixture has finished."""
+    def _count_copies(self, suspects: list[Arrivals], *, anywhere: bool) -> set[str]:
+        """The idents of the processes that run our program for this key. If there are too many, refuse them all.
+
+        A second job may be on its way, and claim its first rank only after a mixture has finished.
+        """
         who = self._who
         if who.shares_key is None:
-            return
+            return set()
         copies = who.relatives.copies(who.shares_key, None if anywhere else self._starter)
+        idents = {process.ident for process in copies}
         if len(copies) > who.size:
-            idents = {process.ident for process in copies}
             suspects = [each for each in self._jobs if idents & each.joined or (each in suspects and each.awaited())]
             pids = ", ".join(str(process.pid) for process in copies[:8]) + (", ..." if len(copies) > 8 else "")
             what = f"{len(copies)} processes (pids {pids}) were started for {who.name!r}, which has {who.size} ranks"
             self._refuse(suspects, what, idents)
+        return idents
 
     def _claimed_twice(self, job: Job) -> str:
         holder = job.row(self._who.rank)[RankWord.PID]

@@ -38,7 +38,7 @@ class Identity:
 
     @property
     def origin(self) -> Origin:
-        return self.relatives.origin(self.generations, is_launcher=self.has_launcher)
+        return self.relatives.origin(self.generations)
 
     @property
     def is_supervisors_child(self) -> bool:
@@ -172,7 +172,7 @@ def _by_variables(who: Identity, told: list[_Told], environ: Mapping[str, str]) 
 
 def _launch_key(told: _Told, environ: Mapping[str, str], relatives: Relatives) -> str:
     convention = told.convention
-    starter = "" if convention.is_unique else relatives.origin(told.generations, is_launcher=True).starter.ident
+    starter = "" if convention.is_unique else relatives.origin(told.generations).starter.ident
     return f"{convention.name} {convention.job_variables(environ)} {starter}"
 
 

@@ -12,6 +12,21 @@ from emu.ipc import processes
 from emu.ipc.processes import Process
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish")
+# Programs that run the one command that their own command line ends with.
+WRAPPERS = (
+    "env",
+    "timeout",
+    "time",
+    "nohup",
+    "setsid",
+    "nice",
+    "stdbuf",
+    "taskset",
+    "numactl",
+    "sudo",
+    "strace",
+    "perf",
+)
 
 
 class Origin(NamedTuple):
@@ -47,11 +62,11 @@ class Relatives:
         """How many processes, from this one upwards, come before that ancestor."""
         return next((count for count, process in enumerate(self.lineage) if process.pid == pid), len(self.lineage))
 
-    def origin(self, generations: int = 1, *, is_launcher: bool = False) -> Origin:
-        """The starter is that many generations up, or higher if that is no launcher and only passes a command on."""
+    def origin(self, generations: int = 1) -> Origin:
+        """The starter is that many generations up, or higher if that process only passes a command on."""
         lineage = self.lineage
         at = max(1, generations)
-        while not is_launcher and at + 1 < len(lineage) and _passes_on(lineage[at], lineage[at - 1]):
+        while at + 1 < len(lineage) and _passes_on(lineage[at]):
             at += 1
         if at >= len(lineage):  # the starter is outside our container
             return Origin(lineage[-1], lineage[-1])
@@ -100,8 +115,8 @@ def is_worker(process: Process) -> bool:
     return process.is_fork or any(word.startswith("from multiprocessing.") for word in process.argv)
 
 
-def _passes_on(parent: Process, child: Process) -> bool:
-    """Whether the parent is a subshell, or a wrapper such as ``timeout 60 COMMAND``."""
-    if parent.is_fork and is_shell(parent):
-        return True
-    return 0 < len(child.argv) < len(parent.argv) and parent.argv[-len(child.argv) :] == child.argv
+def _passes_on(process: Process) -> bool:
+    """Whether it is a subshell, or a wrapper such as ``timeout 60 COMMAND``."""
+    if is_shell(process):
+        return process.is_fork
+    return bool(process.argv) and os.path.basename(process.argv[0]) in WRAPPERS

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from emu.errors import EmuError
 from emu.ipc import libc
 from emu.ipc.names import explain
-from emu.ipc.processes import NewDescendants
+from emu.ipc.processes import NewDescendants, start_order
 from emu.job.variables import CONVENTIONS
 from emu.launch import birth
 from emu.launch.birth import Entry
@@ -268,9 +268,11 @@ class Children:
         with self._guarding_output():
             self._output.write(COMMAND, STDERR, os.fsencode(f"{line}\n"))
 
-    def leftovers_have_ranks(self) -> bool:
-        """Whether some launcher or script has told one of our descendants its rank."""
+    def leftovers_may_bring_ranks(self, last_rank_start: tuple[int, int]) -> bool:
+        """Whether a descendant is newer than every rank so far, or has been told a rank by a launcher or script."""
         found = self._descendants.find()
+        if any(start_order(process.ident) > last_rank_start for process in found):
+            return True
         ours = {(each.rank, os.environ.get(each.rank)) for each in CONVENTIONS}
         return any(process.environ.get(name) not in (None, value) for process in found for name, value in ours)
 

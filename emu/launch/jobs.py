@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from emu.ipc import namespace
 from emu.ipc.names import MissingName
+from emu.ipc.processes import start_order
 from emu.job.arrivals import Arrivals
 from emu.job.job import Job, Membership, RankWord
 from emu.launch.outcome import Outcome
@@ -28,6 +29,7 @@ class Jobs:
         self._watch = watch
         self._watched = [watch(own)]  # oldest first
         self._found = 0
+        self._last_rank_start = (0, 0)
         self._ended_ranks: list[int] = []
 
     @property
@@ -53,8 +55,14 @@ class Jobs:
         """Whether the launcher has given the job's processes their ranks."""
         return watched.job.id == self._own.id or watched.job.is_round
 
-    def has_had_ranks(self) -> bool:
-        return bool(self._found) or any(self._own.column(RankWord.PID))
+    def last_rank_start(self) -> tuple[int, int]:
+        """The ``start_order`` of the newest process that has been a rank."""
+        for each in self.refreshed():
+            self._note_starts(each)
+        return self._last_rank_start
+
+    def _note_starts(self, watched: WatchedJob) -> None:
+        self._last_rank_start = max([self._last_rank_start, *map(start_order, Arrivals(watched.job).joined)])
 
     def expects_ranks(self, watched: WatchedJob) -> bool:
         """Whether a process is alive from which another rank of the job may come."""
@@ -110,6 +118,7 @@ class Jobs:
     def _release(self, watched: WatchedJob) -> None:
         self.fired_faults.update(fault.spec for fault in watched.watchdog.reader.job_events.fired_faults())
         if watched.job is not self._own:
+            self._note_starts(watched)
             self._watched.remove(watched)
             namespace.stop_keeping(watched.job.id)
             watched.job.namespace.leave()

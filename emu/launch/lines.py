@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from emu.job.relatives import SHELLS
+from emu.job.relatives import SHELLS, WRAPPERS
 
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "srun", "torchrun", "accelerate", "deepspeed", "msrun")
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
@@ -15,13 +15,30 @@ _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 
 def is_launcher(command: Sequence[str]) -> bool:
     """Whether the command exists to start ranks."""
-    return os.path.basename(command[0]).partition(".")[0] in _LAUNCHERS or any(
-        flag == "-m" and module in _LAUNCHER_MODULES for flag, module in itertools.pairwise(command[:4])
+    return any(os.path.basename(word).partition(".")[0] in _LAUNCHERS for word in _programs(command)) or any(
+        flag == "-m" and module in _LAUNCHER_MODULES for flag, module in itertools.pairwise(command)
     )
 
 
 def is_shell_script(command: Sequence[str]) -> bool:
-    return os.path.basename(command[0]) in SHELLS or command[0].endswith((".sh", ".bash"))
+    """Or another program that runs commands of the user's."""
+    return any(
+        os.path.basename(word) in (*SHELLS, "make", "ctest") or word.endswith((".sh", ".bash")) or _runs_in_shell(word)
+        for word in _programs(command)
+    )
+
+
+def _programs(command: Sequence[str]) -> Sequence[str]:
+    """The words that may name its program."""
+    return command if os.path.basename(command[0]) in WRAPPERS else command[:1]
+
+
+def _runs_in_shell(path: str) -> bool:
+    if not (os.sep in path and os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        first_line = os.fsdecode(file.readline(200))
+    return first_line.startswith("#!") and any(os.path.basename(word) in SHELLS for word in first_line.split())
 
 
 def looks_like_python(command: Sequence[str]) -> bool:

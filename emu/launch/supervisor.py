@@ -298,10 +298,10 @@ class _Supervisor:
             return False
         if any(each.job.has_live_rank() or jobs.expects_ranks(each) for each in jobs.refreshed()):
             return True
-        if self._plan.is_launch_line and not jobs.has_had_ranks():
+        if self._plan.is_launch_line and self._children.leftovers_may_bring_ranks(jobs.last_rank_start()):
             self._explain_waiting()
             return True
-        return self._plan.is_launch_line and self._children.leftovers_have_ranks()
+        return False
 
     def _explain_waiting(self) -> None:
         """What a script has left behind may be a server that never becomes a rank."""

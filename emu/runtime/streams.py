@@ -72,14 +72,15 @@ def _take_terminal(supervisor: int) -> None:
 
 def _leads_to_supervisor(who: Identity, supervisor: int, fd: int) -> bool:
     """False if a script has sent the stream elsewhere. A launcher, such as mpirun, passes its ranks' output on."""
-    writer = "self"
-    if who.has_launcher and _is_same_file(f"/proc/self/fd/{fd}", f"/proc/{who.origin.slot.pid}/fd/{fd}"):
-        writer = "self" if os.path.isfile(f"/proc/self/fd/{fd}") else str(who.origin.starter.pid)
-        if who.name.startswith("mpiexec"):  # MPICH's ranks are children of a proxy
-            writer = str(who.origin.starter.parent_pid)
-    ours = f"/proc/{writer}/fd/{fd}"
+    ours = f"/proc/self/fd/{fd}"
+    outlets = [ours]
+    if who.has_launcher and not os.path.isfile(ours) and _is_same_file(ours, f"/proc/{who.origin.slot.pid}/fd/{fd}"):
+        starter = who.origin.starter
+        launcher = starter.parent_pid if "proxy" in starter.name else starter.pid  # as MPICH has in between
+        outlets.append(f"/proc/{launcher}/fd/{fd}")
     folder = f"/proc/{supervisor}/fd"
-    return any(int(each) > 2 and _is_same_file(ours, f"{folder}/{each}") for each in os.listdir(folder))
+    pipes = [f"{folder}/{each}" for each in os.listdir(folder) if int(each) > 2]
+    return any(_is_same_file(outlet, pipe) for outlet in outlets for pipe in pipes)
 
 
 def _ask_for_pipe(job: Job, supervisors_job: int, rank: int, fd: int) -> None:

@@ -81,6 +81,23 @@ def test_two_copies_with_interleaved_ranks_do_not_mix(launcher):
         assert sorted(second.communicate()[0].splitlines()) == sums(100)
 
 
+def test_one_script_may_start_two_programs_on_one_port():
+    def start(rank, *arguments):
+        return f"(cd . && RANK={rank} {sys.executable} {PROGRAM} {' '.join(arguments)}; true) & "
+
+    script = "".join(start(rank, *job) for job in (("sum 1 0 0.7",), ("add 100 0.7 0",)) for rank in (0, 1))
+    done = run("bash", "-c", f"{script} wait", env={"WORLD_SIZE": "2", "MASTER_PORT": "29501"})
+    assert sorted(done.stdout.splitlines()) == sums(1) + sums(100)
+
+
+@pytest.mark.parametrize("command", [["./launch"], ["timeout", 60, "env", "A=b", "./launch"]])
+def test_a_launch_line_is_not_told_that_it_is_a_rank(command):
+    Path("launch").write_text('#!/usr/bin/env sh\necho "${WORLD_SIZE-none}"')
+    os.chmod("launch", 0o755)
+    assert run(EMURUN, *command).stdout == "none\n"
+    assert run(EMURUN, "-n", 1, *command).stdout == "1\n"
+
+
 def test_two_sets_that_have_only_a_table_are_both_refused(program):
     path = program("""
         sys.stdin.readline()
@@ -145,7 +162,7 @@ def test_a_script_that_fails_after_its_job_gives_its_own_status():
 
 
 def test_faults_reach_the_ranks_of_another_launcher():
-    done = run(EMURUN, "--fault", "kill:rank=1,type=all_reduce", *line("fork", "sum", 1))
+    done = run(EMURUN, "--fault", "kill:rank=1,type=collective", *line("fork", "sum", 1))
     assert done.returncode and "at fault: rank 1" in done.stderr
 
 

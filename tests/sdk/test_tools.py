@@ -17,7 +17,9 @@ python -c 'import acl; acl.init(); print(acl.rt.get_device_count()[0])'
 @pytest.mark.parametrize(("options", "count"), [([], 8), (["-n", 1, "--rank-table", "one.json"], 12)])
 def test_scripts_count_the_devices_that_programs_see(emu_sdk, tmp_path, options, count):
     server = '{"server_id": "a", "device": [{"device_id": "11", "rank_id": "0"}]}'
-    (tmp_path / "one.json").write_text(f'{{"version": "1.0", "server_count": "1", "server_list": [{server}]}}')
+    (tmp_path / "one.json").write_text(
+        f'{{"version": "1.0", "status": "completed", "server_count": "1", "server_list": [{server}]}}'
+    )
     script = f". {emu_sdk}/set_env.sh\n{COUNTS.replace('python', sys.executable)}"
     done = run(EMURUN, *options, "bash", "-c", script, cwd=tmp_path)
     assert done.stdout.split() == [str(count)] * 5, done.stderr

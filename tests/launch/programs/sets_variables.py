@@ -13,8 +13,7 @@ KINDS = {
 variables = KINDS[sys.argv[1]]
 ranks = [
     subprocess.Popen(
-        # With a path of its own, so that this program does not look like a mere wrapper of the command.
-        [os.path.join(os.path.dirname(sys.argv[2]), ".", os.path.basename(sys.argv[2])), *sys.argv[3:]],
+        sys.argv[2:],
         env=os.environ | {name: value.format(rank) for name, value in variables.items()},
     )
     for rank in range(2)

@@ -9,7 +9,7 @@ import sys
 import time
 
 WHAT, VALUE, *DELAYS = sys.argv[1:]
-RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK_ID", "RANK")
+RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK_ID" if "RANK_TABLE_FILE" in os.environ else "RANK")
 
 
 def be_rank(rank, root_info=None):
