@@ -56,22 +56,27 @@ class Watchdog:
         self.reader = JobReader(job, job_events)
         self.interval = 0.1  # seconds until the next ``check``
         self._nap = nap
-        # Without a launcher, a worker's failure is its parent's business, unless another worker waits for it.
-        self._are_independent = job.takes_workers and not job.launcher_pid
         self._unproved: list[_RankOutline] | None = None
 
-    def check(self, *, ends_at_failure: bool = True) -> Verdict | None:
-        """Look once. If the job cannot go on, let it settle and say why."""
+    def check(self, *, ends_at_failure: bool = True, is_last: bool = False) -> Verdict | None:
+        """Look once. If the job cannot go on, let it settle and say why.
+
+        Until the last look, a worker's failure is its parent's business, unless another worker waits for it.
+        """
         started = time.thread_time()
         samples = self.reader.sample()
         cost = time.thread_time() - started
         self.interval = min(max(0.1, 100 * cost), 0.3 + self.job.size / 1000)  # aim for 1% of a core
-        has_failed = (
-            ends_at_failure and not self._are_independent and any(sample.phase == Phase.FAILED for sample in samples)
-        )
+        failed = [rank for rank, sample in enumerate(samples) if sample.phase == Phase.FAILED]
+        has_failed = ends_at_failure and any(is_last or not self._is_worker(rank) for rank in failed)
         if has_failed or self._is_stuck(samples):
-            return self._settle()
+            return self._settle(is_last=is_last)
         return None
+
+    def _is_worker(self, rank: int) -> bool:
+        row = self.job.row(rank)
+        is_launchers_child = row[RankWord.CHILD_PID] and row[RankWord.PID] in (0, row[RankWord.CHILD_PID])
+        return self.job.takes_workers and not is_launchers_child
 
     def _is_stuck(self, samples: list[RankSample]) -> bool:
         """Whether some wait is proved never to end. A snapshot is costly, so two cheaper tests come first."""
@@ -112,7 +117,7 @@ class Watchdog:
             samples = self.reader.sample()
         return samples
 
-    def _settle(self) -> Verdict | None:
+    def _settle(self, *, is_last: bool) -> Verdict | None:
         """Give the ranks that still run a moment to block or to exit, and then diagnose."""
         started = time.monotonic()
         while True:
@@ -123,15 +128,15 @@ class Watchdog:
             awaits_blocking = proof.live and waited < _GRACE_S
             awaits_status = any(rank.status_pending for rank in snapshot.ranks) and waited < _STATUS_GRACE_S
             if not (awaits_blocking or awaits_status):
-                return self.diagnose(snapshot, proof)
+                return self.diagnose(snapshot, proof, is_last=is_last)
             self._nap(0.02)
 
-    def diagnose(self, snapshot: Snapshot, proof: Proof) -> Verdict | None:
+    def diagnose(self, snapshot: Snapshot, proof: Proof, *, is_last: bool = False) -> Verdict | None:
         """The verdict on the reader's latest snapshot. None if no rank has failed and no wait is stuck."""
         self._unproved = None
         keeps_going = self.job.settings.keep_going
         stuck = first_to_fail(snapshot, proof) if keeps_going else proof.stuck
-        if any(rank.failure for rank in snapshot.ranks) and not self._are_independent:
+        if any(rank.failure and (is_last or not self._is_worker(rank.rank)) for rank in snapshot.ranks):
             self.reader.add_tasks(snapshot)
             doomed = [actor for actor, wait in snapshot.waiting() if not (wait.may_expire or wait.signalled)]
             if keeps_going:  # the survivors' waits for each other can still end
@@ -155,7 +160,7 @@ class Watchdog:
         if any(wait.seconds <= STALLED_AFTER for _, wait in self.reader.snapshot().waiting()):
             self._nap(STALLED_AFTER)  # to see whether those waits last
         snapshot = self.inspect()
-        verdict = self.diagnose(snapshot, prove(snapshot))
+        verdict = self.diagnose(snapshot, prove(snapshot), is_last=True)
         if verdict is None:
             return Verdict(explain_running(snapshot, reason), [], snapshot)
         if verdict.findings:

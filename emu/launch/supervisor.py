@@ -262,7 +262,9 @@ class _Supervisor:
                 self._status, self._remark = output_failure(children.output_error)
                 return {each: each.empty_verdict() for each in jobs.refreshed()}
             if not (children.running or self._awaits_background()):
-                return {each: each.last_verdict() for each in jobs.refreshed()}
+                # A script's "wait" succeeds whatever became of its commands.
+                has_succeeded = not (jobs.has_failed_child or self._plan.is_launch_line)
+                return {each: each.last_verdict(program_has_succeeded=has_succeeded) for each in jobs.refreshed()}
             time_left = self._time_left()
             if time_left < 0:
                 children.pump(0)  # a slow reader may have kept us from seeing the ranks end

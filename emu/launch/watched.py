@@ -89,9 +89,14 @@ class WatchedJob:
         self.watchdog.reader.add_tasks(snapshot)
         return Verdict([], [], snapshot)
 
-    def last_verdict(self) -> Verdict:
-        """For a job whose processes have all ended."""
-        return self.watchdog.check() or self.empty_verdict()
+    def last_verdict(self, *, program_has_succeeded: bool = False) -> Verdict:
+        """For a job whose processes have all ended. A program that succeeds has dealt with its workers' failures."""
+        verdict = self.watchdog.check(is_last=True) or self.empty_verdict()
+        if program_has_succeeded and self.job.takes_workers and not verdict.stuck:
+            for rank in verdict.snapshot.ranks:
+                rank.failure = None
+            return verdict._replace(findings=[finding.as_warning() for finding in verdict.findings])
+        return verdict
 
     def outcome(self, verdict: Verdict) -> Outcome:
         findings = self.watchdog.conclude(verdict)

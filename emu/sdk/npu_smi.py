@@ -13,7 +13,7 @@ from emu.ipc.names import MissingName
 from emu.job.job import Job
 from emu.job.settings import Settings, topology_for
 from emu.job.variables import Supervisor
-from emu.topology.model import SOC_NAMES
+from emu.topology.model import SOC_NAMES, Topology
 
 _WIDTHS = (27, 15, 52)  # of the table's columns
 
@@ -46,7 +46,7 @@ def _server() -> _Server:
         with contextlib.suppress(MissingName):
             job = Job.observe(supervisor.job)
             settings = job.settings.completed_from(os.environ)
-            if job.world_size > 1 or job.settings.soc:
+            if job.topology != Topology.even(1):
                 topology = job.topology
     return _Server(
         range(topology.device_count), SOC_NAMES[topology.soc].removeprefix("Ascend"), settings.device_memory >> 20

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from emu.core.waits import Wait
 from emu.errors import AclCode
-from emu.evidence.wait_table import DONE, WaitKind
+from emu.evidence.wait_table import DONE, ENQUEUED, WaitKind
 from emu.ipc.semaphore import Semaphore
 
 if TYPE_CHECKING:
@@ -66,3 +67,23 @@ class StreamWait(Wait):
     def describe(self) -> str:
         left = self._count - self._executor.counts[DONE]
         return f"{self._executor} to finish {left} more {'task' if left == 1 else 'tasks'}"
+
+
+class LaunchWait(StreamWait):
+    """Until the stream is idle, or has been in one wait for too long. Its ``target`` stays 0, so no proof counts it."""
+
+    has_given_up = False
+    retry = 0.02  # seconds; the worker wakes it too
+
+    def __init__(self, executor: StreamExecutor, site: int, patience_ns: int) -> None:
+        super().__init__(executor, WaitKind.STREAM, executor.counts[ENQUEUED], site, math.inf)
+        self._patience_ns = patience_ns
+
+    def attempt(self, semaphore: Semaphore) -> bool:
+        executor = self._executor
+        executor.sleepers[semaphore] = self._count  # before the check, or the worker could finish unseen in between
+        is_done = executor.counts[DONE] >= self._count
+        self.has_given_up = not is_done and self._is_stalled(self._patience_ns)
+        if is_done or self.has_given_up:
+            executor.sleepers.pop(semaphore, None)
+        return is_done or self.has_given_up

@@ -145,9 +145,7 @@ def test_with_few_descriptors_stderr_stays_apart_or_the_job_is_refused():
 
 
 def test_a_deleted_working_folder_is_named(tmp_path):
-    done = run(
-        "sh", "-c", f"mkdir gone; cd gone; rmdir ../gone; unset COVERAGE_PROCESS_START; {EMURUN} -m this", cwd=tmp_path
-    )
+    done = run("sh", "-c", f"mkdir gone; cd gone; rmdir ../gone; {EMURUN} -m this", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, "emurun: the current folder has been deleted; cd to one that exists\n")
 
 

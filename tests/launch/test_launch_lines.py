@@ -203,6 +203,24 @@ def test_a_ranks_child_is_no_second_claim_of_its_rank(program):
     """)
     done = run(EMURUN, "-n", 2, path)
     assert done.stdout.startswith("[0.]\n") and "has no rank in that world" in done.stdout
+    assert done.returncode == 0 and done.stderr.startswith("emurun: warning: ")
+
+
+@pytest.mark.parametrize(("status", "start"), [(0, "emurun: warning: rank 1 exited"), (4, "emurun: ")])
+def test_a_workers_failure_that_holds_nobody_up_is_its_programs_business(program, status, start):
+    path = program(f"""
+        emu.device()
+        if os.fork() == 0:
+            emu.device()
+            os._exit(1)
+        os.wait()
+        emu.device().default_stream.sleep(0.5)  # several looks of the watchdog
+        emu.device().synchronize()
+        print("went on")
+        sys.exit({status})
+    """)
+    done = run(EMURUN, path)
+    assert bool(done.returncode) == bool(status) and done.stdout == "went on\n" and done.stderr.startswith(start)
 
 
 def test_a_launch_line_runs_from_pytest(emu_exec):
