@@ -42,6 +42,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # pytest would rewrite the asserts of a plugin's whole package, which takes seconds where it cannot keep a cache.
+    getattr(early_config.pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("emu")
     if early_config.getini("emu_acl"):
         folder = str(Path(__file__).parent.parent / "sdk" / "site")
         sys.path.insert(0, folder)

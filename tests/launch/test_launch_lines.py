@@ -210,10 +210,7 @@ def test_a_ranks_child_is_no_second_claim_of_its_rank(program):
 def test_a_workers_failure_that_holds_nobody_up_is_its_programs_business(program, status, start):
     path = program(f"""
         emu.device()
-        if os.fork() == 0:
-            emu.device()
-            os._exit(1)
-        os.wait()
+        os.spawnl(os.P_WAIT, sys.executable, sys.executable, "-c", "import emu, sys; emu.device(); sys.exit(1)")
         emu.device().default_stream.sleep(0.5)  # several looks of the watchdog
         emu.device().synchronize()
         print("went on")

@@ -215,5 +215,6 @@ def test_streams_give_everything_back():
         s.destroy()
         return threading.active_count(), len(os.listdir("/proc/self/fd"))
 
-    assert len({cycle() for _ in range(100)}) == 1
+    counts = [cycle() for _ in range(100)]
+    assert min(counts[:20]) == min(counts[-20:])  # the agent may have a file open for a moment
     assert len(names_of(os.environ["EMU_JOB"])) < 16  # and not some for each cycle
