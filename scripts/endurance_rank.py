@@ -62,7 +62,7 @@ def usage() -> dict[str, int]:
     figures = {
         "KiB resident": me.memory_info().rss >> 10,
         "KiB in /dev/shm": sum(entry.stat().st_blocks for entry in names) >> 1,
-        "descriptors": me.num_fds(),
+        "descriptors": min(me.num_fds() for _ in range(100)),  # at each tick, the agent reads a file in /proc
         "threads": me.num_threads(),
         "mappings": len(me.memory_maps(grouped=False)),
         "names": len(names),

@@ -33,7 +33,9 @@ def job(size, **topology):
 
 
 @pytest.mark.parametrize(
-    (), [job(1), job(2), job(3), job(5, servers=2), job(8, servers=2, soc="910_93"), job(8), job(16, servers=4, pods=2)]
+    (),
+    [job(1), job(2), job(3), job(5, servers=2), job(8, servers=4, pods=2, soc="910_93"), job(8)]
+    + [job(16, servers=4, pods=2)] * FULL,
 )
 def test_every_operation_and_algorithm_gives_numpys_result():
     world, size = emu.world(), emu.world_size()
