@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class FailedAt(NamedTuple):
 
     device: int
     stream: int
-    line: tuple[str, int] | None  # the file and line that enqueued it
+    stack: Sequence[tuple[str, int, str]]  # the frames that enqueued it
 
 
 class EmuError(Exception):

@@ -52,7 +52,7 @@ thread = _Thread()
 
 
 class _Failure(NamedTuple):
-    site: str
+    site: int
     code: int
 
 
@@ -109,7 +109,7 @@ def _report(text: str, code: int, error: EmuError) -> None:
     if rank is None:
         return
     rank_context = rank.rank_context
-    site = rank_context.strings.text(rank_context.strings.caller())
+    site = rank_context.strings.caller()
     if _has_new_traceback(rank_context, error):
         log.print_lines(f"emu: {text}\n{''.join(traceback.format_exception(error.__cause__))}")
     if _is_worth_logging(rank_context, _Failure(site, code), error):

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 
 from emu.acl.declarations import Parameter, VendorCall, format_of
-from emu.evidence.strings import parse_line
 from emu.ipc.libc import getenv
 from emu.report.text import plain
 from emu.runtime import api
@@ -43,7 +42,7 @@ def print_at_site(text: str) -> None:
     where = ""
     if rank := api.joined():
         strings = rank.rank_context.strings
-        where = f"rank {rank.rank_context.rank}, {parse_line(strings.text(strings.caller()))}: "
+        where = f"rank {rank.rank_context.rank}, {strings.line(strings.caller())}: "
     print_lines(f"emu: {where}{text}")
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from emu.cli.options import Section, parse, prepare_process
 from emu.errors import EmuError
+from emu.evidence.frames import FOLD_VARIABLE
 from emu.launch.lines import looks_like_python
 from emu.launch.parents import SecondParent, wants_two_seeds
 
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     prepare_process()
     options, sections = parse(argv)
+    if options.fold:  # whichever process words a finding must know
+        os.environ[FOLD_VARIABLE] = ",".join([os.environ.get(FOLD_VARIABLE, ""), *options.fold])
     with contextlib.ExitStack() as stack:
         second_parent = None
         if _may_fork_several_ranks(sections) and wants_two_seeds(os.environ):

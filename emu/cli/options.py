@@ -131,6 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="look for races, use after free, uninitialized reads and leaks")
     add("--keep-going", action="store_true", help="give survivors the error of a dead peer or a hang, and run on")
     add("--fault", action="append", default=[], metavar="SPEC", help="inject a fault, such as kill:rank=1,nth=5")
+    add("--fold", action="append", default=[], metavar="NAME", help="take this function or path for library code")
     add("--trace", metavar="FILE", help="write every task as a Chrome trace, for Perfetto")
     add("--debug-rank", type=int, metavar="N", help="give rank N the terminal, for pdb, and suspend timeouts")
     add("--tag-output", "-tag-output", action="store_true", help="start each line with its rank")

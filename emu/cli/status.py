@@ -113,7 +113,7 @@ def _activity(actor: Actor) -> Json:
         activity.update(what=f"is running {actor.current.what}")
         source = actor.current.line
     if source:
-        activity["file"], activity["line"] = source
+        activity["file"], activity["line"] = source.file, source.number
     return activity
 
 

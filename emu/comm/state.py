@@ -94,10 +94,10 @@ class CommState:
         row = self.roster.row(index)
         process = self.roster.process(index)
         strings = StringTableReader(self.rank_context.job.file(f"strings-{process.rank}", process.job))
-        file, line = strings.line(site) or (None, None)
         if self.roster.column(roster.WHO).count(row[roster.WHO]) > 1:
             what += f" on device {row[roster.DEVICE]}"
-        return Site(self.job_rank(index), row[roster.PID], row[roster.DEVICE], stream, self.name, file, line, what)
+        found = Site(self.job_rank(index), row[roster.PID], row[roster.DEVICE], stream, self.name, None, None, what)
+        return found.at(strings.line(site))
 
     # Once a call has failed on one member, the members are out of step for good. All later calls then fail at once.
 

@@ -206,7 +206,7 @@ class RankContext:
         device = self.thread.device
         outer_wait = safepoints.begin_wait(None)
         try:
-            origin.site = ""
+            origin.site = ()
             safepoints.catch_up()
         finally:
             safepoints.end_wait(outer_wait)

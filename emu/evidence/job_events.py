@@ -18,8 +18,8 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from emu.errors import EmuError
-from emu.evidence.snapshot import Frame, TaskOrigin
+from emu.errors import EmuError, FailedAt
+from emu.evidence.frames import Frame
 from emu.ipc import files
 from emu.job.job import Job
 
@@ -50,7 +50,7 @@ class FailureEvent(NamedTuple):
     what: str
     status: int  # 0 unless the exception was SystemExit
     stack: list[Frame]
-    task: TaskOrigin | None
+    task: FailedAt | None
     gave_up: bool
     verdict: str
     follows: int | None
@@ -58,7 +58,7 @@ class FailureEvent(NamedTuple):
 
 class ReturnedError(NamedTuple):
     rank: int
-    site: str  # as ``parse_line`` reads it
+    site: int
     what: str
     verdict: str
 
@@ -184,7 +184,7 @@ def _failure(event: JobEvent) -> FailureEvent:
         what=event["what"],
         status=event["status"],
         stack=[Frame(*frame) for frame in event["stack"]],
-        task=TaskOrigin.of(*event["task"]) if event["task"] else None,
+        task=FailedAt(*event["task"]) if event["task"] else None,
         gave_up=event["gave_up"],
         verdict=event["verdict"],
         follows=event["follows"],

@@ -7,20 +7,12 @@ A primitive takes part in diagnosis by describing its waits as a ``WaitInfo``, a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from emu.evidence.strings import Line
-
-
-class Frame(NamedTuple):
-    """One level of a call stack."""
-
-    file: str
-    line: int
-    function: str
+from emu.evidence.frames import Frame, Line, users_line
 
 
 class StreamRef(NamedTuple):
@@ -52,9 +44,9 @@ class TaskOrigin(NamedTuple):
     line: Line | None
 
     @classmethod
-    def of(cls, device: int, stream: int, line: tuple[str, int] | None) -> TaskOrigin:
+    def of(cls, device: int, stream: int, stack: Iterable[Iterable[Any]]) -> TaskOrigin:
         """From the plain values that an error or a job event holds."""
-        return cls(device, stream, Line(*line) if line else None)
+        return cls(device, stream, users_line([Frame(*frame) for frame in stack]))
 
 
 class DeviceUsage(NamedTuple):

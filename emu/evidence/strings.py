@@ -1,37 +1,37 @@
-"""The string table: source lines and names, stored once per rank so that records can refer to them by number."""
+"""The string table: sites and names, stored once per rank so that records can refer to them by number."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FrameType
 
 from emu.errors import EmuError
 from emu.evidence import symbols
+from emu.evidence.frames import Frame, Line, users_line
 from emu.ipc import files
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIMIT = 4 << 20  # bytes per rank; strings past it read as unknown
 UNKNOWN = 0
 MAX_NAME_BYTES = 200  # of a name that the program gives to an object
-
-
-class Line(NamedTuple):
-    file: str
-    number: int  # 0 in a binary without debug information
-
-    def __str__(self) -> str:
-        name = os.path.basename(self.file)
-        return f"{name}:{self.number}" if self.number else name
+MAX_FRAMES = 64  # of a stack
+# Frames that only lead up to the program's own.
+SCAFFOLDING = re.compile(r"/(threading|runpy|unittest/case)\.py$|^<frozen runpy>$|/(_pytest|pluggy)/")
+_USERS, _OURS, _SCAFFOLDING, _PASSES_ON = range(1, 5)  # what a function is to a site
+_MOST_CACHED = 100_000
+_ADDRESS_IN_SITE = re.compile(rb'\0\[\d+, ("[^\0]*\+0x[0-9a-f]+")\](?=\0)')
 
 
 class _Origin(threading.local):
-    site = ""  # if set, the text of the site that this thread's calls are made for: in compiled code, or deferred
+    # The code addresses that this thread's calls come from, innermost first; or the site of a call that was deferred.
+    site: tuple[str, ...] | int = ()
 
 
 origin = _Origin()
@@ -46,7 +46,9 @@ class StringTable:
         self._end = 1  # no string starts at UNKNOWN
         self._numbers: dict[str, int] = {"": UNKNOWN}
         self._strings: dict[int, str] = {UNKNOWN: ""}
-        self._sites: dict[tuple[str, int], int] = {}
+        self._sites: dict[tuple[object, ...], int] = {}
+        self._roles: dict[int, int] = {}  # by the id of a code object
+        self._codes: list[CodeType] = []  # those objects, so that no id is used again
 
     def intern(self, text: str) -> int:
         number = self._numbers.get(text)
@@ -76,28 +78,59 @@ class StringTable:
         return self._strings[number]
 
     def line(self, site: int) -> Line | None:
-        return parse_line(self.text(site))
+        return users_line(_stack_of(site, self.text))
 
     def caller(self, otherwise: int = UNKNOWN) -> int:
-        """The innermost line of this thread's stack that is the user's. A stream's own thread may have none."""
-        if origin.site:
-            return self.intern(origin.site)
+        """The site of this thread's stack. A stream's own thread may have no frame of the user's."""
+        key: list[object] = [origin.site]
+        if type(key[0]) is int:
+            return key[0]
+        frames = []
+        roles = self._roles
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
-            file = frame.f_code.co_filename
-            if not file.startswith(PACKAGE_DIR):
-                key = (file, frame.f_lineno)
-                site = self._sites.get(key)
-                if site is None:
-                    if file == threading.__file__:
-                        break
-                    if file == contextlib.__file__:  # it only passes calls on
-                        frame = frame.f_back
-                        continue
-                    site = self._sites[key] = self.intern(f"{absolute(file)}:{key[1]}")
-                return site
+            code = id(frame.f_code)  # to hash the code itself is slow
+            role = roles.get(code) or self._find_role(frame.f_code)
+            if role == _USERS:
+                frames.append(frame)
+                key += code, frame.f_lasti
+            elif role == _SCAFFOLDING or (role == _OURS and frames):
+                break
             frame = frame.f_back
-        return otherwise
+        site = self._sites.get(tuple(key))
+        if site is None:
+            site = self._add_site(tuple(key), frames)
+        return site or otherwise
+
+    def _find_role(self, code: CodeType) -> int:
+        file = code.co_filename
+        role = _USERS
+        if file.startswith(PACKAGE_DIR):
+            role = _OURS
+        elif SCAFFOLDING.search(file):
+            role = _SCAFFOLDING
+        elif file == contextlib.__file__:
+            role = _PASSES_ON
+        self._codes.append(code)
+        self._roles[id(code)] = role
+        return role
+
+    def _add_site(self, key: tuple[object, ...], frames: list[FrameType]) -> int:
+        """A site's text is a JSON list: the site of its caller, and then a frame or a code address."""
+        addresses = origin.site
+        assert not isinstance(addresses, int)
+        records: list[Sequence[object]] = [[address] for address in addresses]
+        records += [frame_of(frame, frame.f_lineno) for frame in frames[:MAX_FRAMES]]
+        if self._end > _LIMIT // 2:  # leave room for new lines and names
+            del records[1:]
+        site = UNKNOWN
+        for record in reversed(records):
+            site = self.intern(json.dumps([site, *record]))
+        if len(self._sites) + len(self._codes) > _MOST_CACHED:  # the program generates code, or recurses
+            self._sites, self._roles, self._codes = {}, {}, []
+        else:
+            self._sites[key] = site
+        return site
 
 
 class StringTableReader:
@@ -106,6 +139,7 @@ class StringTableReader:
     def __init__(self, name: str) -> None:
         self._name = name
         self._data: bytes | None = None
+        self._lines: dict[int, Line | None] = {}
 
     def text(self, at: int) -> str:
         if at == UNKNOWN:
@@ -119,19 +153,37 @@ class StringTableReader:
             self._data = files.read(self._name)
         return self
 
-    def line(self, at: int) -> Line | None:
-        return parse_line(self.text(at), self._code_addresses())
+    def line(self, site: int) -> Line | None:
+        if site not in self._lines:
+            self._lines[site] = users_line(_stack_of(site, self.text, self._code_addresses()))
+        return self._lines[site]
 
     def _code_addresses(self) -> Iterator[str]:
-        yield from (os.fsdecode(text[:-2]) for text in (self._data or b"").split(b"\0") if text.endswith(b":0"))
+        yield from map(json.loads, _ADDRESS_IN_SITE.findall(self._data or b""))
 
 
-def parse_line(text: str, other_addresses: Iterable[str] = ()) -> Line | None:
-    """A site's text is ``file:line``, or ``binary+0xoffset:0`` in compiled code."""
-    file, _, number = text.rpartition(":")
-    if number == "0":
-        return Line(*symbols.look_up(file, other_addresses)[:2])
-    return Line(file, int(number)) if number.isdigit() else None
+def _stack_of(site: int, text_of: Callable[[int], str], other_addresses: Iterable[str] = ()) -> list[Frame]:
+    """Outermost first."""
+    stack: list[Frame] = []
+    addresses: list[str] = []
+    while site:
+        try:
+            site, *record = json.loads(text_of(site))
+        except (ValueError, TypeError):  # the reader's copy is older than the site
+            break
+        if len(record) == 1:
+            addresses += record
+        else:
+            stack.insert(0, Frame(*record))
+    if addresses:
+        symbols.look_up(addresses[0], itertools.chain(addresses, other_addresses))
+    return stack + symbols.stack_of(addresses)
+
+
+def frame_of(frame: FrameType, line: int | None) -> Frame:
+    """A running thread can be between two lines, and then has None."""
+    code = frame.f_code
+    return Frame(absolute(code.co_filename), line or code.co_firstlineno, code.co_name)
 
 
 def absolute(file: str) -> str:

@@ -1,31 +1,25 @@
-"""Addresses in compiled code. A rank stores only ``binary+0xoffset``; the source line is looked up for a report."""
+"""Addresses in compiled code. A rank stores only ``binary+0xoffset``; the source lines are looked up for a report."""
 
 import os
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+
+from emu.evidence import binutils
+from emu.evidence.frames import Frame
 
 _CODE_ADDRESS = re.compile(r"(/.*)\+(0x[0-9a-f]+)", re.DOTALL)
 _LINE = re.compile(r"(?!\?\?)(.+):([1-9]\d*)(?: \(discriminator \d+\))?")
-_ADDR2LINE_TIMEOUT_S = 60
-
-
-class Symbol(NamedTuple):
-    file: str
-    line: int
-    function: str
-
 
 # By address. Any thread may add finished entries, without a lock; none iterates over it or removes one.
-_known: dict[str, Symbol] = {}
+_known: dict[str, Sequence[Frame]] = {}
 
 
 def code_address(binary: str, offset: int) -> str:
     return f"{binary}+{offset:#x}"
 
 
-def look_up(address: str, others: Iterable[str] = ()) -> Symbol:
-    """The source line of an address; without debug information, the address itself and line 0.
+def look_up(address: str, others: Iterable[str] = ()) -> Sequence[Frame]:
+    """The function at an address, and then those that were inlined there. Without debug information, line 0.
 
     Reading a large binary is slow, so those of ``others`` that are in the same binary are looked up along with it.
     """
@@ -35,29 +29,26 @@ def look_up(address: str, others: Iterable[str] = ()) -> Symbol:
         for other in others:
             if other not in _known and (match := _CODE_ADDRESS.fullmatch(other)) and match[1] == binary:
                 offsets.add(match[2])
-        _known.update(_symbols_at(binary, list(offsets)))
-    return _known.get(address) or Symbol(address, 0, "")
+        _known.update(_frames_at(binary, list(offsets)))
+    return _known.get(address) or [Frame(address, 0, "")]
 
 
-def _symbols_at(binary: str, offsets: list[str]) -> dict[str, Symbol]:
+def stack_of(addresses: Sequence[str]) -> list[Frame]:
+    """Outermost first, from return addresses that are innermost first."""
+    return [frame for address in reversed(addresses) for frame in look_up(address, addresses)]
+
+
+def _frames_at(binary: str, offsets: list[str]) -> dict[str, Sequence[Frame]]:
     """By address."""
-    addresses = [f"{binary}+{offset}" for offset in offsets]
-    symbols = {address: Symbol(address, 0, "") for address in addresses}
-    answers = _addr2line(binary, offsets)
-    for address, function, where in zip(addresses, answers[::2], answers[1::2], strict=False):
-        if found := _LINE.fullmatch(where):
-            symbols[address] = Symbol(os.path.normpath(found[1]), int(found[2]), function)
-    return symbols
-
-
-def _addr2line(binary: str, offsets: list[str]) -> list[str]:
-    """Two lines for each offset: the function, and ``file:line``."""
-    import subprocess  # slow to import, and most ranks never get here
-
-    command = ["addr2line", "--functions", "--demangle", "--exe", binary]
-    questions = "\n".join(offsets).encode()
-    try:
-        done = subprocess.run(command, input=questions, capture_output=True, timeout=_ADDR2LINE_TIMEOUT_S)
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return os.fsdecode(done.stdout).splitlines()
+    found: dict[str, Sequence[Frame]] = {f"{binary}+{offset}": () for offset in offsets}
+    answers = re.split(r"^0x[0-9a-f]+\n", binutils.addr2line(binary, offsets), flags=re.MULTILINE)[1:]
+    for address, offset, answer in zip(list(found), offsets, answers, strict=False):
+        lines = answer.splitlines()
+        places = [(_LINE.fullmatch(where), function) for function, where in zip(lines[::2], lines[1::2], strict=False)]
+        frames = [Frame(os.path.normpath(place[1]), int(place[2]), function) for place, function in places if place]
+        if frames and (file := binutils.corrected_file(binary, int(offset, 16))):
+            frames[0] = frames[0]._replace(file=file)
+        if len(frames) > 1 and frames[0].function == frames[-1].function:  # addr2line lacks an inlined one's name
+            frames[0] = frames[0]._replace(function="")
+        found[address] = frames[::-1] or [Frame(address, 0, lines[0].strip("?") if lines else "")]
+    return found

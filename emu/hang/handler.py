@@ -12,7 +12,6 @@ from emu.core.rank_context import RankContext
 from emu.core.waits import Wait
 from emu.errors import AclCode, EmuError, exit_status
 from emu.evidence.job_events import FailureEvent, JobEventReader, VerdictEvent, WaitId, add_job_event
-from emu.evidence.snapshot import TaskOrigin
 from emu.evidence.wait_table import ActorSlot, WaitTableCopy
 from emu.hang.blame import explain_timeout
 from emu.hang.conclusion import lost_signals
@@ -176,7 +175,7 @@ def record_failure(rank_context: RankContext, error: BaseException) -> None:
         what=_describe_error(error)[:4000],
         status=exit_status(error) if isinstance(error, SystemExit) else 0,
         stack=stack,
-        task=TaskOrigin.of(*task) if task else None,
+        task=task,
         gave_up=any(link.code in _HOST_TIMEOUTS for link in ours),
         verdict=next((link.verdict for link in ours if link.verdict), ""),
         follows=next((link.follows_rank for link in ours if link.follows_rank is not None), None),

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Collection
 from typing import ClassVar, NamedTuple
 
+from emu.hang.call_path import CallPath
 from emu.memory import host
 from emu.stream.worker import EmulatorThread
 
@@ -23,7 +24,7 @@ class Caller(NamedTuple):
     """A thread that has called the C libraries."""
 
     tid: int
-    address: str  # of its last call
+    path: CallPath  # of its last call
 
 
 class NativeProgram:
@@ -55,8 +56,8 @@ class _Mapping(NamedTuple):
     path: str
 
 
-def free_threads(in_python: Collection[int]) -> dict[int, str]:
-    """Threads outside Python that may yet call the emulator: the address of each one's last call, by its kernel id.
+def free_threads(in_python: Collection[int]) -> dict[int, CallPath | None]:
+    """Threads outside Python that may yet call the emulator: each one's last call, by its kernel id.
 
     ``in_python`` are the idents of the threads that are running Python code, or blocked in it.
     """
@@ -68,8 +69,8 @@ def free_threads(in_python: Collection[int]) -> dict[int, str]:
         known.add(os.getpid())
     free = {tid for tid in tids - known if not _is_passive(tid, tids)}
     free |= _tids() - tids  # a thread may have started another, and then begun to join a third
-    addresses = {caller.tid: caller.address for caller in callers.values()}
-    return {tid: addresses.get(tid, "") for tid in sorted(free)}
+    paths = {caller.tid: caller.path for caller in callers.values()}
+    return {tid: paths.get(tid) for tid in sorted(free)}
 
 
 def only_our_threads_are_left() -> bool:

@@ -8,8 +8,18 @@ import time
 from typing import NamedTuple
 
 from emu.evidence.job_events import FailureEvent, JobEventReader
-from emu.evidence.snapshot import Actor, BlockRef, DeviceUsage, Failure, Phase, RankState, Snapshot, TaskInfo
-from emu.evidence.strings import StringTableReader, parse_line
+from emu.evidence.snapshot import (
+    Actor,
+    BlockRef,
+    DeviceUsage,
+    Failure,
+    Phase,
+    RankState,
+    Snapshot,
+    TaskInfo,
+    TaskOrigin,
+)
+from emu.evidence.strings import StringTableReader
 from emu.evidence.task_log import TaskLogCopy
 from emu.evidence.wait_table import SlotOwner, SlotRecord, WaitTableCopy
 from emu.hang.describe import Describer, released_by
@@ -159,12 +169,15 @@ class JobReader:
         failure.at = row[RankWord.LEFT_AT] or row[RankWord.ENDED_AT]
         if returned := [error for error in self.job_events.returned_errors() if error.rank == rank]:
             last = returned[-1]
-            failure.last_error = TaskInfo(f"last got an error here: {last.what}", parse_line(last.site))
+            failure.last_error = TaskInfo(
+                f"last got an error here: {last.what}",
+                StringTableReader(self.job.file(f"strings-{rank}")).line(last.site),
+            )
         if event:
             failure.what = event.what
             failure.status = event.status or failure.status
             failure.stack = event.stack
-            failure.task = event.task
+            failure.task = TaskOrigin.of(*event.task) if event.task else None
             failure.gave_up = event.gave_up
             failure.verdict = event.verdict
             failure.follows = event.follows

@@ -2,39 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Sequence
-
-from emu.evidence.snapshot import Actor, Failure, Frame, Phase, RankState, TaskInfo, ThreadInfo
-from emu.evidence.strings import Line
+from emu.evidence.frames import Line, users_line
+from emu.evidence.snapshot import Actor, Failure, Phase, RankState, TaskInfo, ThreadInfo
 from emu.hang.graph import WaitGraph
 from emu.report.findings import Site, count_of
 
-# How the names of libraries' files begin. The last is the code that NumPy before 1.25 generates around its functions.
-_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen", "<__array_function__")
-_INSTALLED = re.compile("(site|dist)-packages")
 _TASKS_SHOWN = 3
 
 
 def site_of(rank: RankState, line: Line | None, what: str, actor: Actor | None = None) -> Site:
     """A site of the rank, or of its ``actor``."""
     device = actor.device if actor and actor.device is not None else next(iter(rank.usage), None)
-    file, number = line or (None, None)
     stream = actor.stream if actor else None
     if actor and actor.block:
         stream = actor.block.stream
         what = f"block {actor.block.number} {what}"
-    return Site(rank.rank, rank.pid, device, stream, comm=None, file=file, line=number, what=what)
-
-
-def users_line(stack: Sequence[Frame]) -> Line | None:
-    """The innermost line that is not a library's, or failing that the innermost of all."""
-    if not stack:
-        return None
-    own = [frame for frame in stack if not frame.file.startswith(_LIBRARIES) and not _INSTALLED.search(frame.file)]
-    innermost = (own or stack)[-1]
-    return Line(innermost.file, innermost.line)
+    return Site(rank.rank, rank.pid, device, stream, comm=None, file=None, line=None, what=what).at(line)
 
 
 def at(line: Line | None) -> str:
@@ -65,7 +48,7 @@ def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
 
 
 def _brief(task: TaskInfo) -> str:
-    return f"{task.what} ({task.line})" if task.line else task.what
+    return f"{task.what} ({task.line.with_callers()})" if task.line else task.what
 
 
 def ended_sites(rank: RankState, last_line: Line | None = None) -> list[Site]:
@@ -86,7 +69,6 @@ def ended_sites(rank: RankState, last_line: Line | None = None) -> list[Site]:
 def _failure_sites(rank: RankState, failure: Failure) -> list[Site]:
     """Where the error was raised; then the task that failed, or else the last call that returned an error."""
     raised = site_of(rank, users_line(failure.stack), failure.what)
-    raised.stack = failure.stack
     if failure.task:
         task = site_of(rank, failure.task.line, "has the task that failed")
         task.device = failure.task.device
@@ -126,17 +108,15 @@ def _thread_site(rank: RankState, thread: ThreadInfo) -> Site:
     else:
         what = "is running"
     if thread.is_native:
-        what += "; its last call was:"
+        what += ", in or after this call:"
     if not thread.is_main:
         what = f"thread {thread.name!r} {what}"
-    site = site_of(rank, users_line(thread.stack), what)
-    site.stack = thread.stack
-    return site
+    return site_of(rank, users_line(thread.stack), what)
 
 
 def task_site(rank: RankState, actor: Actor) -> Site:
     """A stream that is busy."""
     task = actor.current or TaskInfo("its tasks")
     site = site_of(rank, task.line, f"is running {task.what}", actor)
-    site.stack = next((thread.stack for thread in rank.threads if thread.ident == actor.thread), [])
+    site.stack += next((thread.stack for thread in rank.threads if thread.ident == actor.thread), [])
     return site

@@ -10,17 +10,19 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
 from emu.core.collector import collector
 from emu.core.rank_context import RankContext
 from emu.evidence import symbols
-from emu.evidence.snapshot import Frame, Phase, RankState, Snapshot, ThreadInfo
-from emu.evidence.strings import PACKAGE_DIR, absolute
+from emu.evidence.frames import Frame
+from emu.evidence.snapshot import Phase, RankState, Snapshot, ThreadInfo
+from emu.evidence.strings import MAX_FRAMES, PACKAGE_DIR, SCAFFOLDING, frame_of
 from emu.evidence.wait_table import WaitTableCopy
 from emu.hang import dump
+from emu.hang.call_path import CallPath, is_later
 from emu.hang.native import NativeProgram
 from emu.ipc import files
 from emu.ipc.names import Uid
@@ -29,11 +31,9 @@ from emu.job.job import Job, JobWord, RankWord, pid_namespace
 from emu.stream.worker import EmulatorThread
 
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _DUMPED_ADDRESS = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library writes it
-_FRAMES_KEPT = 64
 _LAUNCHERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
-# Frames that only lead up to the program's own.
-_SCAFFOLDING = re.compile(r"/(threading|runpy)\.py$|^<frozen runpy>$|/(_pytest|pluggy|unittest)/")
 _ANSWER_WITHIN_S = 0.3
 _DUMP_WITHIN_S = 0.2
 _UNSTARTED = 0  # stands for the ident of a thread that has none yet
@@ -60,9 +60,8 @@ class _ThreadRecord(NamedTuple):
     is_main: bool
     is_free: bool
     stack: list[Frame]
-    # For a thread of compiled code, the address of its last call. Only a signal could get its stack, and that would
-    # cut its sleeps short.
-    last_call: str = ""
+    last_call: Sequence[str] = ()  # these two are for a thread of compiled code; see ``CallPath``
+    later_call: Sequence[str] = ()
 
 
 # Inside the rank.
@@ -119,11 +118,7 @@ def _only_joins(frame: FrameType | None, frames: dict[int, FrameType]) -> bool:
 
 def users_frames(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:
     """Of frames and their lines, from the outermost in, those of the program."""
-    # A running thread can be between two lines, and then has None.
-    return _trimmed(
-        Frame(absolute(frame.f_code.co_filename), line or frame.f_code.co_firstlineno, frame.f_code.co_name)
-        for frame, line in frames
-    )
+    return _trimmed(frame_of(frame, line) for frame, line in frames)
 
 
 def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
@@ -131,22 +126,22 @@ def _trimmed(frames: Iterable[Frame]) -> list[Frame]:
     for frame in frames:
         if frame.file.startswith(_LAUNCHERS):
             kept.clear()  # the outer frames are the launcher's, from before it forked this rank
-        elif not frame.file.startswith(PACKAGE_DIR) and (kept or not _SCAFFOLDING.search(frame.file)):
+        elif not frame.file.startswith(PACKAGE_DIR) and (kept or not SCAFFOLDING.search(frame.file)):
             kept.append(frame)
-    return kept[-_FRAMES_KEPT:]
+    return kept[-MAX_FRAMES:]
 
 
 def publish_stacks(
-    rank_context: RankContext, frames: dict[int, FrameType], free: set[int], natives: dict[int, str]
+    rank_context: RankContext, frames: dict[int, FrameType], free: set[int], natives: dict[int, CallPath | None]
 ) -> None:
     """Write the rank's stacks file. ``free`` and ``natives`` come from ``free_threads``, here and in ``native``."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    records = [_native_thread(tid, 0, address, is_free=True) for tid, address in natives.items()]
+    records = [_native_thread(tid, 0, path, is_free=True) for tid, path in natives.items()]
     for ident, frame in frames.items():
         thread = threads.get(ident)
         caller = NativeProgram.callers.get(ident)
-        if caller and caller.address and not isinstance(thread, EmulatorThread):
-            records.append(_native_thread(caller.tid, ident, caller.address, is_free=ident in free))
+        if caller and caller.path.addresses and not isinstance(thread, EmulatorThread):
+            records.append(_native_thread(caller.tid, ident, caller.path, is_free=ident in free))
         else:
             records.append(_python_thread(thread, ident, frame, is_free=ident in free))
     # The newline marks the end, since the rest of an older and longer list may follow.
@@ -162,8 +157,9 @@ def _python_thread(thread: threading.Thread | None, ident: int, frame: FrameType
     return _ThreadRecord(tid, ident, thread.name, is_main, is_free, stack)
 
 
-def _native_thread(tid: int, ident: int, address: str, *, is_free: bool) -> _ThreadRecord:
-    return _ThreadRecord(tid, ident, str(tid), is_main=tid == os.getpid(), is_free=is_free, stack=[], last_call=address)
+def _native_thread(tid: int, ident: int, path: CallPath | None, *, is_free: bool) -> _ThreadRecord:
+    record = _ThreadRecord(tid, ident, str(tid), is_main=tid == os.getpid(), is_free=is_free, stack=[])
+    return record._replace(last_call=path.addresses, later_call=path.later_call()) if path else record
 
 
 def open_dump(rank_context: RankContext) -> int:
@@ -189,10 +185,14 @@ def dumped_stack(job: Job, rank: int, *, fatal: bool = False, offset: int = 0) -
     if fatal:
         text = text.partition("Fatal ")[2]
     if addresses := _DUMPED_ADDRESS.findall(text):
-        frames = (Frame(*symbols.look_up(address, addresses)) for address in reversed(addresses))
-        return [frame for frame in frames if frame.line and os.path.isfile(frame.file)]
+        return [frame for frame in symbols.stack_of(addresses) if frame.line and os.path.isfile(frame.file)]
     found = _DUMPED_FRAME.findall(text)
-    return _trimmed(Frame(file, int(line), function) for file, line, function in reversed(found))
+    return _trimmed(Frame(_unescaped(file), int(line), _unescaped(name)) for file, line, name in reversed(found))
+
+
+def _unescaped(text: str) -> str:
+    """``faulthandler`` writes only ASCII."""
+    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text)
 
 
 def ask_for_stacks(job: Job, nap: Nap) -> int:
@@ -250,7 +250,8 @@ def _read_threads(job: Job, rank: int) -> list[ThreadInfo]:
             thread.blocked_in = _blocked_in(pid, record.tid)
         if record.last_call:
             thread.is_native = True
-            thread.stack = [Frame(*symbols.look_up(record.last_call))]
+            is_known = is_later(record.later_call, record.last_call)
+            thread.stack = symbols.stack_of(record.later_call if is_known else record.last_call)
         threads.append(thread)
     return threads
 

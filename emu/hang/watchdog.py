@@ -195,17 +195,16 @@ class Watchdog:
 
     def _collision(self, event: LostSignalEvent, strings: StringTables) -> Collision:
         def site_of(record: RecordOrigin, what: str) -> Site:
-            line = strings[record.rank].line(record.site)
             return Site(
                 rank=record.rank,
                 pid=self.job.row(record.rank)[RankWord.PID],
                 device=event.device if record.rank == event.later.rank else None,
                 stream=None if record.stream == HOST else record.stream,
                 comm=None,
-                file=line.file if line else None,
-                line=line.number if line else None,
+                file=None,
+                line=None,
                 what=what,
-            )
+            ).at(strings[record.rank].line(record.site))
 
         sites = []
         if event.earlier.job == self.job.id:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from emu.evidence.snapshot import Frame
+from emu.evidence.frames import Frame, Line
 
 REPORT_VERSION = 1
 KINDS = (
@@ -48,7 +48,13 @@ class Site:
     what: str
     role: str = "cause"  # "behind": it only waits, directly or not, for one of the causes
     details: list[str] = field(default_factory=list)
-    stack: list[Frame] = field(default_factory=list)
+    stack: list[Frame] = field(default_factory=list)  # outermost first
+
+    def at(self, line: Line | None) -> Site:
+        """Itself, moved to that line."""
+        if line:
+            self.file, self.line, self.stack = line.file, line.number, list(line.stack)
+        return self
 
 
 @dataclass

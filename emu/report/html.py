@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
+from emu.evidence.frames import Line
 from emu.evidence.snapshot import Snapshot
 from emu.report.findings import Finding, name_ranks
-from emu.report.text import SiteGroup, describe, fold, location_of, name_roles, source_of
+from emu.report.text import SiteGroup, describe, fold, line_of, location_of, name_roles, source_of
 
 _NODES_PER_ROLE = 8
 _RADIUS = 30  # of a node, in pixels
@@ -67,15 +68,17 @@ def _row(group: SiteGroup, is_culprit: bool) -> str:
     if site.role == "behind":
         what = f"behind them: {what}"
     lines = [escape(what)]
-    if site.stack:
-        lines += [_located(frame.file, frame.line) for frame in site.stack]
-    elif site.file:
-        lines.append(_located(site.file, site.line))
+    if site.file:
+        lines.append(_with_callers(line_of(site)))
     if group.details_heading:
         lines.append(f'<span class="dim">{group.details_heading}</span>')
     lines += [f'<span class="dim">{escape(detail)}</span>' for detail in site.details]
     style = "culprit" if is_culprit else ""
     return f'<tr><th class="{style}">{name_ranks(group.ranks)}</th><td>{"<br>".join(lines)}</td></tr>'
+
+
+def _with_callers(line: Line) -> str:
+    return "<br>from ".join(_located(each.file, each.number) for each in reversed(line.path))
 
 
 def _located(file: str, line: int | None) -> str:
@@ -149,6 +152,6 @@ def _streams(snapshot: Snapshot, unfolded: set[int]) -> Iterator[str]:
             f'<span class="dim">{actor.finished} done, {actor.pending} to go</span></summary><table>'
         )
         for task in actor.tasks:
-            where = _located(*task.line) if task.line else ""
+            where = _with_callers(task.line) if task.line else ""
             yield f'<tr class="{task.state}"><td>{task.state}</td><td>{escape(task.what)}</td><td>{where}</td></tr>'
         yield "</table></details>"

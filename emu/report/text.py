@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import linecache
 import os
 import re
@@ -10,8 +11,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from emu.evidence.strings import Line
-from emu.report.findings import Finding, Site, name_ranks
+from emu.evidence.frames import Frame, Line, own_frames
+from emu.report.findings import Finding, Site, count_of, name_ranks
 
 _STYLES = {"error": "1;31", "warning": "1;33", "culprit": "1;31", "rank": "1", "line": "36", "dim": "2", "fix": "32"}
 _CAUSES_SHOWN = 8
@@ -54,6 +55,10 @@ def location_of(file: str | None, line: int | None) -> str:
     return str(Line(file, line or 0)) if file else ""
 
 
+def line_of(site: Site) -> Line:
+    return Line(site.file or "", site.line or 0, site.stack)
+
+
 def describe(site: Site) -> str:
     what = site.what.splitlines()[0][:300]
     return what if site.stream is None else f"stream {site.stream} {what}"
@@ -71,7 +76,7 @@ def fold(finding: Finding) -> FoldedSites:
             shown.add(site.rank)
         # Ranks' numbers and names differ without meaning anything, except where the differences are the finding.
         what = site.what if finding.kind == "collective-mismatch" else re.sub(r"\d+", "", describe(site))
-        key = (site.comm, site.role, site.rank in finding.culprits, site.file, site.line, what)
+        key = (site.comm, site.role, site.rank in finding.culprits, line_of(site).path, what)
         repeats[site.rank, key] += 1  # two streams of one rank stay apart
         groups.setdefault((key, repeats[site.rank, key]), SiteGroup([], site)).ranks.append(site.rank)
     causes = [group for group in groups.values() if group.site.role == "cause"]
@@ -115,7 +120,7 @@ class _FindingText:
         for group in self._causes:
             yield from self._cause(group)
         for group in self._behind:
-            location = self._paint("line", location_of(group.site.file, group.site.line))
+            location = self._paint("line", line_of(group.site).with_callers() if group.site.file else "")
             yield self._row(group, f"behind them: {describe(group.site)}  ") + location
         if hidden := [rank for group in self._hidden for rank in group.ranks]:
             yield self._paint("dim", f"  and more on {name_ranks(hidden)}; --report has every line")
@@ -139,23 +144,32 @@ class _FindingText:
         site = group.site
         yield self._row(group, describe(site))
         if len(site.stack) > 1:
-            if len(site.stack) > _FRAMES_SHOWN:
-                yield self._detail(f"... {len(site.stack) - _FRAMES_SHOWN} outer frames")
-            for frame in site.stack[-_FRAMES_SHOWN:]:
-                yield self._source_line(frame.file, frame.line, frame.function)
+            yield from self._stack(site.stack)
         elif site.file:
             yield self._source_line(site.file, site.line)
         if group.details_heading:
             yield self._detail(group.details_heading)
         yield from map(self._detail, site.details)
 
+    def _stack(self, stack: Sequence[Frame]) -> Iterator[str]:
+        """The user's innermost line leads. Its callers follow, and then one line for the library code that it calls."""
+        own = own_frames(stack)[::-1]
+        for depth, frame in enumerate(own[:_FRAMES_SHOWN]):
+            yield self._source_line(frame.file, frame.line, frame.short_function, "from " if depth else "")
+        if len(own) > _FRAMES_SHOWN:
+            yield self._detail(f"from {count_of(len(own) - _FRAMES_SHOWN, 'outer frame')}")
+        if inner := list(itertools.takewhile(lambda frame: frame is not own[0], reversed(stack))):
+            names = [frame.short_function or location_of(frame.file, frame.line) for frame in (inner[-1], inner[0])]
+            rest = f" and {count_of(len(inner) - 1, 'more frame')}, down to {names[1]}" if len(inner) > 1 else ""
+            yield self._detail(f"through library code: {names[0]}{rest} ({location_of(inner[0].file, inner[0].line)})")
+
     def _row(self, group: SiteGroup, text: str) -> str:
         style = "culprit" if group.site.rank in self._finding.culprits else "rank"
         return f"  {self._paint(style, name_ranks(group.ranks).ljust(self._rank_width))}  {plain(text)}"
 
-    def _source_line(self, file: str, line: int | None, function: str = "") -> str:
-        where = location_of(file, line)
-        if function:
+    def _source_line(self, file: str, line: int | None, function: str = "", prefix: str = "") -> str:
+        where = prefix + location_of(file, line)
+        if function not in ("", "<module>"):
             where += f" in {function}"
         return f"{self._indent}{self._paint('line', where)}   {plain(source_of(file, line))}".rstrip()
 

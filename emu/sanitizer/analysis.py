@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import IO
 
-from emu.evidence.strings import Line, StringTables
+from emu.evidence.frames import Line
+from emu.evidence.strings import StringTables
 from emu.evidence.sync_trace import SyncTraceReader
 from emu.job.job import Job, RankWord
 from emu.report.findings import Finding, name_ranks

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from emu.evidence.strings import Line
+from emu.evidence.frames import Line
 from emu.evidence.sync_trace import READ, REDUCE, SIGNAL, WRITE
 from emu.report.findings import Finding, Site, name_ranks
 from emu.sanitizer.checker import ActorId, Checker, Hazard, TracedObject
@@ -100,8 +100,7 @@ class Explainer:
         return f"rank {actor.rank}'s stream {actor.number}"
 
     def _site(self, rank: int, site: int, what: str, device: int | None = None) -> Site:
-        file, line = self._line_of(rank, site) or (None, None)
-        return Site(rank, self._pids[rank] or None, device, None, None, file, line, what)
+        return Site(rank, self._pids[rank] or None, device, None, None, None, None, what).at(self._line_of(rank, site))
 
     def _sites_of(self, hazard: Hazard) -> list[Site]:
         sites = [self._site_of(access, hazard.subject) for access in hazard.accesses]

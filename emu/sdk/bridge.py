@@ -1,29 +1,26 @@
-"""Where a call from C arrives: who made it, and from which instruction."""
+"""Where a call from C arrives: who made it, and by which path."""
 
 import ctypes
 import functools
 import os
-import re
 import sys
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any, ClassVar
+from ctypes import c_int, c_void_p
+from typing import ClassVar
 
 import _cffi_backend
 
 from emu.acl.declarations import CALLS, VendorCall
 from emu.acl.entry import vendor_call
-from emu.evidence import symbols
 from emu.evidence.strings import origin
+from emu.hang.call_path import CallPath
 from emu.hang.native import Caller, NativeProgram
 from emu.hang.stacks import open_dump
-from emu.ipc import libc
 from emu.runtime import api
 from emu.sdk.marshalling import EntryPoint
 
-_RTLD_DL_LINKMAP = 2
 _FAILED = 2**64 - 1  # the library returns the call's code for an internal error
-_FOREIGN_CALLERS = re.compile(r"/(libffi|_ctypes|_cffi_backend)[^/]*$")  # the site is then the Python line
+_MOST_PATHS = 1 << 16
 # Unlike ctypes, cffi keeps a C thread's Python state from one call to the next, and with it the current context.
 _ffi = _cffi_backend.FFI()
 
@@ -34,10 +31,6 @@ class _Shared(ctypes.Structure):
     _fields_: ClassVar = [("call", c_void_p), ("dump_fd", c_int)]
 
 
-class _LinkMap(ctypes.Structure):
-    _fields_: ClassVar = [("base", c_size_t), ("name", c_char_p)]
-
-
 class _Bridge:
     """Owns the callback that embed.c calls. A process has one, and any thread may come through it."""
 
@@ -46,31 +39,37 @@ class _Bridge:
     def __init__(self, address: int) -> None:
         self._shared = _Shared.from_address(address)
         self._wants_dump = NativeProgram.embeds_python  # a file for the stack of a crash, until it is opened
+        self._paths: dict[int, CallPath] = {}
         self._opening_dump = threading.Lock()
-        self._callback = _ffi.callback("uint64_t(uintptr_t, uintptr_t, uintptr_t)", self._call, error=_FAILED)
+        self._callback = _ffi.callback("uint64_t(uintptr_t, uintptr_t, uintptr_t, uint64_t)", self._call, error=_FAILED)
         self._shared.call = int(_ffi.cast("uintptr_t", self._callback))
 
-    def _call(self, name: int, slots: int, caller: int) -> int:
+    def _call(self, name: int, slots: int, path: int, path_hash: int) -> int:
         try:
-            return self._dispatch(name, slots, caller)
+            return self._dispatch(name, slots, path, path_hash)
         except KeyboardInterrupt:  # it cannot pass through C, so it is raised again afterwards
             ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_SetInterrupt, None)
             return _FAILED
 
     @vendor_call
-    def _dispatch(self, name: int, slots: int, caller: int) -> int:
+    def _dispatch(self, name: int, slots: int, path: int, path_hash: int) -> int:
         if not name:  # the library is being unloaded
             api.at_native_exit()
             return 0
         outer = origin.site
         try:
-            address = _code_address(caller)
-            origin.site = f"{address}:0" if address else ""
-            NativeProgram.callers[threading.get_ident()] = Caller(threading.get_native_id(), address)
+            call_path = self._paths.get(path_hash) or self._add_path(path, path_hash)
+            origin.site = call_path.addresses
+            NativeProgram.callers[threading.get_ident()] = Caller(threading.get_native_id(), call_path)
             self._prepare_rank()
             return _entry(name)(slots)
         finally:
             origin.site = outer
+
+    def _add_path(self, path: int, path_hash: int) -> CallPath:
+        if len(self._paths) > _MOST_PATHS:
+            self._paths.clear()
+        return self._paths.setdefault(path_hash, CallPath(path))
 
     def _prepare_rank(self) -> None:
         if rank := api.joined():
@@ -102,13 +101,3 @@ def _entry(name: int) -> EntryPoint:
     return EntryPoint(
         VendorCall(header="", module="", result="aclError", name=text, parameters=(), function=None, note=note)
     )
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _code_address(caller: int) -> str:
-    """The binary and offset of the call that returns to ``caller``. Empty if Python made the call."""
-    found: Any = POINTER(_LinkMap)()
-    if not libc.blocking.dladdr1(c_void_p(caller), (c_void_p * 4)(), ctypes.byref(found), _RTLD_DL_LINKMAP):
-        return ""
-    binary = os.path.realpath(os.fsdecode(found.contents.name) or "/proc/thread-self/exe")
-    return "" if _FOREIGN_CALLERS.search(binary) else symbols.code_address(binary, caller - found.contents.base - 1)

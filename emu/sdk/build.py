@@ -118,7 +118,7 @@ def _compile(compiler: Sequence[str], libpython: str, scratch: Path) -> None:
     constants = {"PYTHON": sys.executable, "LIBPYTHON": libpython, "BOOT": ascii(_BOOT)}
     texts = {
         "built_for.h": "".join(f"#define {name} {_c_string(text)}\n" for name, text in constants.items()),
-        "embed.c": (sources.HERE / "embed.c").read_text(),
+        **{name: (sources.HERE / name).read_text() for name in ("embed.c", "call_path.c", "call_path.h")},
         "acl.c": sources.exports(call for call in CALLS.values() if not call.is_hccl),
         "hccl.c": sources.exports(call for call in CALLS.values() if call.is_hccl),
     }
@@ -134,8 +134,8 @@ def _compile(compiler: Sequence[str], libpython: str, scratch: Path) -> None:
         linker_options = f"-Wl,-soname,{name},-rpath,$ORIGIN,-z,nodelete"
         run("-shared", "-o", f"sdk/lib64/{name}", linker_options, *inputs)
 
-    run("-c", "-fPIC", "-std=gnu11", "-Isdk/include", "embed.c", "acl.c", "hccl.c")
-    link(_CORE, "embed.o", "-ldl", "-pthread")
+    run("-c", "-fPIC", "-std=gnu11", "-Isdk/include", "embed.c", "call_path.c", "acl.c", "hccl.c")
+    link(_CORE, "embed.o", "call_path.o", "-ldl", "-pthread")
     # As in CANN, either name of a pair will do.
     for name, part in (("ascendcl", "acl"), ("acl_rt", "acl"), ("hccl", "hccl"), ("hcomm", "hccl")):
         link(f"lib{name}.so", f"{part}.o", f"sdk/lib64/{_CORE}")

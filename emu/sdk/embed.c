@@ -19,12 +19,13 @@
 #include <wchar.h>
 
 #include "built_for.h" /* PYTHON, LIBPYTHON and BOOT */
+#include "call_path.h"
 
 #define PY(result, name, ...) ((result(*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
 
 /* Python fills this in. */
 static struct {
-    uint64_t (*call)(const char *name, const uint64_t *arguments, void *caller);
+    uint64_t (*call)(const char *name, const uint64_t *arguments, const struct call_path *path, uint64_t path_hash);
     int dump_fd; /* the file that takes the stack of a crash, until keep_dump_by_name() has closed it */
 } bridge = {NULL, -1};
 
@@ -155,9 +156,12 @@ static void start(void)
 static uint64_t call(const char *name, const uint64_t *arguments, void *caller)
 {
     uint64_t result;
+    struct call_path spare;
+    const struct call_path *path;
     depth++;
     track_leaks(0);
-    result = bridge.call(name, arguments, caller);
+    path = find_call_path(caller, &spare);
+    result = bridge.call(name, arguments, path, path->hash);
     keep_dump_by_name();
     track_leaks(1);
     depth--;

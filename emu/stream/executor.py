@@ -347,7 +347,7 @@ class StreamExecutor(Worker):
         else:
             error = EmuError(f"{preamble}: {cause!r}", AclCode.RT_INTERNAL_ERROR)
             error.__cause__ = cause
-        error.failed_task = FailedAt(self.device, self.id, line)
+        error.failed_task = FailedAt(self.device, self.id, line.stack if line else ())
         task.leftovers = (cause, error)
         if not self.error:
             self.counts[ERROR_SITE] = task.operation.site

@@ -5,11 +5,10 @@ from html.parser import HTMLParser
 from hypothesis import given, settings, strategies as st
 from support import FULL
 
-from emu.evidence.snapshot import Actor, Frame, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
-from emu.evidence.strings import Line
+from emu.evidence.frames import Frame, Line, users_line
+from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
 from emu.hang.blame import explain_running, explain_stuck, explain_timeout
 from emu.hang.proof import prove
-from emu.hang.sites import users_line
 from emu.report.findings import Finding, name_ranks
 from emu.report.html import render_html
 from emu.report.text import render

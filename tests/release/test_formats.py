@@ -13,7 +13,7 @@ OF_ONE_RUN = {"pid", "launcher_pid", "id", "seconds", "waited"}
 
 def losses(old, new, free=(), path="", compare_values=True):
     """A line for each part of ``old`` that ``new`` lacks or has changed. The ``free`` fields only keep their types."""
-    if old is None:  # it stood for "unknown", and a later release may know
+    if old is None or (old == [] and path.endswith(".stack")):  # it stood for "unknown", and a later release may know
         return []
     if type(old) is not type(new):
         return [f"{path} was {old!r}, and is {new!r}"]

@@ -32,7 +32,7 @@ class DeferredTransfer(NamedTuple):
 
 class _Deferred(NamedTuple):
     kind: str
-    site: str
+    site: int
     device: int | None
     work: Callable[[], object] | DeferredTransfer
 
@@ -67,7 +67,7 @@ def run_or_defer(kind: str, work: Callable[[], object] | DeferredTransfer) -> No
         if group.calls and (first := group.calls[0].kind) != kind:
             raise EmuError(f"a group has calls of one kind, not {first} and {kind}", HcclCode.NOT_SUPPORT)
         rank_context = runtime().rank_context
-        site = rank_context.strings.text(rank_context.strings.caller())
+        site = rank_context.strings.caller()
         group.calls.append(_Deferred(kind, site, rank_context.thread.device, work))
     elif isinstance(work, DeferredTransfer):
         work.comm.send_or_receive(work.transfer.verb, work.stream, [work.transfer])

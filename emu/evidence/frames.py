@@ -1,0 +1,75 @@
+"""Call stacks, and which of their frames are the user's own."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+FOLD_VARIABLE = "EMU_FOLD"
+# How the names of libraries' files begin. NumPy before 1.25 generates code around its functions.
+_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen", "<__array_function__", "/usr/include/")
+_INSTALLED = re.compile(r"(site|dist)-packages|/include/c\+\+/")
+
+
+class Frame(NamedTuple):
+    """One level of a call stack."""
+
+    file: str  # in a binary without debug information, ``binary+0xoffset``
+    line: int  # then 0
+    function: str
+
+    @property
+    def short_function(self) -> str:
+        """Without C++'s parameters. Nothing for its lambdas and templates, whose names fill lines."""
+        name = self.function.replace("(anonymous namespace)::", "").partition("(")[0]
+        return name if re.fullmatch(r"[\w:~]+|<\w+>", name) else ""
+
+    @property
+    def is_library(self) -> bool:
+        """Whether reports fold it away. ``EMU_FOLD`` lists more: names of functions, and parts of paths."""
+        if not self.line or self.file.startswith(_LIBRARIES) or _INSTALLED.search(self.file):
+            return True
+        named = filter(None, map(str.strip, os.environ.get(FOLD_VARIABLE, "").split(",")))
+        return any(name in self.file or name in _names_of(self.short_function) for name in named)
+
+
+def _names_of(function: str) -> tuple[str, str]:
+    return function, function.rpartition("::")[2]
+
+
+@dataclass(frozen=True, order=True)
+class Line:
+    """The line that stands for a site. Two are equal whatever their callers."""
+
+    file: str
+    number: int
+    stack: Sequence[Frame] = field(default=(), compare=False)  # the whole site, outermost first
+
+    def __str__(self) -> str:
+        name = os.path.basename(self.file)
+        return f"{name}:{self.number}" if self.number else name
+
+    @property
+    def path(self) -> tuple[Line, ...]:
+        """The user's own lines that lead here, outermost first."""
+        return tuple(Line(frame.file, frame.line) for frame in own_frames(self.stack)) or (self,)
+
+    def with_callers(self) -> str:
+        """Such as "comm.py:5, from train.py:31"."""
+        return ", from ".join(map(str, self.path[:-4:-1]))
+
+
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """Those that are no library's, or failing that those that have a line, or all."""
+    return [frame for frame in stack if not frame.is_library] or [frame for frame in stack if frame.line] or list(stack)
+
+
+def users_line(stack: Sequence[Frame]) -> Line | None:
+    """The innermost of the user's own."""
+    if not stack:
+        return None
+    innermost = own_frames(stack)[-1]
+    return Line(innermost.file, innermost.line, stack)
