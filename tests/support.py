@@ -59,6 +59,14 @@ def names_of(job):
     return [name for name in os.listdir("/dev/shm") if "hccl-" in name and f"-{job}" in name]
 
 
+def count_descriptors():
+    """Of those that stay open. The rank's agent reads a file in /proc now and then."""
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            entries = list(os.scandir("/proc/self/fd"))
+            return sum(os.path.exists(each) and not os.readlink(each).startswith("/proc/") for each in entries)
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -4,17 +4,14 @@ import collections
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from emu.acl import log
 from emu.acl.declarations import VendorCall
 from emu.core.rank_context import RankContext
 from emu.errors import AclCode, EmuError, HcclCode
-from emu.evidence.job_events import add_job_event
 from emu.runtime import api
 
 _TEXTS_KEPT = 8
-_MAX_JOB_EVENTS = 1000
 _ROUTINE = (AclCode.RT_REPORT_TIMEOUT, AclCode.REPEAT_INITIALIZE)
 _UNSUPPORTED = (AclCode.RT_FEATURE_NOT_SUPPORT, AclCode.FEATURE_UNSUPPORTED)
 _AS_HCCL: dict[int, int] = {
@@ -51,20 +48,13 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class _Failure(NamedTuple):
-    site: int
-    code: int
-
-
 class _Reported:
-    """The failures that a rank has printed or logged, so that it repeats none. Threads share it, under ``lock``."""
+    """The failures that a rank has printed, so that it repeats none. Threads share it, under ``lock``."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.printed: set[str] = set()
         self.last_traceback = 0  # the id of its error
-        self.last_logged: _Failure | None = None
-        self.logged = 0
 
 
 class NotEmulated(EmuError):
@@ -109,12 +99,9 @@ def _report(text: str, code: int, error: EmuError) -> None:
     if rank is None:
         return
     rank_context = rank.rank_context
-    site = rank_context.strings.caller()
     if _has_new_traceback(rank_context, error):
         log.print_lines(f"emu: {text}\n{''.join(traceback.format_exception(error.__cause__))}")
-    if _is_worth_logging(rank_context, _Failure(site, code), error):
-        what = text.partition("\n")[0][:400]
-        add_job_event(rank_context.job, "returned", rank=rank_context.rank, site=site, what=what, verdict=error.verdict)
+    rank_context.failed_calls.add(text, error)
 
 
 def _is_news(rank_context: RankContext, text: str, error: EmuError) -> bool:
@@ -141,13 +128,3 @@ def _has_new_traceback(rank_context: RankContext, error: EmuError) -> bool:
         is_new = id(error) != reported.last_traceback
         reported.last_traceback = id(error)
     return is_new
-
-
-def _is_worth_logging(rank_context: RankContext, failure: _Failure, error: EmuError) -> bool:
-    reported = rank_context.part(_Reported)
-    with reported.lock:
-        if not error.verdict and (failure == reported.last_logged or reported.logged >= _MAX_JOB_EVENTS):
-            return False
-        reported.last_logged = failure
-        reported.logged += 1
-    return True

@@ -60,6 +60,8 @@ def _plan(options: argparse.Namespace, sections: Sequence[Section], second_paren
         notify_mode=options.notify_mode,
         device_memory=options.device_memory,
         seed=options.seed,
+        stall_after=options.stall_after,
+        fail_on_stall=options.fail_on_stall,
         faults=";".join(options.fault) or None,
         **topology_settings(options),
     )

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import emu
 from emu.errors import EmuError
-from emu.job.settings import parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed
-from emu.launch.lines import is_launcher, is_shell_script
+from emu.job.settings import parse_bytes, parse_count, parse_notify_mode, parse_seconds, parse_seed, parse_stall_after
+from emu.launch.lines import is_launcher, is_shell_script, starts_ranks
 from emu.topology.model import MAX_RANKS, parse_soc
 from emu.topology.ranktable import load_table
 
@@ -107,7 +107,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--wdir", "-wdir", "-wd", type=checked(_folder), metavar="DIR", help="run this program in DIR")
     add("--timeout", type=seconds, default=math.inf, metavar="S", help="end the job after S seconds (never)")
-    add("--notify-timeout", type=seconds, metavar="S", help="default timeout of a notify wait (20; inf for never)")
+    add("--notify-timeout", type=seconds, metavar="S", help="default timeout of a notify wait (1836, or inf)")
+    add(
+        "--stall-after",
+        type=checked(parse_stall_after),
+        metavar="S",
+        help="say who is waiting for whom once a wait has lasted S seconds (5, or off)",
+    )
+    add("--fail-on-stall", action="store_true", default=None, help="end the job at the first stall")
     add(
         "--notify-mode",
         type=checked(parse_notify_mode),
@@ -192,7 +199,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Section]]:
             parser.error(f"-env and -genv take a name and then a value, and {bad[0]!r} is no name")
         is_alone = ":" not in argv or is_launcher(command)
         if options.count is None and (table := rank_table(options, environment)) and is_alone:
-            options.count = None if is_launcher(command) else len(load_table(table).placements)
+            options.count = None if starts_ranks(command) else len(load_table(table).placements)
         count = options.count or options.per_host or options.slots
         if not (count or sections) and is_alone and (is_launcher(command) or is_shell_script(command)):
             # All the rest is that launcher's, with its own ':'.

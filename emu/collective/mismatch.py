@@ -57,7 +57,7 @@ def mismatch_finding(message: str, culprits: list[Site], others: list[Site], agr
     ranks = {site.rank for site in culprits}
     fix = _HARDWARE
     if agreed:
-        fix = f"The last call that all agreed on was {agreed}. {fix}"
+        fix = f"The last call whose arguments matched was {agreed}. {fix}"
     return Finding(
         kind="collective-mismatch",
         severity="error",

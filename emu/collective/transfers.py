@@ -98,7 +98,7 @@ class TransferBatch(Operation):
             return TaskLabel(TaskType.BATCH_SEND_RECV, nbytes=nbytes)
         comm_state = self.owner.comm_state
         flow = self.items[0].flow
-        name = f"{'to' if flow.sends else 'from'} rank {comm_state.job_rank(flow.peer)}"
+        name = f"{'to' if flow.sends else 'from'} rank {comm_state.rank_for_people(flow.peer)}"
         return TaskLabel(
             TaskType.SEND if flow.sends else TaskType.RECV,
             comm_state.rank_context.strings.intern(name),

@@ -90,6 +90,10 @@ class CommState:
         process = self.roster.process(index)
         return process.rank if process.job == self.rank_context.job.id else index
 
+    def rank_for_people(self, index: int) -> int:
+        """As ``job_rank``, unless a process has several members, which only the communicator tells apart."""
+        return index if self.roster.process(index) == self.roster.process(self.index) else self.job_rank(index)
+
     def site_of(self, index: int, site: int, stream: int, what: str) -> Site:
         row = self.roster.row(index)
         process = self.roster.process(index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -118,6 +119,12 @@ def open_key(rank_context: RankContext, kind: str, key: str | bytes) -> Segment:
     if ours and rank_context.sync_trace:
         rank_context.sync_trace.acquire(match[0], KEPT)
     return segment
+
+
+def close_key(kind: str, key: str) -> None:
+    """For the one importer that a key was meant for, once that has opened it. A proof then expects no other."""
+    with contextlib.suppress(MissingName):
+        Segment.open(segment_name(kind, Uid.find(key))).bytes.cast("I")[CLOSED] = 1
 
 
 def withdrawn(kind: str, exporter: str) -> EmuError:

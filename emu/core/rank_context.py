@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from time import monotonic_ns
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from emu.core import safepoints
+from emu.core.failed_calls import FailedCalls
 from emu.core.faults import ArmedFaults
 from emu.core.prompter import ThreadSelection
 from emu.core.waits import LockWait, Wait
@@ -90,6 +92,7 @@ class RankContext:
         self.schedule: ScheduleHook | None = None
         self.faults = ArmedFaults(lambda spec: add_job_event(job, "fault-fired", spec=spec, rank=rank))
         self.sync_trace = SyncTrace(job.settings.sync_trace, rank, job.started_at) if job.settings.sync_trace else None
+        self.failed_calls = FailedCalls(self)
         self.clock = RunningClock()
         self.thread = _ThreadState()
         self.submit_lock = threading.RLock()  # makes numbering a task and queueing it one step; never held in a wait
@@ -98,6 +101,7 @@ class RankContext:
         self.task_ids = itertools.count()
         self.dormant_agent: Semaphore | None = None  # set while the agent sleeps, until any wait of the rank ends
         self.explaining: set[ActorSlot] = set()  # the actors that are finding out why their wait has timed out
+        self.exceptions_in_flight: dict[int, BaseException] = {}  # of blocked host threads, by slot
         self.ends_with_process = False  # the program is compiled, so its threads cannot keep the process alive
         self.refusal = ""  # why this process can no longer use its handles
         self.has_left = False
@@ -154,6 +158,8 @@ class RankContext:
         wait.before_posting()
         if self.thread.actor is None:
             actor.introduce()
+            if isinstance(in_flight := sys.exc_info()[1], Exception):
+                self.exceptions_in_flight[actor.index] = in_flight
         is_safe_point = wait.is_safe_point and not safepoints.is_our_thread()
         outer_wait = safepoints.begin_wait(actor) if is_safe_point else None
         job_words = self.job.words
@@ -194,6 +200,7 @@ class RankContext:
                     raise error
         finally:
             actor.clear()
+            self.exceptions_in_flight.pop(actor.index, None)
             if is_safe_point:
                 safepoints.end_wait(outer_wait)
             if agent := self.dormant_agent:

@@ -32,7 +32,9 @@ from types import CodeType, FrameType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from emu.core.collector import collector
+from emu.core.failed_calls import FailedCalls
 from emu.core.signals import Handler, wrap_handlers
+from emu.errors import EmuError
 from emu.evidence.sync_trace import SyncTrace
 from emu.evidence.wait_table import ActorSlot
 from emu.ipc import lifetime
@@ -47,6 +49,7 @@ class Rank(Protocol):
     """What safe points need of a ``RankContext``."""
 
     sync_trace: SyncTrace | None
+    failed_calls: FailedCalls
     thread: Any
 
 
@@ -93,6 +96,10 @@ def api_call(function: Callable[P, T]) -> Callable[P, T]:
         try:
             thread.depth = outer + 1
             return function(*args, **kwargs)
+        except EmuError as error:
+            if not outer and _ranks and not error.verdict:
+                _ranks[-1].failed_calls.add(str(error), error)
+            raise
         finally:
             thread.depth = outer
             if not outer and (

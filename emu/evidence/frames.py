@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -64,7 +65,9 @@ class Line:
 
 def own_frames(stack: Sequence[Frame]) -> list[Frame]:
     """Those that are no library's, or failing that those that have a line, or all."""
-    return [frame for frame in stack if not frame.is_library] or [frame for frame in stack if frame.line] or list(stack)
+    own = [frame for frame in stack if not frame.is_library] or [frame for frame in stack if frame.line] or stack
+    # Before Python 3.12, a comprehension has a frame of its own, on its caller's line.
+    return [next(same) for _, same in itertools.groupby(own, key=lambda frame: (frame.file, frame.line))]
 
 
 def users_line(stack: Sequence[Frame]) -> Line | None:

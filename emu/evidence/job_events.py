@@ -5,7 +5,9 @@ Any rank appends with ``add_job_event``. The kinds, and the records that ``JobEv
 - "verdict": a rank diagnosed some waits (``VerdictEvent``).
 - "failure": a rank is ending with an exception (``FailureEvent``).
 - "raised": the error of a verdict reached the program.
-- "returned": a vendor call returned an error code (``ReturnedError``).
+- "returned": a call returned an error code, or raised (``ReturnedError``).
+- "in-flight": a thread waits while it unwinds or handles an exception.
+- "stall": waits have lasted long, or have ended after all (``StallEvent``).
 - "lost-signal": a record found its notify still set (``LostSignalEvent``).
 - "fault-armed", "fault-fired": an injected fault (``FaultEvent``).
 """
@@ -19,7 +21,8 @@ import time
 from typing import Any, NamedTuple
 
 from emu.errors import EmuError, FailedAt
-from emu.evidence.frames import Frame
+from emu.evidence.frames import Frame, users_line
+from emu.evidence.snapshot import ExceptionInFlight
 from emu.ipc import files
 from emu.job.job import Job
 
@@ -82,6 +85,13 @@ class LostSignalEvent(NamedTuple):
     device: int  # of the later record
     earlier: RecordOrigin
     later: RecordOrigin
+
+
+class StallEvent(NamedTuple):
+    at: int
+    seconds: float
+    lines: list[str]  # of the waits
+    findings: list[FindingJson]  # none when the job moves again
 
 
 class FaultEvent(NamedTuple):
@@ -157,6 +167,12 @@ class JobEventReader:
         events = self.read("returned")
         return [ReturnedError(event["rank"], event["site"], event["what"], event["verdict"]) for event in events]
 
+    def stalls(self) -> list[StallEvent]:
+        return [StallEvent(*(event[field] for field in StallEvent._fields)) for event in self.read("stall")]
+
+    def exceptions_in_flight(self) -> dict[WaitId, ExceptionInFlight]:
+        return {WaitId(*event["wait"]): _exception_in_flight(event) for event in self.read("in-flight")}
+
     def lost_signals(self) -> list[LostSignalEvent]:
         return [_lost_signal(event) for event in self.read("lost-signal")]
 
@@ -189,6 +205,11 @@ def _failure(event: JobEvent) -> FailureEvent:
         verdict=event["verdict"],
         follows=event["follows"],
     )
+
+
+def _exception_in_flight(event: JobEvent) -> ExceptionInFlight:
+    line = users_line([Frame(*frame) for frame in event["stack"]])
+    return ExceptionInFlight(event["what"], line, event["is_caught"])
 
 
 def _lost_signal(event: JobEvent) -> LostSignalEvent:

@@ -14,6 +14,26 @@ from typing import Any, NamedTuple
 
 from emu.evidence.frames import Frame, Line, users_line
 
+CALLS_KEPT = 16  # how far ``RankState.calls`` reaches back from a collective that waits
+
+
+class MemberRef(NamedTuple):
+    """A rank of a communicator."""
+
+    comm: str
+    rank: int
+    device: int
+    pid: int
+    job_rank: int
+
+
+class ExceptionInFlight(NamedTuple):
+    """One that a thread is unwinding or handling while it waits."""
+
+    what: str  # "raised ValueError: no"
+    line: Line | None
+    is_caught: bool
+
 
 class StreamRef(NamedTuple):
     """A stream of the job."""
@@ -82,6 +102,7 @@ class WaitInfo:
     is_relay: bool = False  # a launch waits for a block, whose own wait says more
     is_held: bool = False  # a seeded schedule holds the stream back on purpose
     may_expire: bool = False  # a host wait with the caller's timeout, after which the thread goes on
+    is_due: bool = False  # a stream's wait with the caller's timeout, which will expire soon
     fails_with_stream: bool = False  # the wait ends, with the error, when the stream that it waits for fails
 
     # Who can end the wait. At most one of stream, all_of and any_of is set.
@@ -90,6 +111,8 @@ class WaitInfo:
     any_of: frozenset[int] = frozenset()  # every rank that has the means, or could still get them
     outsiders: bool = False  # a process outside the job might end the wait too
     awaits_workers: bool = False  # those outsiders are processes that may yet join the job, or end without joining
+    admits_children: bool = False  # no rank has opened its key, so a rank's child process may be meant to
+    is_in_order: bool = False  # a task that is queued for ``resource`` must run first; no later call can stand in
 
     # Who should end the wait: the streams that have a task for ``resource`` queued, or else the ``expected`` ranks.
     resource: int = 0
@@ -98,6 +121,13 @@ class WaitInfo:
     lacks_done: str = ""  # the same, worded to follow "has not": "recorded it"
     facts: list[str] = field(default_factory=list)  # lines of detail for the report
     last_signal: LastSignal | None = None
+
+    # For the waits of a communicator.
+    call: int = 0  # a collective's key in ``RankState.calls``
+    call_number: int = 0
+    is_swap: bool = False  # it has yet to send to, and to receive from, the same peers
+    member: MemberRef | None = None  # these two are set only if the job's ranks do not say who is meant
+    awaited_members: list[MemberRef] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -113,6 +143,8 @@ class Actor:
     device: int | None = None
     thread: int = 0
     wait: WaitInfo | None = None
+    steady: bool = True  # it did not move while the snapshot was taken
+    in_flight: ExceptionInFlight | None = None
     pending: int = 0  # unfinished tasks, the current one included
     finished: int = 0
     has_callback: bool = False  # a pending task is a callback, which may enqueue anything
@@ -148,6 +180,7 @@ class ThreadInfo:
     is_main: bool
     is_free: bool  # it runs the program's code, or is blocked on something other than the emulator
     stack: list[Frame]  # outermost first, without the emulator's frames
+    is_parked: bool = False  # only another thread of its process can wake it
     blocked_in: str = ""  # what the kernel says, if it sleeps outside the emulator
     is_native: bool = False  # it runs compiled code, and its stack is only its last call of the emulator
 
@@ -185,6 +218,9 @@ class RankState:
     actors: list[Actor] = field(default_factory=list)
     steady: bool = True  # its wait table did not change while the snapshot was taken
     has_free_thread: bool = False  # a thread may be running the program's code; true unless known to be false
+    is_missing: bool = False  # it has not joined, and no process is in sight that would
+    has_children: bool = False
+    calls: dict[int, Line] = field(default_factory=dict)  # its recent collectives; a communicator's keys count up
     stopped: bool = False  # by a signal or a debugger
     answers: bool = True  # false if its Python could not be asked for its stacks
     threads: list[ThreadInfo] = field(default_factory=list)

@@ -25,7 +25,7 @@ MAX_ACTORS = 4096
 
 # Header: the number of slots; the census; then, per device, its bytes and notifies in use (1 + each, if opened).
 _CENSUS_AT, _USAGE_AT, _SLOTS_AT = 8, 64, 64 + 16 * DEVICES_PER_SERVER
-_CENSUS = Sealed("II")
+_CENSUS = Sealed("III")
 
 # Slot: three words, who the actor is, and the wait that it last posted.
 _SLOT_WORDS = struct.Struct("24Q")
@@ -55,6 +55,10 @@ class WaitKind(IntEnum):
     OFFER = 15  # for members of a communicator to hand over keys
     FENCE = 16  # for a channel's non-blocking transfers
     BLOCK = 17  # for a block of a kernel to return
+
+
+# Those whose ``index`` is the slot of a stream of the same rank.
+WAITS_FOR_A_STREAM = (WaitKind.STREAM, WaitKind.QUEUE, WaitKind.ORDER, WaitKind.FENCE, WaitKind.BLOCK)
 
 
 class TimeoutSource(IntEnum):
@@ -230,9 +234,9 @@ class WaitTable:
             if not actor.words[ENQUEUED]:
                 actor.interrupt(error)
 
-    def publish_census(self, fingerprint: int, free_threads: int) -> None:
+    def publish_census(self, fingerprint: int, free_threads: int, *, has_children: bool) -> None:
         """Say how many threads ran host code while the slots had this fingerprint."""
-        _CENSUS.write(self._segment.bytes, _CENSUS_AT, fingerprint, free_threads)
+        _CENSUS.write(self._segment.bytes, _CENSUS_AT, fingerprint, free_threads, has_children)
 
     def usage(self, device: int) -> memoryview:
         """Two words for a device to keep current: 1 + its bytes in use, and 1 + its notifies."""
@@ -283,10 +287,15 @@ class WaitTableCopy:
         census = _CENSUS.read(self._data, _CENSUS_AT)
         return int(census[1]) if census and census[0] == self.fingerprint else None
 
+    @property
+    def has_children(self) -> bool:
+        """Whether the rank had child processes when its threads were last counted."""
+        census = _CENSUS.read(self._data, _CENSUS_AT)
+        return bool(census and census[2])
+
     def looks_blocked(self, since: float) -> bool:
-        """Whether a host thread waits, and all streams wait or are idle, as they have ``since`` then."""
-        hosts = any(slot.wait and not slot.wait.is_task for slot in self.slots)
-        return hosts and all(
+        """Whether something waits, and all streams wait or are idle, as they have ``since`` then."""
+        return any(slot.wait for slot in self.slots) and all(
             slot.wait.since < since if slot.wait else slot.done == slot.enqueued for slot in self.slots
         )
 

@@ -16,9 +16,11 @@ from emu.core import safepoints
 from emu.core.prompter import Prompter
 from emu.core.rank_context import RankContext
 from emu.errors import EmuError
-from emu.hang import dump, native
+from emu.hang import census, dump, native
 from emu.hang.handler import publish, record_failure, turn_to_diagnose
 from emu.hang.stacks import current_frames, free_threads, publish_stacks
+from emu.hang.stalls import StallWatch
+from emu.hang.unwinding import ExceptionWatch
 from emu.hang.watchdog import Watchdog
 from emu.ipc import libc
 from emu.ipc.semaphore import Semaphore
@@ -35,7 +37,7 @@ _SLEEPER_ANSWERS_WITHIN = 0.02
 class RankAgent(Worker):
     """The one thread that looks after a rank as a whole.
 
-    At each tick it keeps the rank's clock, and prompts the program to do its deferred work. When another process wakes
+    At each tick it keeps the rank's clock, times its waits, and prompts its deferred work. When another process wakes
     it, it counts the program's threads and lists their stacks. Without a launcher, it also watches the job for hangs.
     ``bystanders`` are threads that are known never to use this rank.
     """
@@ -46,6 +48,8 @@ class RankAgent(Worker):
         self._bystanders = bystanders
         self._semaphore = Semaphore.create(rank_context.new_uid())
         self._prompter = Prompter()
+        self._stalls = StallWatch(rank_context, self._nap)
+        self._exceptions = ExceptionWatch(rank_context)
         self._watchdog: Watchdog | None = None
         self.start("emu agent")
         rank_context.row[RankWord.AGENT] = self._semaphore.uid.serial
@@ -69,6 +73,7 @@ class RankAgent(Worker):
                 self._nap(tick)
             dump.check_descriptor()
             self._fail_if_refused()
+            self._stalls.look()
             if native.only_our_threads_are_left():  # without them, the process would have ended
                 threading.Thread(target=libc.blocking.exit, args=(0,), name="emu exit").start()
             tick = min(2 * tick, slow_tick)
@@ -81,6 +86,7 @@ class RankAgent(Worker):
                 elif not job.launcher_is_alive():
                     os.kill(os.getpid(), signal.SIGKILL)
                 next_look = time.monotonic() + self.interval - slow_tick / 2
+        self._stalls.take_notices_back()
         rank_context.clock.tick(math.inf)
 
     def pre_stop(self) -> None:
@@ -120,7 +126,7 @@ class RankAgent(Worker):
         ):
             rank_context.dormant_agent = None
             return False
-        seconds = min(_DORMANT_TICK, self.interval)
+        seconds = min(_DORMANT_TICK, self.interval, self._stalls.seconds_until_due)
         rank_context.clock.tick(seconds)
         if self._semaphore.take(seconds) and rank_context.dormant_agent:  # woken by another process, not by a wait
             self._answer()
@@ -152,9 +158,13 @@ class RankAgent(Worker):
         try:
             free = free_threads(table, frames, self._bystanders)
             natives = native.free_threads(frames) if native.NativeProgram.is_compiled else {}
-            count = len(free) + len(natives) + _sleepers_have_work()
+            count = len(free) + len(natives)
+            if count and census.are_all_parked(table, free):
+                count = 0
+            count += _sleepers_have_work() or (not count and census.handler_may_run(table))
+            self._exceptions.look(table)
             # If the table has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
-            rank_context.wait_table.publish_census(table.fingerprint, count)
+            rank_context.wait_table.publish_census(table.fingerprint, count, has_children=census.has_children())
             if rank_context.row[RankWord.STACK_ANSWER] != request:
                 if rank_context.sync_trace:  # the job may be about to be ended
                     rank_context.sync_trace.flush()

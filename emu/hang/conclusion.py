@@ -21,6 +21,7 @@ class Timeout:
     finding: Finding
     raised: bool  # the program got the error
     proved: bool = False  # the wait turned out to be stuck for good
+    only_if_fatal: bool = False  # a deadlock that the timeout has ended, which is none if the program deals with that
 
 
 @dataclass
@@ -48,7 +49,7 @@ def conclude(
     for timeout in timeouts:
         if timeout.proved or timeout.verdict in fatal_verdicts or (ending and not timeout.raised):
             errors.append(timeout.finding)
-        else:
+        elif not (timeout.only_if_fatal and timeout.raised):
             handled.append(timeout.finding.as_warning())
     errors = _distinct(errors)
 

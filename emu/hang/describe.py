@@ -22,6 +22,7 @@ from emu.notify import pool
 from emu.notify.event import read_lane
 from emu.report.findings import agree, count_of, name_ranks
 
+_DUE_WITHIN = 10.0  # seconds; a program is given the chance to handle a timeout that it has set so short
 _TASK_NAMES = {
     TaskType.MEMCPY: "copy",
     TaskType.RECORD: "record event",
@@ -128,10 +129,16 @@ class Describer:
             timeout_origin=_TIMEOUT_ORIGINS.get(posted.timeout_source) or f"the timeout= of the wait{at(line)}",
             may_expire=posted.timeout < math.inf and not (posted.is_task or posted.timeout_source),
         )
+        is_callers_timeout = posted.is_task and posted.timeout_source == TimeoutSource.CALLER
+        wait.is_due = bool(is_callers_timeout) and wait.timeout - wait.seconds <= _DUE_WITHIN
         _WAITS[posted.kind](self, wait, _Source(rank, posted, slots))
         if not posted.target:  # the waiter is between two attempts, and will try again by itself
             wait.signalled = True
         return wait
+
+    def finish(self) -> None:
+        """Call it once all waits are described."""
+        self._comms.finish()
 
     def _name(self, source: _Source) -> str:
         return self.strings[source.rank].text(source.posted.name)
@@ -165,6 +172,7 @@ class Describer:
         importers = frozenset(pool.importers(facts)) - {owner}
         openers = self._openers(posted, facts)
         wait.outsiders = openers.outsiders
+        wait.admits_children = openers.ranks is self.job.everyone and not importers
         # Whoever has the key can do either: record, or select the owner's device and wait. The owner can destroy it.
         if openers.ranks is self.job.everyone:  # a large job's waits all share this one set
             wait.any_of = openers.ranks

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from emu.evidence import roster
 from emu.evidence.roster import RosterCopy
-from emu.evidence.snapshot import WaitInfo
+from emu.evidence.snapshot import MemberRef, WaitInfo
 from emu.evidence.wait_table import PostedWait, WaitKind, counter_home
 from emu.ipc.names import Uid
 from emu.job.arrivals import Arrivals
@@ -30,6 +30,8 @@ class CommDescriber:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._views: dict[Uid, _CommView | None] = {}
+        self._lone_roots: list[tuple[int, WaitInfo]] = []  # each waits alone for a communicator whose info it has made
+        self._roots_in_job: set[int] = set()  # the ranks whose root info another rank is waiting with
 
     def describe(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         """Fill in ``wait``. ``name`` is the text that the wait posted, whose meaning depends on its kind."""
@@ -45,6 +47,7 @@ class CommDescriber:
         wait.comm = view.roster.name
         if posted.kind == WaitKind.CONNECT:
             view.connect(wait, name)
+            self._note_root(view, wait, home)
         elif posted.kind == WaitKind.OFFER:
             view.handle_exchange(wait, posted, name)
         elif posted.kind == WaitKind.COLLECTIVE:
@@ -53,6 +56,20 @@ class CommDescriber:
             view.transfer(wait, posted, name)
         if view.roster.header[roster.BROKEN_BY]:  # every wait in a broken communicator ends with an error
             wait.signalled = True
+
+    def _note_root(self, view: _CommView, wait: WaitInfo, home: Uid) -> None:
+        """A lone member may be waiting for another program, unless its root info is seen to travel within the job."""
+        if view.lone_rank is None or home.job != self._job.id:
+            return
+        if view.lone_rank == home.rank:
+            self._lone_roots.append((home.rank, wait))
+        else:
+            wait.outsiders = False
+            self._roots_in_job.add(home.rank)
+
+    def finish(self) -> None:
+        for rank, wait in self._lone_roots:
+            wait.outsiders = rank not in self._roots_in_job
 
 
 class _CommView:
@@ -65,7 +82,11 @@ class _CommView:
         # Each member's rank. None if the member is not known yet, or is in another job.
         self._ranks = [rank if job_id == job.id and rank >= 0 else None for job_id, rank in processes]
         known = [rank for rank in self._ranks if rank is not None]
-        self._has_shared_process = len(set(known)) < len(known)
+        # Whether the job's ranks would mislead: a process has several members, or workers have other numbers here.
+        self._names_members = len(set(known)) < len(known) or (
+            job.takes_workers and any(rank not in (None, member) for member, rank in enumerate(self._ranks))
+        )
+        self.lone_rank: int | None = None  # the only one to have joined, if the communicator has the job's size
         self._label = f"communicator {roster_copy.name!r}"
         self._membership = f"{self._label} has {self._names(range(len(processes)))}"
         self._stragglers: dict[int, _Stragglers] = {}  # by phase
@@ -86,13 +107,14 @@ class _CommView:
         wait.all_of = shared.all_of
         wait.any_of = shared.any_of
         wait.expected = shared.expected
+        wait.advice = shared.advice
 
     def _describe_connecting(self) -> WaitInfo:
         """What is the same for every member that waits for the others to join."""
         rows = self.roster.rows
         absent = [member for member, row in enumerate(rows) if row[roster.STATE] == roster.ABSENT]
         arrived = sorted(set(range(len(rows))) - set(absent))
-        wait = WaitInfo("", signalled=not absent)
+        wait = WaitInfo("", signalled=not absent, advice="All ranks must create their communicators in the same order.")
         fact = f"arrived: {self._names(arrived)}"
         if all(rows[member][roster.WHO] for member in absent):
             wait.all_of = wait.expected = self._in_job(absent)
@@ -110,6 +132,10 @@ class _CommView:
                 wait.awaits_workers = bool(Arrivals(self._job).awaited())
                 has_failed = any(self._has_failed(rank) for rank in wait.expected)
                 wait.outsiders = not (fits and has_failed) or wait.awaits_workers
+            elif fits and len(arrived) == 1:
+                self.lone_rank = self._ranks[arrived[0]]
+            elif not wait.expected:
+                wait.advice = f"The communicator was created for {len(rows)} ranks, but the job has {self._job.size}."
             fact += f"; not arrived: the communicator's {name_ranks(absent)}"
         wait.facts = [fact]
         return wait
@@ -126,6 +152,10 @@ class _CommView:
         wait.all_of = wait.expected = stragglers.ranks
         wait.outsiders = not stragglers.ranks
         wait.facts = stragglers.facts
+        wait.is_in_order = True
+        wait.call = posted.ident
+        wait.call_number = _call_number(phase)
+        self._add_members(wait, posted, stragglers.members)
         wait.advice = "All members must make their calls, on all communicators that they share, in the same order."
 
     def _find_stragglers(self, phase: int) -> _Stragglers:
@@ -151,6 +181,7 @@ class _CommView:
         wait.all_of = wait.expected = self._in_job(late)
         wait.outsiders = not wait.all_of
         wait.facts = self._destroyed(late)
+        self._add_members(wait, posted, late)
 
     def transfer(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         """``name`` is the JSON of the members that the waiter has yet to send to, and to receive from."""
@@ -175,7 +206,27 @@ class _CommView:
         wait.any_of = wait.expected = self._in_job(peers)
         wait.outsiders = not peers or any(self._ranks[peer] is None for peer in peers)
         wait.facts = [self._membership, *self._destroyed(peers)]
-        wait.advice = "A send waits for its recv. Put both in one batch_send_recv, or have one side receive first."
+        wait.is_in_order = bool(posted.ident)
+        wait.is_swap = bool(wait.expected) and targets == sources
+        self._add_members(wait, posted, peers)
+        if targets:
+            wait.advice = "A send waits for its recv. Put both in one batch_send_recv, or have one side receive first."
+        else:
+            wait.advice = "A recv holds its stream up until the send comes."
+
+    def _add_members(self, wait: WaitInfo, posted: PostedWait, awaited: Iterable[int]) -> None:
+        if self._names_members:
+            wait.member = next(iter(self._members([posted.index_])), None)
+            wait.awaited_members = self._members(awaited)
+
+    def _members(self, members: Iterable[int]) -> list[MemberRef]:
+        """Those that are in this job."""
+        rows = self.roster.rows
+        return [
+            MemberRef(self.roster.name, member, rows[member][roster.DEVICE], rows[member][roster.PID], rank)
+            for member in sorted(set(members))
+            if (rank := self._ranks[member]) is not None
+        ]
 
     def _has_failed(self, rank: int) -> bool:
         row = self._job.row(rank)
@@ -196,12 +247,9 @@ class _CommView:
         listed = list(members)
         names = []
         if ranks := self._in_job(listed):
-            names.append(name_ranks(ranks))
+            names.append(name_ranks([each.rank for each in self._members(listed)] if self._names_members else ranks))
         if foreign := sum(self._ranks[member] is None for member in listed):
             names.append(f"{foreign} outside this job")
-        if names and self._has_shared_process:  # a rank alone does not say which member is meant
-            devices = ", ".join(str(self.roster.rows[member][roster.DEVICE]) for member in listed[:16])
-            names[0] += f" (device {devices})"
         return " and ".join(names)
 
     def _destroyed(self, members: Iterable[int]) -> list[str]:

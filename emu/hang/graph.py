@@ -144,9 +144,11 @@ class WaitGraph:
 
 def _targets_of_rank(rank: RankState) -> list[Node]:
     """What keeps a rank from enqueueing more: its blocked threads, and streams whose callbacks have yet to run."""
-    main_runs = any(thread.is_main and thread.is_free for thread in rank.threads)
-    if rank.is_gone or rank.stopped or main_runs or not rank.answers or not rank.host_waits:
+    main_runs = any(thread.is_main and thread.is_free and not thread.is_parked for thread in rank.threads)
+    if rank.is_gone or rank.stopped or main_runs or not rank.answers:
         return []
+    if not rank.host_waits:  # if its threads are all parked, only a task can wake one
+        return [actor for actor in rank.actors if actor.wait and not rank.has_free_thread]
     return [*rank.host_waits, *(actor for actor in rank.actors if actor.has_callback)]
 
 

@@ -13,10 +13,10 @@ from emu.core.waits import Wait
 from emu.errors import AclCode, EmuError, exit_status
 from emu.evidence.job_events import FailureEvent, JobEventReader, VerdictEvent, WaitId, add_job_event
 from emu.evidence.wait_table import ActorSlot, WaitTableCopy
-from emu.hang.blame import explain_timeout
 from emu.hang.conclusion import lost_signals
 from emu.hang.proof import prove
 from emu.hang.stacks import users_frames
+from emu.hang.suspects import explain_timeout
 from emu.hang.watchdog import Verdict, Watchdog
 from emu.ipc.names import Uid
 from emu.ipc.namespace import Namespace
@@ -119,6 +119,7 @@ def publish(watchdog: Watchdog, verdict: Verdict, *, proved: bool) -> None:
     findings = verdict.findings
     if not findings:  # a rank failed of an earlier verdict, which is then the cause here too
         findings = [finding for finding in watchdog.conclude(verdict) if finding.severity == "error"]
+    watchdog.add_failed_calls(findings)
     waits = [
         WaitId(actor.rank, actor.slot, actor.turn)
         for actor in verdict.stuck
@@ -172,7 +173,7 @@ def record_failure(rank_context: RankContext, error: BaseException) -> None:
     if task and error.__cause__:  # go on into the kernel or callback
         stack += users_frames(traceback.walk_tb(error.__cause__.__traceback__))
     failure = FailureEvent(
-        what=_describe_error(error)[:4000],
+        what=describe_error(error)[:4000],
         status=exit_status(error) if isinstance(error, SystemExit) else 0,
         stack=stack,
         task=task,
@@ -193,7 +194,7 @@ def _chain_of(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _describe_error(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Such as "raised ValueError: no data"."""
     if not isinstance(error, SystemExit):
         lines = traceback.format_exception_only(error)  # those of a SyntaxError start with indented source

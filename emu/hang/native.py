@@ -8,11 +8,10 @@ from collections.abc import Collection
 from typing import ClassVar, NamedTuple
 
 from emu.hang.call_path import CallPath
+from emu.ipc import threads
 from emu.memory import host
 from emu.stream.worker import EmulatorThread
 
-_FUTEX_SYSCALL = {"x86_64": 202, "aarch64": 98}.get(os.uname().machine)
-_SHARED_FUTEX_WAITS = (0, 9, 9 | 256)  # FUTEX_WAIT; FUTEX_WAIT_BITSET, on either clock
 # Libraries whose own threads never run the program's code. Each build of OpenBLAS has its own prefix and suffixes,
 # as in libopenblas64_p-r0-15028c96.3.21.so and libscipy_openblas64_-56d6093b.so.
 _SERVICE_LIBRARY = re.compile(r"/lib(pmix|open-pal|open-rte|(scipy_)?openblas\w*)[-.][^/]*$")
@@ -39,14 +38,6 @@ class NativeProgram:
     callers: ClassVar[dict[int, Caller]] = {}  # by threading.get_ident()
 
 
-class _SystemCall(NamedTuple):
-    """The system call in which a thread sleeps."""
-
-    number: int
-    arguments: list[int]
-    stack_pointer: int
-
-
 class _Mapping(NamedTuple):
     """A range of this process's address space."""
 
@@ -61,14 +52,14 @@ def free_threads(in_python: Collection[int]) -> dict[int, CallPath | None]:
 
     ``in_python`` are the idents of the threads that are running Python code, or blocked in it.
     """
-    tids = _tids()
+    tids = threads.tids()
     callers = NativeProgram.callers.copy()
     known = {thread.native_id for thread in threading.enumerate() if thread.ident in in_python}
     known |= {caller.tid for ident, caller in callers.items() if ident in in_python}
     if not NativeProgram.embeds_python:
         known.add(os.getpid())
     free = {tid for tid in tids - known if not _is_passive(tid, tids)}
-    free |= _tids() - tids  # a thread may have started another, and then begun to join a third
+    free |= threads.tids() - tids  # a thread may have started another, and then begun to join a third
     paths = {caller.tid: caller.path for caller in callers.values()}
     return {tid: paths.get(tid) for tid in sorted(free)}
 
@@ -78,7 +69,7 @@ def only_our_threads_are_left() -> bool:
     if not NativeProgram.embeds_python or os.path.exists("/proc/self/exe"):
         return False  # that link goes with the main thread
     ours = {thread.native_id for thread in threading.enumerate() if isinstance(thread, EmulatorThread)}
-    return _tids() - ours == {os.getpid()}
+    return threads.tids() - ours == {os.getpid()}
 
 
 def _is_service_library(path: str) -> bool:
@@ -86,33 +77,17 @@ def _is_service_library(path: str) -> bool:
     return _SERVICE_LIBRARY.search(path) is not None
 
 
-def _tids() -> set[int]:
-    return set(map(int, os.listdir("/proc/self/task")))
-
-
 def _is_passive(tid: int, tids: set[int]) -> bool:
     """Whether a thread is in ``pthread_join`` on one of ``tids``, or belongs to a service library."""
     try:
-        call = _system_call(tid)
+        call = threads.system_call(tid)
         if call is None:
             return False
-        _, operation, value, timeout, *_ = call.arguments
-        if call.number == _FUTEX_SYSCALL and operation in _SHARED_FUTEX_WAITS:
-            # A join sleeps for as long as a word holds the id of the joined thread.
-            return value in tids and not timeout
+        if call.is_shared_wait:
+            return call.joined_tid in tids
         return _is_service_stack(call.stack_pointer)
     except (OSError, ValueError, host.BadAddress):
         return False
-
-
-def _system_call(tid: int) -> _SystemCall | None:
-    """None if the thread is running, or sleeps outside a system call."""
-    with open(f"/proc/self/task/{tid}/syscall") as file:
-        number, *words = file.read().split()
-    if len(words) < 8:
-        return None
-    *arguments, stack_pointer, _program_counter = (int(word, 16) for word in words)
-    return _SystemCall(int(number), arguments, stack_pointer)
 
 
 def _is_service_stack(stack_pointer: int) -> bool:

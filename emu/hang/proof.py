@@ -1,7 +1,8 @@
 """Which waits can never end.
 
 The proof errs only towards "can": a rank in which anything can still run is taken to be able to do everything that the
-rank has the means for, because host code, kernels and callbacks can all enqueue new work.
+rank has the means for, because host code, kernels and callbacks can all enqueue new work. The one thing that it
+cannot do is to overtake a collective, a send or a receive that it has already queued, since those are matched in order.
 """
 
 from __future__ import annotations
@@ -20,9 +21,20 @@ def prove(snapshot: Snapshot) -> Proof:
     """Take every wait for stuck, and free each one that a live rank could end, until no more can be freed."""
     live = {rank.rank for rank in snapshot.ranks if _acts_now(rank)}
     stuck = dict(snapshot.waiting())
+    # After a timeout of its own, a host may cancel any of its streams.
+    may_cancel = {actor.rank for actor, wait in stuck.items() if wait.may_expire}
+    has_children = any(rank.has_children for rank in snapshot.ranks)
+    releasers: dict[int, list[Actor]] = {}  # the waiters behind which a task for each resource is queued
+    for actor in stuck:
+        for resource in actor.releases:
+            releasers.setdefault(resource, []).append(actor)
 
     def can_end(actor: Actor, wait: WaitInfo) -> bool:
-        if wait.signalled or wait.may_expire or wait.outsiders or not snapshot.ranks[actor.rank].steady:
+        if wait.signalled or wait.is_due or actor.rank in may_cancel or not actor.steady:
+            return True
+        if wait.is_in_order and any(other in stuck for other in releasers.get(wait.resource, ())):
+            return False
+        if wait.outsiders or (wait.admits_children and has_children):
             return True
         if wait.stream:
             return not snapshot.ranks[wait.stream.rank].is_gone and snapshot.stream(wait.stream) not in stuck

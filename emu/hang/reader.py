@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from emu.evidence.job_events import FailureEvent, JobEventReader
+from emu.evidence.job_events import FailureEvent, JobEventReader, WaitId
 from emu.evidence.snapshot import (
+    CALLS_KEPT,
     Actor,
     BlockRef,
     DeviceUsage,
@@ -31,6 +33,7 @@ from emu.job.task_types import TaskType
 # How many tasks a snapshot keeps on either side of a stream's current one.
 _TASKS_BEFORE = 6
 _TASKS_AFTER = 4
+_TASKS_SEARCHED = 128  # for recent collectives
 
 
 class RankSample(NamedTuple):
@@ -94,11 +97,18 @@ class JobReader:
             before = self.sample()
             describer = Describer(self.job)
             ranks = [self._rank(describer, rank, sample) for rank, sample in enumerate(before)]
+            describer.finish()
+            if any(actor.wait and actor.wait.is_in_order for rank in ranks for actor in rank.actors):
+                self._add_releases(describer, ranks)
             after = self.sample()
             if len(after) == len(before):  # else a worker has joined, and a wait may refer to it
                 break
         for rank, first, second in zip(ranks, before, after, strict=True):
             rank.steady = first.phase == second.phase and first.wait_table.raw_slots == second.wait_table.raw_slots
+            for actor in () if rank.steady else rank.actors:
+                now = second.wait_table.slots[actor.slot : actor.slot + 1]
+                is_unmoved = bool(now) and (now[0].turn, now[0].done) == (actor.turn, actor.finished)
+                actor.steady = is_unmoved and first.phase == second.phase
         if failed := [rank for rank in ranks if rank.phase == Phase.FAILED]:
             events = self.job_events.failures()
             for rank in failed:
@@ -111,6 +121,7 @@ class JobReader:
         state = RankState(rank, sample.phase, pid=row[RankWord.PID] or row[RankWord.CHILD_PID] or None)
         state.usage = {device: DeviceUsage(*used) for device, used in wait_table.usage().items()}
         state.has_free_thread = wait_table.free_threads != 0
+        state.has_children = wait_table.has_children and not state.is_gone
         if state.is_gone:
             if ended := row[RankWord.LEFT_AT] or row[RankWord.ENDED_AT]:
                 state.ended_ago = (time.monotonic_ns() - ended) / 1e9
@@ -127,34 +138,34 @@ class JobReader:
                 state.actors.append(actor)
         return state
 
-    def add_tasks(self, snapshot: Snapshot) -> None:
-        """Read the task logs, which the proof does not need but its explanation does."""
-        describer = Describer(self.job)
-        for rank, wait_table in zip(snapshot.ranks, self._last, strict=False):
-            slots = wait_table.slots if wait_table else []  # empty too if the job has just ended
-            for actor in rank.actors:
-                if actor.stream is not None and actor.slot < len(slots):
-                    self._add_tasks(describer, actor, slots[actor.slot])
+    def _add_releases(self, describer: Describer, ranks: list[RankState]) -> None:
+        """What the blocked streams have queued."""
+        for rank in ranks:
+            for actor, log in self._logs(rank, [actor for actor in rank.actors if actor.wait and actor.pending > 1]):
+                _add_queued(describer, actor, log)
 
-    def _add_tasks(self, describer: Describer, actor: Actor, slot: SlotRecord) -> None:
-        if slot.owner is None or slot.owner.stream != actor.stream:  # the stream has just been destroyed
-            return
-        log = TaskLogCopy.read(Uid(self.job.id, actor.rank, slot.owner.log))
-        current = actor.finished
-        end = actor.finished + actor.pending
-        for position in range(max(0, current - _TASKS_BEFORE), min(end, current + 1 + _TASKS_AFTER)):
-            if entry := log.entry(position):
-                if position < current:
-                    state = "failed" if entry.code else "done"
-                else:
-                    state = "current" if position == current else "queued"
-                actor.tasks.append(describer.task(actor.rank, entry, state))
-        first_to_come = current + 1 if actor.wait else current  # a task that is blocked releases nothing
-        for (ident, task_type), position in log.first_of_each(first_to_come, end).items():
-            if task_type == TaskType.CALLBACK_FUNC:
-                actor.has_callback = True
-            if (resource := released_by(ident, task_type)) and (entry := log.entry(position)):
-                actor.releases[resource] = describer.task(actor.rank, entry, "queued")
+    def add_tasks(self, snapshot: Snapshot) -> None:
+        """Read what the proof does not need, but its explanation does."""
+        describer = Describer(self.job)
+        in_flight = self.job_events.exceptions_in_flight()
+        stuck_calls = {wait.call for _, wait in snapshot.waiting() if wait.call}
+        calls = {call + offset for call in stuck_calls for offset in range(-CALLS_KEPT, 2)}
+        for rank in snapshot.ranks:
+            for actor in rank.host_waits:
+                actor.in_flight = in_flight.get(WaitId(rank.rank, actor.slot, actor.turn))
+            for actor, log in self._logs(rank, rank.actors):
+                _add_neighbours(describer, actor, log)
+                _add_queued(describer, actor, log)
+                if calls:
+                    _add_calls(describer, rank, actor, log, calls)
+
+    def _logs(self, rank: RankState, actors: list[Actor]) -> Iterator[tuple[Actor, TaskLogCopy]]:
+        wait_table = self._last[rank.rank]
+        slots = wait_table.slots if wait_table else []  # empty too if the job has just ended
+        for actor in actors:
+            owner = slots[actor.slot].owner if actor.slot < len(slots) else None
+            if owner and owner.stream == actor.stream:  # else it is a host thread, or has just been destroyed
+                yield actor, TaskLogCopy.read(Uid(self.job.id, rank.rank, owner.log))
 
     def _failure(self, rank: int, event: FailureEvent | None) -> Failure:
         """From the rank's exit status, and from the ``event`` in which it told of its exception, if it could."""
@@ -181,7 +192,38 @@ class JobReader:
             failure.gave_up = event.gave_up
             failure.verdict = event.verdict
             failure.follows = event.follows
+        if returned and failure.status < 128 and not self.job.settings.keep_going:
+            failure.verdict = failure.verdict or returned[-1].verdict  # it has given up because we failed its call
         return failure
+
+
+def _add_neighbours(describer: Describer, actor: Actor, log: TaskLogCopy) -> None:
+    current = actor.finished
+    end = actor.finished + actor.pending
+    for position in range(max(0, current - _TASKS_BEFORE), min(end, current + 1 + _TASKS_AFTER)):
+        if entry := log.entry(position):
+            if position < current:
+                state = "failed" if entry.code else "done"
+            else:
+                state = "current" if position == current else "queued"
+            actor.tasks.append(describer.task(actor.rank, entry, state))
+
+
+def _add_queued(describer: Describer, actor: Actor, log: TaskLogCopy) -> None:
+    first_to_come = actor.finished + 1 if actor.wait else actor.finished  # a task that is blocked releases nothing
+    for (ident, task_type), position in log.first_of_each(first_to_come, actor.finished + actor.pending).items():
+        if task_type == TaskType.CALLBACK_FUNC:
+            actor.has_callback = True
+        if (resource := released_by(ident, task_type)) and (entry := log.entry(position)):
+            actor.releases[resource] = describer.task(actor.rank, entry, "queued")
+
+
+def _add_calls(describer: Describer, rank: RankState, actor: Actor, log: TaskLogCopy, wanted: set[int]) -> None:
+    start = max(0, actor.finished - _TASKS_SEARCHED)
+    for (ident, task_type), position in log.first_of_each(start, actor.finished + actor.pending).items():
+        entry = log.entry(position) if task_type == TaskType.COLLECTIVE and ident in wanted else None
+        if entry and (line := describer.strings[rank.rank].line(entry.site)):
+            rank.calls[ident] = line
 
 
 def _actor(rank: int, slot: SlotRecord, owner: SlotOwner, strings: StringTableReader) -> Actor:

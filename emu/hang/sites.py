@@ -87,9 +87,13 @@ def running_sites(rank: RankState) -> list[Site]:
     if rank.stopped:
         waits = [actor.wait.line for actor in rank.host_waits if actor.wait]
         return [site_of(rank, waits[0] if waits else None, "is stopped, by SIGSTOP or a debugger")]
+    if rank.is_missing:
+        return [site_of(rank, None, "has not joined the job, and no process is running that would")]
     if rank.phase == Phase.STARTING:
         return [site_of(rank, None, "has not called the emulator yet")]
-    sites = [_thread_site(rank, thread) for thread in rank.threads if thread.is_free]
+    free = sorted((thread for thread in rank.threads if thread.is_free), key=lambda thread: not thread.is_main)
+    shown = [thread for thread in free if thread.is_main or not thread.is_parked] or free
+    sites = [_thread_site(rank, thread) for thread in shown]
     sites += [
         site_of(rank, actor.wait.line, f"{actor.wait.what}, and goes on after {actor.wait.timeout:g} s")
         for actor in rank.host_waits

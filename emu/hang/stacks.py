@@ -27,6 +27,7 @@ from emu.hang.native import NativeProgram
 from emu.ipc import files
 from emu.ipc.names import Uid
 from emu.ipc.parking import post_semaphore
+from emu.ipc.threads import is_parked
 from emu.job.job import Job, JobWord, RankWord, pid_namespace
 from emu.stream.worker import EmulatorThread
 
@@ -36,6 +37,7 @@ _DUMPED_ADDRESS = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library w
 _LAUNCHERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
 _ANSWER_WITHIN_S = 0.3
 _DUMP_WITHIN_S = 0.2
+_COMPUTES_FOR_S = 0.1
 _UNSTARTED = 0  # stands for the ident of a thread that has none yet
 # What it means that a thread sleeps in a kernel function with this word in its name.
 _KERNEL_WAITS = {"pipe": "on a pipe", "sleep": "sleeping", "tty": "on the terminal", "futex": "on a lock or the GIL"}
@@ -60,6 +62,7 @@ class _ThreadRecord(NamedTuple):
     is_main: bool
     is_free: bool
     stack: list[Frame]
+    is_parked: bool = False
     last_call: Sequence[str] = ()  # these two are for a thread of compiled code; see ``CallPath``
     later_call: Sequence[str] = ()
 
@@ -144,6 +147,7 @@ def publish_stacks(
             records.append(_native_thread(caller.tid, ident, caller.path, is_free=ident in free))
         else:
             records.append(_python_thread(thread, ident, frame, is_free=ident in free))
+    records = [each._replace(is_parked=each.is_free and is_parked(each.tid or 0)) for each in records]
     # The newline marks the end, since the rest of an older and longer list may follow.
     files.write(rank_context.job.file(f"stacks-{rank_context.rank}"), json.dumps(records).encode() + b"\n", 0)
 
@@ -245,7 +249,7 @@ def _read_threads(job: Job, rank: int) -> list[ThreadInfo]:
     threads = []
     for record in records:
         stack = [Frame(*frame) for frame in record.stack]
-        thread = ThreadInfo(record.ident, record.name, record.is_main, record.is_free, stack)
+        thread = ThreadInfo(record.ident, record.name, record.is_main, record.is_free, stack, record.is_parked)
         if record.is_free and pid and record.tid:
             thread.blocked_in = _blocked_in(pid, record.tid)
         if record.last_call:
@@ -257,9 +261,14 @@ def _read_threads(job: Job, rank: int) -> list[ThreadInfo]:
 
 
 def _add_dumped_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:
+    """A signal would cut a sleep short. So only a main thread that computes without a pause gets one."""
     offsets = {}  # where each awaited dump will start
+    sleeps = {rank: _sleeps_if_running(_pid(job, rank.rank)) for rank in ranks}
+    if any(sleeps.values()):
+        nap(_COMPUTES_FOR_S)
     for rank in ranks:
-        if (pid := _pid(job, rank.rank)) and job.is_alive(rank.rank):
+        pid = _pid(job, rank.rank)
+        if sleeps[rank] and sleeps[rank] == _sleeps_if_running(pid) and job.is_alive(rank.rank):
             offset = len(files.read(dump.file_name(job, rank.rank)))
             if dump.request(job, rank.rank, pid):
                 offsets[rank] = offset
@@ -270,6 +279,13 @@ def _add_dumped_stacks(job: Job, ranks: list[RankState], nap: Nap) -> None:
             if stack := dumped_stack(job, rank.rank, offset=offset):
                 rank.threads = [ThreadInfo(0, "MainThread", is_main=True, is_free=True, stack=stack)]
                 del offsets[rank]
+
+
+def _sleeps_if_running(pid: int) -> str:
+    """How often a process's main thread has slept; nothing if it sleeps now."""
+    status = _read_proc(f"{pid}/status")
+    found = re.search(r"^voluntary_ctxt_switches.*", status, re.MULTILINE)
+    return found[0] if found and "\nState:\tR" in status else ""
 
 
 def _pid(job: Job, rank: int) -> int:

@@ -5,24 +5,28 @@ from __future__ import annotations
 import collections
 import math
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from emu.evidence.job_events import JobEventReader, LostSignalEvent, RecordOrigin
 from emu.evidence.snapshot import Actor, Phase, Snapshot
 from emu.evidence.strings import StringTables
 from emu.evidence.wait_table import WaitKind
-from emu.hang.blame import STALLED_AFTER, explain_failures, explain_running, explain_stuck
+from emu.hang.blame import explain_failures, explain_stuck
 from emu.hang.conclusion import Collision, Timeout, conclude, conclude_survived, unfired_faults
 from emu.hang.describe import resource_of
 from emu.hang.proof import Proof, first_to_fail, prove
 from emu.hang.reader import JobReader, RankSample
 from emu.hang.stacks import Nap, add_stacks, ask_for_stacks, wake_agent
+from emu.hang.suspects import STALLED_AFTER, explain_running
+from emu.job.arrivals import Arrivals
 from emu.job.faults import Fault
 from emu.job.job import Job, RankWord
 from emu.notify.pool import HOST
 from emu.report.findings import Finding, Site
 
 _SETTLED_NS = 20_000_000  # younger waits are most likely about to end, and not worth a snapshot
+_FAILED_EARLIER = "had a call fail earlier, and went on"
 _GRACE_S = 0.3  # for running ranks to block, so that the report is whole
 _STATUS_GRACE_S = 0.6  # for a rank that has left to exit, since its status may show that it failed
 
@@ -39,8 +43,9 @@ class _RankOutline(NamedTuple):
     """What a proof depends on in one rank. While no rank's outline changes, another attempt is pointless."""
 
     phase: Phase
-    settled_turns: list[int]
+    settled_turns: list[tuple[int, int]]  # each with how many tasks its stream has been given
     free_threads: int | None
+    has_children: bool
     looks_blocked: bool
 
 
@@ -82,14 +87,14 @@ class Watchdog:
         """Whether some wait is proved never to end. A snapshot is costly, so two cheaper tests come first."""
         settled = time.monotonic_ns() - _SETTLED_NS
         settled_turns = [
-            [slot.turn for slot in sample.wait_table.slots if slot.wait and slot.wait.since < settled]
+            [(slot.turn, slot.enqueued) for slot in sample.wait_table.slots if slot.wait and slot.wait.since < settled]
             for sample in samples
         ]
         if not any(settled_turns):
             return False
         outlines = [
-            _RankOutline(sample.phase, turns, sample.wait_table.free_threads, sample.wait_table.looks_blocked(math.inf))
-            for sample, turns in zip(self._take_census(samples, settled), settled_turns, strict=False)  # it may grow
+            _RankOutline(phase, turns, table.free_threads, table.has_children, table.looks_blocked(math.inf))
+            for (phase, table), turns in zip(self._take_census(samples, settled), settled_turns, strict=False)
         ]
         if outlines == self._unproved:
             return False
@@ -106,7 +111,9 @@ class Watchdog:
         asked = [
             rank
             for rank, (phase, wait_table) in enumerate(samples)
-            if phase == Phase.ALIVE and wait_table.free_threads != 0 and wait_table.looks_blocked(settled)
+            if phase == Phase.ALIVE
+            and (wait_table.free_threads != 0 or wait_table.has_children)
+            and wait_table.looks_blocked(settled)
         ]
         for rank in asked:
             wake_agent(self.job, rank)
@@ -147,11 +154,29 @@ class Watchdog:
         self.reader.add_tasks(snapshot)
         return Verdict(explain_stuck(snapshot, proof), stuck, snapshot)
 
+    def add_failed_calls(self, findings: Sequence[Finding]) -> None:
+        """A culprit may have caught an error, and skipped a step because of it."""
+        last_errors = {error.rank: error for error in self.reader.job_events.returned_errors() if not error.verdict}
+        strings = StringTables(self.job.file)
+        for finding in findings:
+            shown = {site.rank for site in finding.sites if site.what.startswith(_FAILED_EARLIER)}
+            for rank in finding.culprits if finding.kind != "rank-failed" else ():
+                if rank in last_errors and rank not in shown:
+                    error = last_errors[rank]
+                    pid = self.job.row(rank)[RankWord.PID]
+                    site = Site(rank, pid, None, None, None, None, None, f"{_FAILED_EARLIER}: {error.what}")
+                    finding.sites.append(site.at(strings[rank].line(error.site)))
+                    finding.fix += f" Rank {rank} may have skipped a step after its failed call."
+
     def inspect(self, *, may_signal: bool = True) -> Snapshot:
         """A snapshot with everything: tasks, and the stacks of all threads."""
         request = ask_for_stacks(self.job, self._nap)
         snapshot = self.reader.snapshot()
         self.reader.add_tasks(snapshot)
+        absent = [rank for rank in snapshot.ranks if rank.phase == Phase.STARTING and not rank.pid]
+        is_missing = bool(absent) and Arrivals(self.job).has_nobody_left()
+        for rank in absent:
+            rank.is_missing = is_missing
         add_stacks(self.job, snapshot, request, self._nap, may_signal=may_signal)
         return snapshot
 
@@ -171,6 +196,7 @@ class Watchdog:
         """The job's report: the verdict that ended it, with what the ranks published along the way."""
         concluding = conclude_survived if self.job.settings.keep_going else conclude
         findings = concluding(verdict.findings, verdict.snapshot, self.timeouts(), self.collisions())
+        self.add_failed_calls(findings)
         fired = dict.fromkeys(repr(fault.spec) for fault in self.reader.job_events.fired_faults())
         if findings and fired:
             findings[0].fix = f"Injected: {', '.join(fired)}. {findings[0].fix}".rstrip()
@@ -182,7 +208,14 @@ class Watchdog:
         # An error that became a return code leaves no trace in a later failure, so it is not known to be dealt with.
         raised = events.raised_verdicts() - {error.verdict for error in events.returned_errors()}
         return [
-            Timeout(verdict.id, verdict.at, Finding.from_json(finding), verdict.id in raised, verdict.proved)
+            Timeout(
+                verdict.id,
+                verdict.at,
+                Finding.from_json(finding),
+                verdict.id in raised,
+                verdict.proved,
+                only_if_fatal=finding["kind"] == "deadlock" and not verdict.proved,
+            )
             for verdict in events.verdicts()
             for finding in verdict.findings
         ]

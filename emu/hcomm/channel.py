@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from emu.comm.handle_exchange import HandleExchange
 from emu.comm.state import CommState, HasCommState, state_of
 from emu.core.device_context import Handle
+from emu.core.exports import close_key
 from emu.core.safepoints import api_call
 from emu.errors import EmuError, HcclCode
 from emu.hcomm import host, memory
@@ -76,7 +77,7 @@ class Channel(Handle):
         self.nic_stream: Stream | None = None  # carries out non-blocking transfers
         self._lock = threading.Lock()
         comm_state.at_end(self._destroy)
-        peer_rank = comm_state.job_rank(request.peer)
+        peer_rank = comm_state.rank_for_people(request.peer)
         with comm_state.device_context.selected():
             for index in range(request.notifies):
                 self.notifies.append(comm_state.device.notify(f"{index} of the channel from {peer_rank}"))
@@ -134,6 +135,8 @@ class Channel(Handle):
         self.peer_buffer = comm_state.open(offer.buffer)
         self.peer_memory = {tag: comm_state.open(key) for tag, key in offer.memory.items()}
         self._peer_notifies = [open_notify(comm_state.device_context, key) for key in offer.notifies]
+        for key in offer.notifies:
+            close_key("notify", key)
 
     def own_notify(self, index: int) -> Notify:
         self.comm_state.check()

@@ -62,6 +62,10 @@ class Process:
             return False
         return True
 
+    def is_sleeping(self) -> bool:
+        """Whether its main thread is in a plain sleep."""
+        return b"nanosleep" in _read(self.pid, "wchan")
+
     def resolve(self, path: str) -> str:
         """A path that leads us to the file that the process would open by ``path``."""
         return os.path.join(f"/proc/{self.pid}/cwd", path)

@@ -12,6 +12,7 @@ import dataclasses
 import os
 import shlex
 import sys
+import time
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, NoReturn
@@ -28,6 +29,7 @@ from emu.job.settings import Settings, topology_for
 from emu.topology.model import MAX_RANKS, Topology
 
 MAX_JOBS_PER_KEY = 256
+_STARTER_PAUSES_FOR = 10.0  # seconds, at most, between two of its ranks
 _ADVICE = "Give each job's processes an EMU_JOB=<any name> of its own, or start each job under an emurun of its own"
 
 
@@ -46,6 +48,15 @@ def job_id(key: str, index: int = 0) -> int:
 
 def admit(who: Identity, *, is_meeting: bool = False) -> Seat:
     """Claim a rank, in a job that is made if need be. A *meeting* is a job that only holds a communicator's names."""
+    deadline = time.monotonic() + _STARTER_PAUSES_FOR
+    while (seat := _try_to_admit(who, is_meeting, deadline)) is None:
+        time.sleep(0.1)
+        who.relatives.look_again()
+    return seat
+
+
+def _try_to_admit(who: Identity, is_meeting: bool, deadline: float) -> Seat | None:
+    """None if it is too early to tell."""
     supervisors_job = _enter_if_live(who.supervisor.job) if who.supervisor else None
     if who.supervisor and supervisors_job is None:
         raise EmuError(f"emurun started this process for job {who.supervisor.job_name}, which has ended")
@@ -53,7 +64,7 @@ def admit(who: Identity, *, is_meeting: bool = False) -> Seat:
         return Seat(supervisors_job, who.rank)
     if who.supervisor is None and who.rank == 0:
         namespace.sweep()
-    admission = _Admission(who, supervisors_job, is_meeting)
+    admission = _Admission(who, supervisors_job, is_meeting, may_defer=time.monotonic() < deadline)
     seat = None
     try:
         with namespace.guarded(job_id(f"guard of {who.key}")):
@@ -84,7 +95,8 @@ class _IsHelper(Exception):
 class _Admission:
     """One process's search, under the lock of its key. The caller must leave the jobs that it has ``entered``."""
 
-    def __init__(self, who: Identity, supervisors_job: Job | None, is_meeting: bool) -> None:
+    def __init__(self, who: Identity, supervisors_job: Job | None, is_meeting: bool, *, may_defer: bool) -> None:
+        self._may_defer = may_defer
         self.entered = [supervisors_job] if supervisors_job else []
         self._who = who
         self._supervisors_job = supervisors_job
@@ -92,14 +104,16 @@ class _Admission:
         self._free_ids: list[int] = []
         self._jobs: list[Arrivals] = []  # those with our key, oldest first
         self._starter, self._slot = who.origin
-        self._ourselves = {who.relatives.me.ident, self._slot.ident}
+        self._ourselves = {each.ident for each in who.relatives.lineage[: who.relatives.lineage.index(self._slot) + 1]}
         # The processes from which the job's other ranks will come.
         self._fellows = frozenset([self._starter.ident]) if who.has_launcher else who.relatives.fellows(who.origin)
 
-    def find_seat(self) -> Seat:
+    def find_seat(self) -> Seat | None:
         who = self._who
         self._enter_jobs()
-        own = [each for each in self._jobs if who.shares_key is None or self._starter.ident in each.starters]
+        own = [
+            each for each in self._jobs if who.shares_key is None or self._starter.ident in each.starters | each.joined
+        ]
         for arrivals in self._jobs:
             if (refusal := arrivals.job.refusal()) and self._ourselves & arrivals.expected:
                 raise EmuError(refusal, AclCode.RT_FEATURE_NOT_SUPPORT)
@@ -108,10 +122,14 @@ class _Admission:
         if len(copies) == who.size:  # our program has all its ranks, so a job of other programs is not for us
             own = [each for each in own if copies & each.joined or not each.job.has_live_rank()]
             others = []
+        if len(who.ranks_below(self._starter)) >= who.size:  # our starter has started a whole job
+            others = []
         for arrivals in own:
             if self._is_next_round(arrivals):
                 return self._claim(arrivals)
         if who.shares_key and (started_apart := self._started_apart(others)):
+            if self._may_defer and who.relatives.is_pausing(who.origin):
+                return None
             return self._claim(started_apart)
         return self._claim(self._create(), is_new=True)
 

@@ -15,7 +15,7 @@ class Arrivals:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.starters: set[str] = set()
-        self.joined: set[str] = set()  # the ranks' processes, and their slots
+        self.joined: set[str] = set()  # the ranks' processes, and their ancestors up to their slots
         self.expected: set[str] = set()  # those that looked like ranks of this job, or its launcher
         for line in files.read(job.file("arrivals")).split(b"\n")[:-1]:
             starters, joined, expected = json.loads(line)
@@ -29,6 +29,12 @@ class Arrivals:
         self.starters.update(news[0])
         self.joined.update(news[1])
         self.expected.update(news[2])
+
+    def has_nobody_left(self) -> bool:
+        """Whether every process that the starters have running is a rank already. One may still start more."""
+        starters = {int(ident.partition(":")[0]) for ident in self.starters if processes.is_alive(ident)}
+        children = {each.ident for each in processes.everybody().values() if each.parent_pid in starters}
+        return bool(self.starters) and not (children | set(self.awaited())) - self.joined - self.starters
 
     def awaited(self) -> list[str]:
         """The live processes from which a rank may yet come."""

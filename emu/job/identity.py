@@ -33,6 +33,7 @@ class Identity:
     generations: int = 1  # up to its starter
     # Set if other launches may have the same key. It says whether another process visibly has this key too.
     shares_key: Callable[[Process], bool] | None = None
+    rank_variable: str = ""  # set if a script or a program has told it its rank
     table: str = ""  # the path of the rank table that its launch uses
     relatives: Relatives = dataclasses.field(default_factory=Relatives)
 
@@ -43,6 +44,13 @@ class Identity:
     @property
     def is_supervisors_child(self) -> bool:
         return self.supervisor is not None and self.supervisor.pid == os.getppid()
+
+    def ranks_below(self, ancestor: Process) -> set[str]:
+        """The ranks that processes there have visibly been told, for our key."""
+        shares_key = self.shares_key
+        if not (shares_key and self.rank_variable):
+            return set()
+        return {each.environ[self.rank_variable] for each in self.relatives.below(ancestor) if shares_key(each)}
 
     def as_helper(self) -> Identity:
         """For a process that has the variables of a rank, while another process in its slot is that rank."""
@@ -112,6 +120,8 @@ def _launchers(
 ) -> list[_Told]:
     """The launchers that have told this process a rank, nearest first. Under a supervisor, only those below it."""
     found = []
+    if supervisor and _has_a_scripts_table(environ, relatives, supervisor):
+        environ = {name: value for name, value in environ.items() if name != "RANK_SIZE"}
     for convention in CONVENTIONS:
         place = convention.rank_and_size(environ)
         if place is None:
@@ -130,6 +140,14 @@ def _launchers(
         if supervisor is None or name or _is_below(told, supervisor, relatives):
             found.append(told)
     return sorted(found, key=lambda told: told.generations)
+
+
+def _has_a_scripts_table(environ: Mapping[str, str], relatives: Relatives, supervisor: Supervisor) -> bool:
+    """Whether the supervisor's one process has set a rank table for us, and left its own ``RANK_SIZE`` in place."""
+    below = relatives.generations_below(supervisor.pid)
+    if not (environ.get("RANK_SIZE") == "1" and TABLE_VARIABLE in environ and 1 < below < len(relatives.lineage)):
+        return False
+    return TABLE_VARIABLE not in relatives.lineage[below].environ
 
 
 def _counts_unnamed(convention: Convention, size: str, supervisor: Supervisor | None, name: str) -> bool:
@@ -167,7 +185,19 @@ def _by_variables(who: Identity, told: list[_Told], environ: Mapping[str, str]) 
         has_same_table = not table or _checksum(process.resolve(theirs.get(TABLE_VARIABLE, ""))) == contents
         return convention.rank in theirs and variables.items() <= theirs.items() and has_same_table
 
-    return dataclasses.replace(who, key=key, name=name, shares_key=shares_key, table=table)
+    who = dataclasses.replace(
+        who, key=key, name=name, shares_key=shares_key, rank_variable=convention.rank, table=table
+    )
+    return dataclasses.replace(who, generations=_generations_to_starter(who))
+
+
+def _generations_to_starter(who: Identity) -> int:
+    """The starter may itself have inherited our very values. It is still the first that has other ranks below it."""
+    lineage = who.relatives.lineage
+    if is_worker(lineage[0]):
+        return 1
+    above = range(1, min(who.generations, len(lineage)))
+    return next((count for count in above if who.ranks_below(lineage[count]) - {str(who.rank)}), who.generations)
 
 
 def _launch_key(told: _Told, environ: Mapping[str, str], relatives: Relatives) -> str:

@@ -21,7 +21,7 @@ from emu.ipc.segment import Segment
 from emu.job.settings import Settings
 from emu.topology.model import MAX_RANKS, Topology
 
-_LAYOUT = 4  # the version of everything in shared memory; the processes of one job must agree on it
+_LAYOUT = 5  # the version of everything in shared memory; the processes of one job must agree on it
 _DESCRIPTION = slice(128, 8192)  # JSON, written once before anybody joins
 _FIRST_ROW_WORD = _DESCRIPTION.stop // 8
 

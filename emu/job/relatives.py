@@ -93,6 +93,18 @@ class Relatives:
             and names_the_job(process)
         ]
 
+    def below(self, ancestor: Process) -> list[Process]:
+        return [process for process in self._everybody.values() if self._is_below(process, ancestor)]
+
+    def is_pausing(self, origin: Origin) -> bool:
+        """Whether the starter sleeps, as it might before it starts another rank."""
+        ours = processes.start_order(origin.slot.ident)
+        younger = (each for each in self.children(origin.starter) if processes.start_order(each.ident) > ours)
+        return origin.starter.is_sleeping() or any(each.name == "sleep" for each in younger)
+
+    def look_again(self) -> None:
+        vars(self).pop("_everybody", None)
+
     def _is_below(self, process: Process, ancestor: Process) -> bool:
         while process.parent_pid != ancestor.pid:
             if process.parent_pid not in self._everybody:

@@ -29,6 +29,16 @@ def parse_seconds(text: str) -> float:
     return seconds
 
 
+def parse_stall_after(text: str) -> float:
+    return math.inf if text.strip().lower() in ("0", "off") else parse_seconds(text)
+
+
+def _parse_switch(text: str) -> bool:
+    if text.strip().lower() not in ("0", "1", "false", "true"):
+        raise ValueError(f"expected 0 or 1, not {text!r}")
+    return text.strip().lower() in ("1", "true")
+
+
 def parse_bytes(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())
     size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
@@ -83,13 +93,15 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "servers": ("EMU_SERVERS", parse_count),
     "pods": ("EMU_PODS", parse_count),
     "rank_table": ("EMU_RANK_TABLE", str),
+    "stall_after": ("EMU_STALL_AFTER", parse_stall_after),
+    "fail_on_stall": ("EMU_FAIL_ON_STALL", _parse_switch),
 }
 SETTING_VARIABLES = [variable for variable, _ in _VARIABLES.values()]
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    notify_timeout: float = 20.0
+    notify_timeout: float = 1836.0  # HCCL's
     notify_mode: str = "hardware"
     device_memory: int = 64 << 30
     seed: int | None = None
@@ -98,6 +110,8 @@ class Settings:
     servers: int | None = None
     pods: int | None = None
     rank_table: str | None = None
+    stall_after: float = 5.0
+    fail_on_stall: bool = False
     keep_going: bool = False  # a failed rank or a proved hang does not make the launcher end the job
     debug_rank: int | None = None  # the one that has the terminal
     collects_output: bool = False  # the launcher wants each rank's output apart, even below another launcher

@@ -26,6 +26,7 @@ from emu.launch.parents import RankStart, SecondParent
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_NEVER_RANKS = ("tail", "tee", "cat", "sleep", "watch", "tensorboard")
 _SPARE_FDS = 32
 _READS_TO_EMPTY_A_PIPE = 17  # Linux lets a program enlarge one to 1 MiB
 _LINGER = 0.3  # seconds for which the processes that the ranks left behind may finish by themselves
@@ -270,7 +271,7 @@ class Children:
 
     def leftovers_may_bring_ranks(self, last_rank_start: tuple[int, int]) -> bool:
         """Whether a descendant is newer than every rank so far, or has been told a rank by a launcher or script."""
-        found = self._descendants.find()
+        found = [process for process in self._descendants.find() if process.name not in _NEVER_RANKS]
         if any(start_order(process.ident) > last_rank_start for process in found):
             return True
         ours = {(each.rank, os.environ.get(each.rank)) for each in CONVENTIONS}

@@ -24,6 +24,7 @@ class Jobs:
         self.fired_faults: set[str] = set()  # their specs; whole only after ``release_all``
         self.command_status = 0  # the wait status of a child that was no rank
         self.has_failed_child = False
+        self.has_had_ranks = False  # likewise whole only after ``release_all``
         self._own = own
         self._records = records
         self._watch = watch
@@ -116,6 +117,7 @@ class Jobs:
             self._release(each)
 
     def _release(self, watched: WatchedJob) -> None:
+        self.has_had_ranks |= any(watched.job.column(RankWord.PID))
         self.fired_faults.update(fault.spec for fault in watched.watchdog.reader.job_events.fired_faults())
         if watched.job is not self._own:
             self._note_starts(watched)

@@ -113,7 +113,7 @@ class _Supervisor:
         if debug_rank is not None and plan.is_launch_line:
             debug_rank = _NOBODY  # the rank will take the terminal itself
         self._children = Children(job.world_size, output, self._on_exit, debug_rank, plan.second_parent)
-        self._jobs = Jobs(job, records, lambda each: WatchedJob(each, self._nap, announce))
+        self._jobs = Jobs(job, records, lambda each: WatchedJob(each, self._nap, announce, self._children.say))
         self._output_requests = OutputRequests(job) if job.settings.collects_output else None
         self._next_check = 0.0  # on time.monotonic
         self._explain_at = 0.0  # likewise
@@ -159,6 +159,8 @@ class _Supervisor:
             what, outcome.status = describe_wait_status(self._jobs.command_status)
             message = f"the command {what}: {self._plan.command[:200]}"
             outcome.findings.insert(0, Finding("rank-failed", "error", None, message, [], [], []))
+        if self._plan.check and not (self._jobs.has_had_ranks or self._remark or outcome.status):
+            self._remark = "no process has called the emulator, so nothing was checked"
         unfired = unfired_faults(
             spec for spec in dict.fromkeys(self._job.settings.faults) if spec not in self._jobs.fired_faults
         )
@@ -286,11 +288,13 @@ class _Supervisor:
         return {}
 
     def _interrupt(self, status: int, reason: str) -> dict[WatchedJob, Verdict]:
-        """Say what the jobs were doing. Our own says so only if no other has a rank."""
+        """Say what the jobs were doing. Ranks that we have started count even before they have joined."""
         self._status = status
         self._remark = reason
         watched = self._jobs.refreshed()
-        live = [each for each in watched if each.job.has_live_rank()] or watched[:1]
+        live = [each for each in watched if each.job.has_live_rank()]
+        if not (live or self._plan.is_launch_line):
+            live = watched[:1]
         return {each: each.watchdog.interrupt(reason) if each in live else each.empty_verdict() for each in watched}
 
     def _awaits_background(self) -> bool:

@@ -8,11 +8,14 @@ from typing import IO, NamedTuple
 
 from emu.hang.handler import publish
 from emu.hang.stacks import Nap
+from emu.hang.stalls import stall_text
 from emu.hang.watchdog import Verdict, Watchdog
 from emu.job.job import Job, JobWord, RankWord
-from emu.launch.outcome import Outcome, status_for
+from emu.launch.outcome import FOUND_ERROR, Outcome, status_for
+from emu.launch.output import STDERR
 from emu.launch.reports import gather_tracks
 from emu.report.findings import Finding
+from emu.report.text import wants_colour
 
 _ANNOUNCE_AFTER_NS = 1_500_000_000
 
@@ -29,11 +32,13 @@ class Records(NamedTuple):
 class WatchedJob:
     """Owns a job's watchdog, and what has been said about the job so far. For the launcher's only thread."""
 
-    def __init__(self, job: Job, nap: Nap, announce: Announce) -> None:
+    def __init__(self, job: Job, nap: Nap, announce: Announce, say: Callable[[str], None]) -> None:
         self.job = job
         self.watchdog = Watchdog(job, nap)
         self.held_at: Verdict | None = None  # the hang at which the job was last kept for a debugger
         self._announce = announce
+        self._say = say
+        self._stalls_said = 0
         self._verdicts_announced = 0
         self._announced: set[object] = set()
 
@@ -56,7 +61,13 @@ class WatchedJob:
         elif self.job.words[JobWord.VERDICTS]:  # a rank proved a hang first, as its wait expired
             return self.empty_verdict()
         self._announce_timeouts()
+        self._say_stalls()
         return None
+
+    def _say_stalls(self) -> None:
+        for stall in self.watchdog.reader.job_events.stalls()[self._stalls_said :]:
+            self._stalls_said += 1
+            self._say(stall_text(stall, "emurun: ", wants_colour(STDERR)))
 
     def _is_for_debugger(self, verdict: Verdict) -> bool:
         ranks = verdict.snapshot.ranks
@@ -77,9 +88,11 @@ class WatchedJob:
             if time.monotonic_ns() - verdict.at <= _ANNOUNCE_AFTER_NS:
                 break  # the job may still end of this timeout
             self._verdicts_announced += 1
+            raised = self.watchdog.reader.job_events.raised_verdicts()
             for finding in verdict.findings:
                 key = (finding["kind"], *finding["culprits"])
-                if key not in self._announced:
+                was_handled = finding["kind"] == "deadlock" and not verdict.proved and verdict.id in raised
+                if key not in self._announced and not was_handled:
                     self._announced.add(key)
                     self._announce(Finding.from_json(finding).as_warning())
 
@@ -91,6 +104,7 @@ class WatchedJob:
 
     def last_verdict(self, *, program_has_succeeded: bool = False) -> Verdict:
         """For a job whose processes have all ended. A program that succeeds has dealt with its workers' failures."""
+        self._say_stalls()
         verdict = self.watchdog.check(is_last=True) or self.empty_verdict()
         if program_has_succeeded and self.job.takes_workers and not verdict.stuck:
             for rank in verdict.snapshot.ranks:
@@ -101,6 +115,9 @@ class WatchedJob:
     def outcome(self, verdict: Verdict) -> Outcome:
         findings = self.watchdog.conclude(verdict)
         status = status_for(findings, verdict.snapshot, keep_going=self.job.settings.keep_going)
+        if not status and (refusal := self.job.refusal()):  # its ranks may have said so only in their own logs
+            findings.insert(0, Finding("rank-failed", "error", None, refusal, [], [], []))
+            status = FOUND_ERROR
         return Outcome(status, findings, verdict.snapshot, self.job.started_at)
 
     def add_records(self, outcome: Outcome, records: Records, *, ended_well: bool) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from emu.evidence.frames import Frame, Line
+from emu.evidence.snapshot import MemberRef
 
 REPORT_VERSION = 1
 KINDS = (
@@ -15,6 +16,7 @@ KINDS = (
     "rank-exited",
     "deadlock",
     "slow-rank",
+    "stall",
     "collective-mismatch",
     "lost-signal",
     "race",
@@ -73,15 +75,20 @@ class Finding:
     sites: list[Site]
     fix: str = ""
     waits_for: list[WaitsFor] = field(default_factory=list)
+    culprit_members: list[MemberRef] = field(default_factory=list)  # only where ``culprits`` do not say who is meant
 
     def to_json(self) -> dict[str, Any]:
         sites = [{**vars(site), "stack": [frame._asdict() for frame in site.stack]} for site in self.sites]
-        return {**vars(self), "sites": sites, "waits_for": [list(pair) for pair in self.waits_for]}
+        edges = [list(pair) for pair in self.waits_for]
+        members = [member._asdict() for member in self.culprit_members]
+        return {**vars(self), "sites": sites, "waits_for": edges, "culprit_members": members}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Finding:
         sites = [Site(**{**site, "stack": [Frame(**frame) for frame in site["stack"]]}) for site in data["sites"]]
-        return cls(**{**data, "sites": sites, "waits_for": [WaitsFor(*pair) for pair in data["waits_for"]]})
+        edges = [WaitsFor(*pair) for pair in data["waits_for"]]
+        members = [MemberRef(**member) for member in data.get("culprit_members", ())]
+        return cls(**{**data, "sites": sites, "waits_for": edges, "culprit_members": members})
 
     def as_warning(self) -> Finding:
         return dataclasses.replace(self, severity="warning")
@@ -94,6 +101,21 @@ def report_json(findings: Sequence[Finding]) -> dict[str, Any]:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 1" or "ranks 0, 2-63"."""
     return name_numbered("rank", ranks)
+
+
+def describe_members(members: Sequence[MemberRef]) -> str:
+    """Such as "rank 2 (device 2, pid 817)". The ranks are a communicator's."""
+    devices = name_numbered("device", (member.device for member in members))
+    pids = name_numbered("pid", (member.pid for member in members))
+    return f"{name_ranks(member.rank for member in members)} ({devices}, {pids})"
+
+
+def name_culprits(finding: Finding) -> str:
+    members = finding.culprit_members
+    if not members:
+        return name_ranks(finding.culprits)
+    by_comm = {each.comm: [member for member in members if member.comm == each.comm] for each in members}
+    return " and ".join(f"{describe_members(group)} of communicator {comm!r}" for comm, group in by_comm.items())
 
 
 def name_numbered(noun: str, numbers: Iterable[int]) -> str:

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from emu.evidence.frames import Frame, Line, own_frames
-from emu.report.findings import Finding, Site, count_of, name_ranks
+from emu.report.findings import Finding, Site, count_of, name_culprits, name_numbered, name_ranks
 
 _STYLES = {"error": "1;31", "warning": "1;33", "culprit": "1;31", "rank": "1", "line": "36", "dim": "2", "fix": "32"}
 _CAUSES_SHOWN = 8
 _BEHIND_SHOWN = 4
+_CULPRITS_KEPT_APART = 4
 _FRAMES_SHOWN = 8
 _WIDEST_RANK_COLUMN = 14
 
@@ -75,7 +76,10 @@ def fold(finding: Finding) -> FoldedSites:
                 continue
             shown.add(site.rank)
         # Ranks' numbers and names differ without meaning anything, except where the differences are the finding.
-        what = site.what if finding.kind == "collective-mismatch" else re.sub(r"\d+", "", describe(site))
+        what = re.sub(r"\d+", "", describe(site))
+        is_few = len(finding.culprits) <= _CULPRITS_KEPT_APART
+        if finding.kind == "collective-mismatch" or (site.comm and site.rank in finding.culprits and is_few):
+            what = site.what
         key = (site.comm, site.role, site.rank in finding.culprits, line_of(site).path, what)
         repeats[site.rank, key] += 1  # two streams of one rank stay apart
         groups.setdefault((key, repeats[site.rank, key]), SiteGroup([], site)).ranks.append(site.rank)
@@ -84,13 +88,24 @@ def fold(finding: Finding) -> FoldedSites:
     return FoldedSites(causes, behind)
 
 
+def label_of(finding: Finding, group: SiteGroup) -> str:
+    """Who does what the group's site says. A finding that speaks of a communicator's ranks cannot use the job's too."""
+    if not finding.culprit_members:
+        return name_ranks(group.ranks)
+    if len({site.rank for site in finding.sites}) > 1:
+        return name_numbered("pid", (site.pid or 0 for site in finding.sites if site.rank in group.ranks))
+    return "host" if group.site.stream is None else f"device {group.site.device}"
+
+
 def name_roles(finding: Finding) -> list[str]:
     """Such as "at fault: rank 1" and "held up: ranks 0, 2"."""
     roles = []
     if finding.culprits:
-        roles.append(f"at fault: {name_ranks(finding.culprits)}")
+        roles.append(f"{'probably ' * (finding.kind == 'stall')}at fault: {name_culprits(finding)}")
     if finding.victims:
-        roles.append(f"held up: {name_ranks(finding.victims)}")
+        pids = [site.pid for site in finding.sites if site.rank in finding.victims and site.pid]
+        victims = name_numbered("pid", pids) if finding.culprit_members and pids else name_ranks(finding.victims)
+        roles.append(f"held up: {victims}")
     return roles
 
 
@@ -109,7 +124,7 @@ class _FindingText:
         self._causes = causes[:_CAUSES_SHOWN]
         self._behind = behind[:_BEHIND_SHOWN]
         self._hidden = causes[_CAUSES_SHOWN:] + behind[_BEHIND_SHOWN:]
-        widest = max((len(name_ranks(group.ranks)) for group in self._causes + self._behind), default=0)
+        widest = max((len(label_of(finding, group)) for group in self._causes + self._behind), default=0)
         self._rank_width = min(widest, _WIDEST_RANK_COLUMN)
         self._indent = " " * (self._rank_width + 4)
 
@@ -127,14 +142,14 @@ class _FindingText:
         if finding.sites:
             yield ""
         if roles := name_roles(finding):
-            yield "  " + "; ".join(roles)
+            yield "  " + plain("; ".join(roles))
         for line in textwrap.wrap(finding.fix, 100, initial_indent="  ", subsequent_indent="  "):
             yield self._paint("fix", line)
 
     def _headline(self, prefix: str) -> str:
         finding = self._finding
         text = finding.message
-        if finding.severity == "warning":
+        if finding.severity == "warning" and finding.kind != "stall":
             text = f"warning: {text}"
         if finding.code:
             text += f" ({finding.code})"
@@ -158,14 +173,14 @@ class _FindingText:
             yield self._source_line(frame.file, frame.line, frame.short_function, "from " if depth else "")
         if len(own) > _FRAMES_SHOWN:
             yield self._detail(f"from {count_of(len(own) - _FRAMES_SHOWN, 'outer frame')}")
-        if inner := list(itertools.takewhile(lambda frame: frame is not own[0], reversed(stack))):
+        if inner := list(itertools.takewhile(lambda frame: frame[:2] != own[0][:2], reversed(stack))):
             names = [frame.short_function or location_of(frame.file, frame.line) for frame in (inner[-1], inner[0])]
             rest = f" and {count_of(len(inner) - 1, 'more frame')}, down to {names[1]}" if len(inner) > 1 else ""
             yield self._detail(f"through library code: {names[0]}{rest} ({location_of(inner[0].file, inner[0].line)})")
 
     def _row(self, group: SiteGroup, text: str) -> str:
         style = "culprit" if group.site.rank in self._finding.culprits else "rank"
-        return f"  {self._paint(style, name_ranks(group.ranks).ljust(self._rank_width))}  {plain(text)}"
+        return f"  {self._paint(style, label_of(self._finding, group).ljust(self._rank_width))}  {plain(text)}"
 
     def _source_line(self, file: str, line: int | None, function: str = "", prefix: str = "") -> str:
         where = prefix + location_of(file, line)

@@ -27,7 +27,7 @@ from emu.report.text import plain, render, wants_colour
 from emu.runtime import exit_request
 from emu.runtime.device import Device
 from emu.runtime.finalizers import run_remaining_finalizers
-from emu.runtime.forks import record_exit_status
+from emu.runtime.forks import end_trace_at_sigterm, record_exit_status
 from emu.runtime.mpi import refuse_singleton
 from emu.runtime.process import RankProcess
 from emu.runtime.streams import connect_streams
@@ -186,6 +186,7 @@ def _hook_multiprocessing(own: RankProcess) -> None:
             os._exit(1)
 
     multiprocessing.util.Finalize(None, finish, exitpriority=0)
+    end_trace_at_sigterm(own.rank_context)
 
 
 def finish_streams_at_exit() -> bool:

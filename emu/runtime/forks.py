@@ -1,9 +1,11 @@
-"""The end of a rank that its own program has forked."""
+"""The end of a rank that its own program has started."""
 
 from __future__ import annotations
 
 import functools
 import os
+import signal
+import threading
 import time
 from typing import NoReturn
 
@@ -25,3 +27,18 @@ def record_exit_status(rank_context: RankContext) -> None:
         end(status)
 
     os._exit = record_and_exit
+
+
+def end_trace_at_sigterm(rank_context: RankContext) -> None:
+    """That is how a pool ends its idle workers, and --check would lose what they have not yet written out."""
+    sync_trace = rank_context.sync_trace
+
+    def end(*_: object) -> None:
+        if sync_trace and os.getpid() == rank_context.pid:
+            sync_trace.end()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if sync_trace and is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, end)

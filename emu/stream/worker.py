@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 from enum import IntEnum
 
@@ -13,6 +14,7 @@ from emu.ipc import libc
 STOP_COUNTER = 20
 DEFAULT_INTERVAL = 0.1
 MIN_INTERVAL = 0.01
+_THREAD_INIT = threading.Thread.__init__.__code__
 
 
 class ThreadState(IntEnum):
@@ -23,6 +25,15 @@ class ThreadState(IntEnum):
 
 class EmulatorThread(threading.Thread):
     """A thread of our own. No finalizer starts on it, and diagnosis does not count it as the program's."""
+
+    @property
+    def daemon(self) -> bool:
+        """A new thread copies this from the one that makes it. One that a callback makes must not become a daemon."""
+        return bool(super().daemon) and sys._getframe(1).f_code is not _THREAD_INIT
+
+    @daemon.setter
+    def daemon(self, is_daemon: bool) -> None:
+        vars(threading.Thread)["daemon"].__set__(self, is_daemon)
 
     def _bootstrap(self) -> None:
         libc.ignore_leaks()  # before threading allocates anything

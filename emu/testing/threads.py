@@ -15,10 +15,9 @@ import types
 from collections.abc import Collection, Iterable
 from typing import cast
 
+from emu.ipc.threads import are_at_rest
 from emu.stream.worker import EmulatorThread
 
-_FUTEX_SYSCALL = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
-_FUTEX_PRIVATE = 128
 _LOOK_INTERVAL = 0.005
 _MOST_OBJECTS_SEARCHED = 200_000
 _PYTEST_MODULES = ("_pytest", "pluggy")  # their objects refer to everything
@@ -68,36 +67,17 @@ def _poll_until_rest(
 ) -> None:
     """Adds the threads that it meets to ``seen``."""
     of_fixtures = _threads_reachable_from(teardowns)
-    previous = None
     while True:
         threads = started_since(earlier)
         if not seen.issuperset(threads):
             seen.update(threads)
             of_fixtures = _threads_reachable_from(teardowns)
         awaited = [thread for thread in threads if thread not in of_fixtures and not _manages_processes(thread)]
-        # One parked thread may be about to be woken by another. Two equal looks show that none has run in between.
-        look = {thread: _switches_if_parked(thread) for thread in awaited}
-        if not awaited or (look == previous and None not in look.values()):
+        if not os.path.exists("/proc/self/syscall"):  # then a pool's worker counts as idle, or no test would end
+            awaited = [thread for thread in awaited if not is_pool_worker(thread)]
+        if not awaited or (are_at_rest(each.native_id or 0 for each in awaited) and started_since(earlier) == threads):
             return
-        previous = look
         time.sleep(_LOOK_INTERVAL)
-
-
-def _switches_if_parked(thread: threading.Thread) -> str | None:
-    """The kernel's counts of a parked thread's context switches; None for any other thread."""
-    task = f"/proc/self/task/{thread.native_id}"
-    try:
-        with open(f"{task}/syscall") as file:
-            number, *arguments = file.read().split()
-        with open(f"{task}/status") as file:
-            switches = "".join(line for line in file if "ctxt_switches" in line)
-    except OSError:
-        # Where /proc does not tell, a pool's worker counts as idle. Otherwise the test would never end.
-        return "" if is_pool_worker(thread) and os.path.isdir(task) else None
-    if number != _FUTEX_SYSCALL:
-        return None
-    _, operation, _, timeout = (int(argument, 16) for argument in arguments[:4])
-    return switches if operation & _FUTEX_PRIVATE and not timeout else None
 
 
 def _threads_reachable_from(roots: Iterable[object]) -> set[threading.Thread]:

@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import EMU, ROOT, is_gone, names_of, refused, run, started, until
+from support import EMU, ROOT, count_descriptors, is_gone, names_of, refused, run, started, until
 
 import emu
 
@@ -105,7 +105,7 @@ def test_destroy_gives_everything_back_and_the_buffer_is_backed_only_as_used():
         probe = emu.device().notify()
         probe.destroy()
         emu.barrier()
-        return len(kept), threading.active_count(), len(os.listdir("/proc/self/fd")), probe.id
+        return len(kept), threading.active_count(), count_descriptors(), probe.id
 
     assert len({cycle() for _ in range(20)}) == 1
 

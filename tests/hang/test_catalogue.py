@@ -99,7 +99,7 @@ CASES = {
         4,
         "collective-mismatch",
         [1],
-        "call 10 .* all_gather on rank 1, but all_to_all on ranks 0, 2, 3.*call 9, all_reduce at other_collective_after_a_warm_up.py:10",
+        "call 10 .* all_gather on rank 1, but all_to_all on ranks 0, 2, 3.*call 9, all_reduce at\\s+other_collective_after_a_warm_up.py:10",
     ),
     "counts_differ_in_a_tie": Case(
         2,

@@ -7,8 +7,9 @@ from support import FULL
 
 from emu.evidence.frames import Frame, Line, users_line
 from emu.evidence.snapshot import Actor, Phase, RankState, Snapshot, StreamRef, TaskInfo, WaitInfo
-from emu.hang.blame import explain_running, explain_stuck, explain_timeout
+from emu.hang.blame import explain_stuck
 from emu.hang.proof import prove
+from emu.hang.suspects import explain_running, explain_timeout
 from emu.report.findings import Finding, name_ranks
 from emu.report.html import render_html
 from emu.report.text import render

@@ -150,8 +150,8 @@ def test_a_script_may_run_several_jobs_and_leave_the_last_in_the_background():
 
 def test_emurun_says_why_it_waits_for_what_a_script_has_left():
     os.mkfifo("go")
-    with started(EMURUN, "sh", "-c", "cat go &") as launcher:
-        assert "waiting for 'cat' (pid" in launcher.stderr.readline()
+    with started(EMURUN, "sh", "-c", "head go &") as launcher:
+        assert "waiting for 'head' (pid" in launcher.stderr.readline()
         Path("go").write_text("late\n")
         assert (launcher.wait(), launcher.stdout.read()) == (0, "late\n")
 
@@ -233,3 +233,80 @@ def test_status_finds_a_job_below_emurun_by_a_ranks_pid(program):
         pid = launcher.stdout.readline().strip()
         until(lambda: "emu.barrier()" in run(EMU, "status", pid).stdout)
         assert launcher.communicate("\n") == ("", "") and launcher.returncode == 0
+
+
+def two_ranks(*arguments, between=""):
+    """A script's text. Each argument is what follows the program for one rank."""
+    starts = [f"RANK_ID={rank} {sys.executable} {PROGRAM} {words} & " for rank, words in arguments]
+    return f"export RANK_SIZE=2 RANK_TABLE_FILE=table.json; {between.join(starts)} wait"
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (two_ranks((0, "add 1 0 0"), (1, "sum 1 0 1")), two_ranks((0, "add 100 1 0"), (1, "sum 100 0 0"))),
+        (
+            two_ranks((0, "sum 1"), (1, "sum 1"), between="sleep 1.5; "),
+            two_ranks((1, "sum 100"), (0, "sum 100"), between="sleep 1.5; "),
+        ),
+    ],
+    ids=["ranks with other arguments", "pauses in opposite orders"],
+)
+def test_a_script_that_starts_a_whole_job_joins_no_other(first, second):
+    with started("bash", "-c", first) as one, started("bash", "-c", second) as other:
+        assert sorted(one.communicate()[0].splitlines()) == sums(1)
+        assert sorted(other.communicate()[0].splitlines()) == sums(100)
+
+
+def test_a_script_may_have_inherited_one_ranks_values():
+    script = two_ranks((0, "sum 1"), (1, "sum 1"), between="sleep 0.7; ")
+    done = run("bash", "-c", script, env={"RANK_ID": "0", "RANK_SIZE": "2", "RANK_TABLE_FILE": "table.json"})
+    assert sorted(done.stdout.splitlines()) == sums(1)
+
+
+def test_a_rank_table_does_not_multiply_a_script_that_starts_the_ranks():
+    done = run(EMURUN, "--rank-table", "table.json", *line("loop", "sum", 1))
+    assert sorted(done.stdout.splitlines()) == sums(1)
+    assert sorted(run(EMURUN, "--rank-table", "table.json", "sh", "-c", "echo $RANK").stdout.split()) == ["0", "1"]
+
+
+def test_a_program_that_numbers_its_ranks_is_not_misled_by_emuruns_variables(program):
+    path = program("""
+        import multiprocessing, subprocess
+        def add(rank):
+            os.environ["RANK"] = str(rank)
+            os.write(1, b"%d" % sum(emu.exchange(1)))
+        if sys.argv[1:]:
+            add(0)
+        elif __name__ == "__main__":
+            told = [{**os.environ, "RANK_ID": rank, "RANK_TABLE_FILE": "table.json"} for rank in "01"]
+            [each.wait() for each in [subprocess.Popen([sys.executable, __file__, "rank"], env=env) for env in told]]
+            os.environ.update(WORLD_SIZE="2", MASTER_PORT="1")
+            for rank in range(2):
+                multiprocessing.get_context("forkserver").Process(target=add, args=[rank]).start()
+    """)
+    assert run(EMURUN, path).stdout == "2222"
+
+
+def test_a_rank_that_never_joins_is_said_to_be_missing():
+    script = two_ranks((0, "sum 1")) + "; true"
+    done = run(EMURUN, "--stall-after", 0.5, "--fail-on-stall", "bash", "-c", script)
+    assert done.returncode == 3 and "rank 1 is missing" in done.stderr
+
+
+def test_a_pool_passes_the_check(program):
+    path = program("""
+        import multiprocessing
+        def work(index):
+            return emu.device(index).zeros(1).numpy()[0]
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(work, range(2))
+    """)
+    done = run(EMURUN, "--check", path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_check_of_nothing_says_so_and_leaves_a_follower_of_logs_alone():
+    done = run(EMURUN, "--check", "sh", "-c", "sleep 3 > /dev/null 2>&1 &")
+    assert done.returncode == 0 and "have left 'sleep'" in done.stderr
+    assert "nothing was checked" in run(EMURUN, "--check", "true").stderr

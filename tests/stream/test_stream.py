@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import hold, is_blocked, names_of, refused, until
+from support import count_descriptors, hold, is_blocked, names_of, refused, until
 
 import emu
 from emu.evidence.task_log import TaskLogCopy
@@ -213,8 +213,7 @@ def test_streams_give_everything_back():
         s.callback(list, blocking=False)
         s.sleep(0.001)
         s.destroy()
-        return threading.active_count(), len(os.listdir("/proc/self/fd"))
+        return threading.active_count(), count_descriptors()
 
-    counts = [cycle() for _ in range(100)]
-    assert min(counts[:20]) == min(counts[-20:])  # the agent may have a file open for a moment
+    assert len({cycle() for _ in range(100)}) == 1
     assert len(names_of(os.environ["EMU_JOB"])) < 16  # and not some for each cycle

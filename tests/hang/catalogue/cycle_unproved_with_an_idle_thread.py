@@ -9,5 +9,5 @@ if not BUG:
 s.wait(mine)  # HERE
 if BUG:
     s.record(right)  # HERE
-in_thread(threading.Event().wait, daemon=True)
+in_thread(lambda: threading.Event().wait(999), daemon=True)
 s.synchronize()

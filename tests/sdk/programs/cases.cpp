@@ -74,8 +74,8 @@ int main(int argc, char **argv)
     }
     if (IS("slow")) {
         std::thread([] {
-            OK(aclrtSetDevice(0));  // slow
-            pause();
+            OK(aclrtSetDevice(0));
+            pause();  // slow
         }).detach();
         OK(aclrtWaitAndResetNotify(notify, stream, 1));
         OK(aclrtSynchronizeStream(stream));

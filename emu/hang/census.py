@@ -1,0 +1,62 @@
+"""Counting what could still run the program's code in this rank. For the rank's agent."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Collection
+
+from emu.core import safepoints
+from emu.evidence.wait_table import WaitTableCopy
+from emu.ipc import threads
+from emu.stream.worker import EmulatorThread
+
+# The signals that programs send themselves to get something done, and not to end or to dump a stack.
+_WORKING_SIGNALS = (signal.SIGALRM, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGIO)
+
+
+def are_all_parked(table: WaitTableCopy, free: Collection[int]) -> bool:
+    """Whether the threads that are not in a wait of ours can be woken only by those that are, or by a stream's task.
+
+    That must hold of libraries' threads too: a parked thread may be waiting for one of them. ``free`` are idents.
+    """
+    waiting = {slot.owner.tid for slot in table.slots if slot.owner and slot.wait and slot.owner.thread not in free}
+    ours = {thread.native_id for thread in threading.enumerate() if isinstance(thread, EmulatorThread)}
+    has_wait = any(slot.wait for slot in table.slots)
+    return has_wait and not safepoints.has_finished_tasks() and threads.are_at_rest(threads.tids() - ours - waiting)
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def handler_may_run(table: WaitTableCopy) -> bool:
+    """Whether the program has a signal handler, and a timer or a child process that may start it."""
+    caught = int(threads.status(os.getpid()).get("SigCgt", "0"), 16)
+    handled = {
+        number for number in (*_WORKING_SIGNALS, *range(signal.SIGRTMIN, signal.NSIG)) if caught >> (number - 1) & 1
+    }
+    if getattr(signal.getsignal(signal.SIGALRM), "__module__", "") == "pytest_timeout":
+        handled.discard(signal.SIGALRM)
+    if not handled:
+        return False
+    if has_children() or _has_posix_timer() or (signal.SIGALRM in handled and signal.getitimer(signal.ITIMER_REAL)[0]):
+        return True
+    # The signal may have come just now. The main thread has then left its sleep, but not yet its wait.
+    if any(slot.wait and slot.owner and slot.owner.tid == os.getpid() for slot in table.slots):
+        call = threads.system_call(os.getpid())
+        return call is None or not call.is_shared_wait
+    return False
+
+
+def _has_posix_timer() -> bool:
+    try:
+        with open("/proc/self/timers", "rb") as file:
+            return bool(file.read(1))
+    except OSError:
+        return False
