@@ -1,6 +1,6 @@
 """How long a provable hang takes to be reported, from the last rank's call of synchronize to the report's first line.
 
-The peer is the same hang left to the stub's 20 s timeout.
+Each rank also has an idle pool and a listener. The peer is the same hang left to the stub's 20 s timeout.
 """
 
 import functools
@@ -11,7 +11,9 @@ import time
 from common import emurun, interleave
 
 PROGRAM = """
-import emu, random, sys, time
+import concurrent.futures, emu, queue, random, sys, threading, time
+pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(int)
+threading.Thread(target=queue.Queue().get, daemon=True).start()
 rank, dev = emu.rank(), emu.device()
 s, mine = dev.stream(), dev.notify()
 right = dev.open_notify(emu.exchange(mine.export())[(rank + 1) % emu.world_size()])

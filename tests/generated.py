@@ -9,18 +9,22 @@ so the list is itself a schedule that runs to the end. As a script, this file is
 import contextlib
 import json
 import os
+import queue
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import emu
 
 STREAMS = 3
+LATER = ["callback", "thread", "timer", "after a timeout", "pool", "listener", "alarm", "child"]
 
 
 class Message(NamedTuple):
@@ -31,7 +35,7 @@ class Message(NamedTuple):
     target: int
     target_stream: int
     notify: int
-    how: str  # the record is enqueued: "stream", "callback", "thread", "timer" or "after a timeout"
+    how: str  # the record is enqueued: "stream", or one of LATER
     delay: float
 
 
@@ -62,7 +66,7 @@ def generate(seed):
         source = rng.randrange(size)
         target = rng.randrange(size)
         notify = len(steps)
-        how = rng.choice(["stream"] * 5 + ["callback", "thread", "timer", "after a timeout"])
+        how = rng.choice(["stream"] * 8 + LATER)
         if consumed and how == "stream" and rng.random() < 0.5:
             earlier = consumed.pop()
             source, target, notify = earlier.source, earlier.target, earlier.notify
@@ -88,6 +92,11 @@ def generate(seed):
     return Program(size, steps, removed)
 
 
+def has_ticking_thread(seed):
+    """Then only a stall can name the fault."""
+    return seed % 7 == 6
+
+
 class Player:
     """This process, as one rank of a generated program."""
 
@@ -99,7 +108,32 @@ class Player:
         self.dev = emu.device()
         self.streams = [self.dev.stream() for _ in range(STREAMS)]
         self.event = self.dev.event()
+        self.pool = ThreadPoolExecutor(8)
+        self.for_listener = queue.Queue()
+        self.for_handler = []
+        self.children = []
+        threading.Thread(target=self.listen, daemon=True).start()
+        if has_ticking_thread(seed):
+            threading.Thread(target=self.tick, daemon=True).start()
         self.share_notifies(restricted=seed % 3 == 0)
+
+    def listen(self):
+        while True:
+            self.for_listener.get()()
+            self.for_listener.task_done()
+
+    def tick(self):
+        while True:
+            time.sleep(0.2)
+
+    def on_signal(self, *_):
+        while self.for_handler:
+            self.for_handler.pop()()
+        self.children = [child for child in self.children if child.poll() is None]
+
+    def wait(self, message):
+        """A wrapper, so that a report needs its caller."""
+        self.streams[message.target_stream].wait(self.notifies[message.notify])
 
     def share_notifies(self, *, restricted):
         pids = emu.exchange(os.getpid())
@@ -124,13 +158,17 @@ class Player:
                 if self.rank == step.source:
                     self.send(index, step)
                 if self.rank == step.target:
-                    self.streams[step.target_stream].wait(self.notifies[step.notify])
+                    self.wait(step)
             elif step.kind == "barrier":
                 emu.barrier()
             elif step.kind == "epoch":
                 self.finish_together()
             elif self.rank == step.rank:
                 self.act(step)
+        self.for_listener.join()
+        while self.for_handler or self.children:
+            time.sleep(0.01)
+            self.children = [child for child in self.children if child.poll() is None]
         if self.imports_late:  # a key cannot be opened once its owner has left
             self.finish_together()
 
@@ -159,6 +197,18 @@ class Player:
             threading.Thread(target=record_later).start()
         elif message.how == "timer":
             threading.Timer(message.delay, record).start()
+        elif message.how == "pool":
+            self.pool.submit(record_later)
+        elif message.how == "listener":
+            self.for_listener.put(record_later)
+        elif message.how == "alarm":
+            signal.signal(signal.SIGALRM, self.on_signal)
+            self.for_handler.append(record)
+            signal.setitimer(signal.ITIMER_REAL, message.delay + 0.001)
+        elif message.how == "child":
+            signal.signal(signal.SIGCHLD, self.on_signal)
+            self.for_handler.append(record)
+            self.children.append(subprocess.Popen(["sleep", f"{message.delay:.3f}"]))
         else:
             blocked = self.dev.stream()
             gate = self.dev.notify()
@@ -193,17 +243,20 @@ def complaint(seed, faulty):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         emurun = [Path(sys.executable).with_name("emurun"), "-n", str(program.size), "--report", report]
-        limits = ["--notify-timeout", "inf", "--timeout", "80"]  # so only a proof ends a hang in time
+        limits = ["--timeout", "80", "--stall-after", "4" if faulty else "off", "--fail-on-stall"]
         done = subprocess.run([*emurun, *limits, __file__, *arguments], capture_output=True, text=True, timeout=200)
         findings = json.loads(report.read_text())["findings"]
     if faulty:
         removed = program.steps[program.removed]
         name = f"notify 'n{removed.notify}'"
+        kinds = [finding["kind"] for finding in findings]
+        causes = [site for finding in findings[:1] for site in finding["sites"] if site["role"] == "cause"]
+        callers = [[frame["function"] for frame in site["stack"]] for site in causes if name in site["what"]]
         right = (
             done.returncode == 3
-            and [finding["kind"] for finding in findings] in (["deadlock"], ["rank-exited"])
+            and kinds in (["deadlock"], ["rank-exited"], ["stall"])
             and removed.source in findings[0]["culprits"]
-            and any(name in site["what"] and site["role"] == "cause" for site in findings[0]["sites"])
+            and ["<module>", "play", "wait"] in callers
         )
     else:
         right = (done.returncode, findings, done.stderr) == (0, [], "")

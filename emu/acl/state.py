@@ -24,6 +24,12 @@ _handles = itertools.count(0x7EE0_0000_0010, 16)  # never reused, so a dead one 
 
 class _Current(ThreadSelection):
     context: "AclContext | None" = None
+    next_name: str | None = None
+
+    def take_name(self) -> str | None:
+        """The one that ``emuNameNext`` has given for the object that is being created."""
+        name, self.next_name = self.next_name, None
+        return name
 
 
 class PeerAccess(NamedTuple):

@@ -21,7 +21,7 @@ import pytest
 
 from emu.errors import EmuError
 from emu.job.settings import parse_seconds
-from emu.launch.output import STDOUT, STREAM_NAMES
+from emu.launch.output import COMMAND, STDOUT, STREAM_NAMES
 from emu.report.findings import Finding, name_ranks
 from emu.report.text import render
 from emu.testing.client import ForkServer
@@ -230,7 +230,9 @@ def _attach(item: pytest.Item, launched: Launched) -> None:
         (when, title, text) for when, title, text in item._report_sections if "(rank " not in title
     ]
     for (rank, fd), texts in sorted(launched.output.items()):
-        item.add_report_section("call", f"{STREAM_NAMES[fd]} (rank {rank})", "".join(texts))
+        item.add_report_section(
+            "call", f"{STREAM_NAMES[fd]} (rank {'all' if rank == COMMAND else rank})", "".join(texts)
+        )
     results: dict[int, RankResult] = dict(sorted(launched.reply.results.items()))
     for rank, result in results.items():
         for title, text in result.sections:

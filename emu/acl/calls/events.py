@@ -95,7 +95,7 @@ def _create(kind: _Kind, flags: int) -> int:
     if flags == _IPC:
         acl.require(FROM_A2, "IPC event")
     latch = device.new_flag(f"the latch of an event from {kind.value}") if kind is _Kind.LATCH else None
-    return acl.add(_Event(context.open_device, device.event(), kind, flags, latch))
+    return acl.add(_Event(context.open_device, device.event(acl.current.take_name()), kind, flags, latch))
 
 
 @rt("aclError aclrtCreateEvent(OUT aclrtEvent *event)")

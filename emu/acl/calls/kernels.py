@@ -1,4 +1,4 @@
-"""Host functions in the place of kernels, their time limit, and order that only the program knows of."""
+"""Host functions in the place of kernels, their time limit, and the order and names that only the program knows of."""
 
 import math
 from collections.abc import Callable
@@ -102,6 +102,11 @@ def _buffers(acl: AclRuntime, ranges: list[dict[str, int]] | None) -> list[Buffe
             raise EmuError(f"a kernel cannot use {address:#x}: it is neither device nor pinned host memory")
         buffers.append(buffer)
     return buffers
+
+
+@own("aclError emuNameNext(const char *name)")
+def name_next(name: str) -> None:
+    runtime().current.next_name = checked_name(name)
 
 
 @own("aclError emuHappensBefore(const char *tag)")

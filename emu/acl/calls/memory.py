@@ -54,7 +54,7 @@ def _allocate(size: int, padding: int) -> int:
     device = acl.context().device
     if not size:
         raise EmuError("size must be above 0", AclCode.INVALID_PARAM)
-    return acl.pointers.add(device.empty(round_up(size, 32) + padding, "u1").region)
+    return acl.pointers.add(device.empty(round_up(size, 32) + padding, "u1", name=acl.current.take_name()).region)
 
 
 @rt(

@@ -105,7 +105,7 @@ def create_notify(flags: int) -> int:
     acl = runtime()
     context = acl.context()
     acl.rank_context.part(_Notifies).sweep()
-    return _add(context, context.device.notify())
+    return _add(context, context.device.notify(acl.current.take_name()))
 
 
 @rt("aclError aclrtDestroyNotify(aclrtNotify notify)", "Tasks that still use it fail with 107017")

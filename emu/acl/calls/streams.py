@@ -24,7 +24,8 @@ def create_stream() -> int:
 def create_stream_with_config(priority: int, flags: int) -> int:
     if flags & ~_FLAGS:
         raise EmuError(f"{flags:#x} is not made of ACL_STREAM_ flags")
-    return AclStream(runtime().context(), None, min(priority, _LEAST_PRIORITY), flags).handle
+    acl = runtime()
+    return AclStream(acl.context(), acl.current.take_name(), min(priority, _LEAST_PRIORITY), flags).handle
 
 
 @rt("aclError aclrtDestroyStream(aclrtStream stream)", "It returns a task's error that no synchronize has returned")

@@ -5,6 +5,8 @@
  * and write exactly the ranges that are given. emuLaunchKernelWithAttrs also takes launch attributes, of which the
  * timeouts have an effect.
  *
+ * emuNameNext names, for reports, the next stream, notify, event or device memory that the calling thread creates.
+ *
  * emuHappensBefore and emuHappensAfter tell --check of order that is made outside the emulator, as by MPI_Barrier.
  */
 #pragma once
