@@ -26,7 +26,7 @@ class Frame(NamedTuple):
     def short_function(self) -> str:
         """Without C++'s parameters. Nothing for its lambdas and templates, whose names fill lines."""
         name = self.function.replace("(anonymous namespace)::", "").partition("(")[0]
-        return name if re.fullmatch(r"[\w:~]+|<\w+>", name) else ""
+        return name if re.fullmatch(r"[\w:~]+|<\w+>", name) and not name.endswith("operator") else ""
 
     @property
     def is_library(self) -> bool:

@@ -15,6 +15,7 @@ from emu.report.findings import Finding, agree, name_ranks
 def refine(snapshot: Snapshot, finding: Finding, waiters: Sequence[Waiter]) -> None:
     """``waiters`` are the waits that the finding gives as causes."""
     if not (_blame_exception(snapshot, finding) or _blame_parting(snapshot, finding, waiters)):
+        _point_out_communicators(finding, waiters)
         _blame_wrong_peers(snapshot, finding, waiters)
 
 
@@ -100,6 +101,21 @@ def _find_parting(snapshot: Snapshot, stuck_call: int) -> _Parting | None:
             if following and following.path == behind[0].calls[call].path:
                 return _Parting(stuck_call - call, ahead, behind, ahead[0].calls[call], behind[0].calls[call])
     return None
+
+
+def _point_out_communicators(finding: Finding, waiters: Sequence[Waiter]) -> None:
+    """A send and a recv would match, if they were on one communicator."""
+    sends = [waiter for waiter in waiters if waiter.wait.lacks == "receive" and waiter.actor.pending == 1]
+    receives = [waiter for waiter in waiters if waiter.wait.lacks == "send" and waiter.actor.pending == 1]
+    by_route = {(wait.expected, frozenset({actor.rank})): wait for actor, wait in receives}
+    for actor, send in sends:
+        receive = by_route.get((frozenset({actor.rank}), send.expected))
+        if receive and receive.comm != send.comm:
+            finding.fix = (
+                f"The send is on communicator {send.comm!r}, but the recv is on {receive.comm!r}. "
+                "They match only on the same one."
+            )
+            return
 
 
 def _blame_wrong_peers(snapshot: Snapshot, finding: Finding, waiters: Sequence[Waiter]) -> None:

@@ -36,7 +36,8 @@ def wait_site(graph: WaitGraph, actor: Actor, role: str) -> Site:
     if actor.name and not actor.block:
         site.details.insert(0, f"the stream is named {actor.name!r}")
     for other, task in graph.queued_for(wait)[:2]:
-        where = "behind it" if other is actor else f"on rank {other.rank}, {other.label}"
+        owner = f"device {other.device}" if wait.member else f"rank {other.rank}"
+        where = "behind it" if other is actor else f"on {owner}, {other.label}"
         site.details.append(f"what would release it is queued {where}{at(task.line)}")
     queued = [task for task in actor.tasks if task.state == "queued"][:_TASKS_SHOWN]
     if queued:

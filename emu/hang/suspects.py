@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from emu.evidence.snapshot import Actor, RankState, Snapshot
 from emu.hang.blame import explain_dead_ends
+from emu.hang.deviants import refine
 from emu.hang.graph import Component, Node, WaitGraph
 from emu.hang.outline import graph_of_all_waits, new_finding, nodes_of, owing_ranks, waiters_in
 from emu.hang.sites import running_sites, task_site, wait_site
@@ -58,7 +59,6 @@ def explain_stall(snapshot: Snapshot, stalled: Sequence[Actor], seconds: float) 
     sinks = graph.sinks()
     findings = explain_dead_ends(graph, sinks)
     for finding in findings:
-        finding.message = finding.message.removeprefix("deadlock: ")
         culprits = [snapshot.ranks[rank] for rank in finding.culprits]
         finding.sites += [site for rank in culprits if _host_may_act(rank) for site in running_sites(rank)]
         finding.fix += f" This is not proved, since {_doubt(graph, finding)}."
@@ -67,6 +67,7 @@ def explain_stall(snapshot: Snapshot, stalled: Sequence[Actor], seconds: float) 
         if not all(snapshot.ranks[rank].is_missing for rank in finding.culprits):
             who_is = agree(finding.culprits, "is", "are")
             finding.fix = f"Look at what {who_is} doing. No deadlock is proved, since that may yet end."
+        refine(snapshot, finding, waiters_in(graph.waiters_of(late)))
         findings.insert(0, finding)
     if not findings:
         finding = new_finding(graph, "stall", cycle=nodes_of(sinks))
@@ -75,6 +76,7 @@ def explain_stall(snapshot: Snapshot, stalled: Sequence[Actor], seconds: float) 
         finding.fix = f"{advice} No deadlock is proved, since a process outside the job may end the wait.".lstrip()
         findings.append(finding)
     for finding in findings:
+        finding.message = finding.message.removeprefix("deadlock: ")
         finding.kind = "stall"
         finding.code = None
         finding.message = f"stall for {seconds:.0f} s: {finding.message}"

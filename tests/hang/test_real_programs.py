@@ -113,6 +113,12 @@ def wrong_peers(bug):
     meet()
 
 
+def two_communicators(bug):
+    comms = [emu.world().split([0, 1], name=name) for name in "ab"]
+    comm = comms[bug and emu.rank()]
+    (comm.recv if emu.rank() else comm.send)(emu.device().zeros(1), 1 - emu.rank())  # HERE
+
+
 def raises_and_cleans_up(bug):
     try:
         if bug and emu.rank() == 1:
@@ -174,6 +180,7 @@ def gives_up_with_a_status(bug):
         (skipped_call, 3, "rank-exited", [2], "rank 2 skipped a call that ranks 0, 1 made"),
         (one_call_from_two_places, 3, "rank-exited", [1], "rank 1 exited while"),
         (wrong_peers, 4, "deadlock", [2, 3], "rank 3 stream 0 waits to send to rank 0"),
+        (two_communicators, 2, "deadlock", [0, 1], "The send is on communicator 'a', but the recv is on 'b'"),
         (raises_and_cleans_up, 2, "rank-failed", [1], "ValueError: bad sample, and then blocked"),
         (hangs_long_after_catching, 2, "deadlock", [1], "is handling what it raised ImportError"),
         (catches_and_skips, 2, "deadlock", [1], "had a call fail earlier, and went on: device 1 is out of memory"),

@@ -68,3 +68,16 @@ def test_an_option_makes_a_stall_end_the_job(program, tmp_path):
 def test_a_stream_that_gets_through_its_tasks_is_no_stall(program, seconds):
     path = program("s = emu.device().stream(); [s.sleep(0.02) for _ in range(40)]; s.synchronize()")
     assert run(EMURUN, "--stall-after", seconds, path).stderr == ""
+
+
+def test_a_stall_too_is_traced_to_where_the_ranks_parted(program):
+    path = program("""
+        def meet():
+            emu.world().barrier(); emu.device().synchronize()
+        if emu.rank() == 0:
+            meet()
+        meet()
+        time.sleep(999)
+    """)
+    done = run(EMURUN, "-n", 3, "--stall-after", 0.5, "--fail-on-stall", path)
+    assert "rank 0 made a call at prog.py:5 that ranks 1, 2 did not make" in done.stderr
