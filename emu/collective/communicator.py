@@ -34,7 +34,7 @@ from emu.topology.model import MAX_RANKS, Topology
 from emu.topology.ranktable import load_table
 
 ROOT_INFO_BYTES = 4108
-_ROOT_INFO = re.compile(rb"hccl-emu root info 1 ([0-9a-f-]{26})\0*")
+_ROOT_INFO = re.compile(roster.ROOT_INFO_PREFIX + rb"([0-9a-f-]{26})\0*")
 _OPTIONS = ("name", "buffer_size", "deterministic", "algorithm", "exec_timeout", "expansion_mode")
 
 
@@ -121,7 +121,7 @@ class Communicator(CollectiveMethods):
         rank_context.check()
         uid = rank_context.new_uid()
         _registry().roots[uid] = roster.create_segment(uid)
-        return f"hccl-emu root info 1 {uid}".encode().ljust(ROOT_INFO_BYTES, b"\0")
+        return (roster.ROOT_INFO_PREFIX + str(uid).encode()).ljust(ROOT_INFO_BYTES, b"\0")
 
     @classmethod
     @api_call

@@ -11,6 +11,7 @@ from emu.core.exports import mark_sent_in_job
 from emu.core.rank_context import RankContext
 from emu.core.waits import ParkedWait
 from emu.errors import AclCode, EmuError
+from emu.evidence.roster import mark_root_infos
 from emu.evidence.sync_trace import RECENT
 from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
@@ -43,6 +44,7 @@ class Exchange:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise EmuError(f"emu.exchange() cannot pickle this value: {error}") from error
         mark_sent_in_job(self._rank_context, payload)
+        mark_root_infos(payload, self._rank_context.job.id)
         parts = self._meet(payload, timeout)
         size = self._rank_context.job.world_size
         if len(parts) < size:

@@ -92,6 +92,7 @@ class StallEvent(NamedTuple):
     seconds: float
     lines: list[str]  # of the waits
     findings: list[FindingJson]  # none when the job moves again
+    is_repeat: bool = False  # it has the culprits of an earlier one, and is not printed
 
 
 class FaultEvent(NamedTuple):

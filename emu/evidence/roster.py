@@ -6,9 +6,11 @@ call, the counts of V calls, and a mailbox for each ordered pair. The last two a
 
 from __future__ import annotations
 
+import contextlib
 from _blake2 import blake2b  # hashlib would load OpenSSL, which costs every rank a tenth more to start and end
 from typing import NamedTuple
 
+from emu.errors import EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
 from emu.ipc import files
 from emu.ipc.names import COMMUNICATOR, Uid, c_string
@@ -19,6 +21,8 @@ from emu.topology.model import MAX_RANKS, Placement
 # The header's words. JOINED and LINKED count members.
 # PHASE is 2n - 1 once all have arrived at call n, and 2n once it is done.
 SIZE, JOINED, PHASE, ARRIVALS, SHARERS, WORKING, BROKEN_BY, BROKEN_CODE, VERDICT, IS_MISMATCH, LINKED = range(11)
+IN_JOB = 11  # its root info has gone through ``emu.exchange``, so it is meant for the ranks of its job
+ROOT_INFO_PREFIX = b"hccl-emu root info 1 "
 _HEADER_WORDS = 16 + MAX_NAME_BYTES // 8
 # A row's words. WHO is a packed JobRank, and 0 while it is not known which process the member is.
 WHO, STATE, PID, SERVER, DEVICE, POD, CONFIG, ARRIVED, WORKED, PROGRESS = range(10)
@@ -84,6 +88,15 @@ def create_segment(uid: Uid) -> ParkingLot:
 
 def open_segment(uid: Uid) -> ParkingLot:
     return ParkingLot(Segment.open(f"{COMMUNICATOR}{uid}"))
+
+
+def mark_root_infos(payload: bytes, job: int) -> None:
+    """Those of the job that are in the payload of an exchange."""
+    for text in payload.split(ROOT_INFO_PREFIX)[1:]:
+        with contextlib.suppress(EmuError, ValueError):
+            uid = Uid.find(text[:26].decode())
+            if uid.job == job:
+                open_segment(uid).segment.words[ParkingLot.size // 8 + IN_JOB] = 1
 
 
 class Roster:

@@ -220,6 +220,8 @@ class RankState:
     has_free_thread: bool = False  # a thread may be running the program's code; true unless known to be false
     is_missing: bool = False  # it has not joined, and no process is in sight that would
     has_children: bool = False
+    takes_signals: bool = False  # a live rank could start one of its handlers
+    main_is_parked: bool = False
     calls: dict[int, Line] = field(default_factory=dict)  # its recent collectives; a communicator's keys count up
     stopped: bool = False  # by a signal or a debugger
     answers: bool = True  # false if its Python could not be asked for its stacks

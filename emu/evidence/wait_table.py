@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import struct
 import threading
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import NamedTuple
 from zlib import crc32
 
@@ -70,6 +70,14 @@ class TimeoutSource(IntEnum):
     CONNECT = 3
     HCOMM = 4
     LAUNCH = 5
+
+
+class Traits(IntFlag):
+    """What a census has found out about a rank, beside the count of its free threads."""
+
+    HAS_CHILDREN = 1
+    TAKES_SIGNALS = 2  # it has a handler for a signal that another rank might send
+    MAIN_IS_PARKED = 4
 
 
 class SlotOwner(NamedTuple):
@@ -234,9 +242,9 @@ class WaitTable:
             if not actor.words[ENQUEUED]:
                 actor.interrupt(error)
 
-    def publish_census(self, fingerprint: int, free_threads: int, *, has_children: bool) -> None:
+    def publish_census(self, fingerprint: int, free_threads: int, traits: Traits) -> None:
         """Say how many threads ran host code while the slots had this fingerprint."""
-        _CENSUS.write(self._segment.bytes, _CENSUS_AT, fingerprint, free_threads, has_children)
+        _CENSUS.write(self._segment.bytes, _CENSUS_AT, fingerprint, free_threads, traits)
 
     def usage(self, device: int) -> memoryview:
         """Two words for a device to keep current: 1 + its bytes in use, and 1 + its notifies."""
@@ -288,10 +296,10 @@ class WaitTableCopy:
         return int(census[1]) if census and census[0] == self.fingerprint else None
 
     @property
-    def has_children(self) -> bool:
-        """Whether the rank had child processes when its threads were last counted."""
+    def traits(self) -> Traits:
+        """As of the last census."""
         census = _CENSUS.read(self._data, _CENSUS_AT)
-        return bool(census and census[2])
+        return Traits(census[2] if census else 0)
 
     def looks_blocked(self, since: float) -> bool:
         """Whether something waits, and all streams wait or are idle, as they have ``since`` then."""

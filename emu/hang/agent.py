@@ -86,7 +86,7 @@ class RankAgent(Worker):
                 elif not job.launcher_is_alive():
                     os.kill(os.getpid(), signal.SIGKILL)
                 next_look = time.monotonic() + self.interval - slow_tick / 2
-        self._stalls.take_notices_back()
+        self._stalls.end()
         rank_context.clock.tick(math.inf)
 
     def pre_stop(self) -> None:
@@ -159,12 +159,14 @@ class RankAgent(Worker):
             free = free_threads(table, frames, self._bystanders)
             natives = native.free_threads(frames) if native.NativeProgram.is_compiled else {}
             count = len(free) + len(natives)
-            if count and census.are_all_parked(table, free):
+            if all_are_parked := bool(count) and census.are_all_parked(table, free):
                 count = 0
             count += _sleepers_have_work() or (not count and census.handler_may_run(table))
             self._exceptions.look(table)
             # If the table has changed meanwhile, the fingerprint will not match it, and nobody will use the count.
-            rank_context.wait_table.publish_census(table.fingerprint, count, has_children=census.has_children())
+            rank_context.wait_table.publish_census(
+                table.fingerprint, count, census.traits(all_are_parked=all_are_parked)
+            )
             if rank_context.row[RankWord.STACK_ANSWER] != request:
                 if rank_context.sync_trace:  # the job may be about to be ended
                     rank_context.sync_trace.flush()

@@ -15,7 +15,7 @@ from emu.hang.deviants import refine
 from emu.hang.graph import Component, Node, WaitGraph
 from emu.hang.outline import graph_of_all_waits, name_members, new_finding, nodes_of, owing_ranks, waiters_in
 from emu.hang.proof import Proof
-from emu.hang.sites import at, ended_sites, site_of, wait_site
+from emu.hang.sites import at, ended_sites, parked_sites, site_of, wait_site
 from emu.report.findings import (
     Finding,
     agree,
@@ -144,6 +144,7 @@ def _deadlock(graph: WaitGraph, cycles: list[Component]) -> Finding:
             "or see whether an earlier one is missing."
         )
     finding.victims = sorted({*finding.victims} - {*finding.culprits})
+    finding.sites[:0] = [site for rank in finding.culprits for site in parked_sites(graph.snapshot.ranks[rank])]
     refine(graph.snapshot, finding, waiters_in(nodes))
     _lead_with_failed_tasks(graph.snapshot, finding)
     return finding

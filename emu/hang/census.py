@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from emu.core import safepoints
-from emu.evidence.wait_table import WaitTableCopy
+from emu.evidence.wait_table import Traits, WaitTableCopy
 from emu.ipc import threads
 from emu.stream.worker import EmulatorThread
 
 # The signals that programs send themselves to get something done, and not to end or to dump a stack.
-_WORKING_SIGNALS = (signal.SIGALRM, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGIO)
+_WORKING_SIGNALS = (signal.SIGALRM, signal.SIGCHLD, signal.SIGIO, signal.SIGHUP)
+_USERS_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, *range(signal.SIGRTMIN, signal.NSIG))  # and send each other
 
 
 def are_all_parked(table: WaitTableCopy, free: Collection[int]) -> bool:
@@ -27,7 +28,23 @@ def are_all_parked(table: WaitTableCopy, free: Collection[int]) -> bool:
     return has_wait and not safepoints.has_finished_tasks() and threads.are_at_rest(threads.tids() - ours - waiting)
 
 
-def has_children() -> bool:
+def traits(*, all_are_parked: bool) -> Traits:
+    found = Traits(0)
+    if _has_children():
+        found |= Traits.HAS_CHILDREN
+    if _handled(_USERS_SIGNALS):
+        found |= Traits.TAKES_SIGNALS
+    if all_are_parked and threads.is_parked(os.getpid()):
+        found |= Traits.MAIN_IS_PARKED
+    return found
+
+
+def _handled(signals: Iterable[int]) -> set[int]:
+    caught = int(threads.status(os.getpid()).get("SigCgt", "0"), 16)
+    return {number for number in signals if caught >> (number - 1) & 1}
+
+
+def _has_children() -> bool:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -37,15 +54,12 @@ def has_children() -> bool:
 
 def handler_may_run(table: WaitTableCopy) -> bool:
     """Whether the program has a signal handler, and a timer or a child process that may start it."""
-    caught = int(threads.status(os.getpid()).get("SigCgt", "0"), 16)
-    handled = {
-        number for number in (*_WORKING_SIGNALS, *range(signal.SIGRTMIN, signal.NSIG)) if caught >> (number - 1) & 1
-    }
+    handled = _handled((*_WORKING_SIGNALS, *_USERS_SIGNALS))
     if getattr(signal.getsignal(signal.SIGALRM), "__module__", "") == "pytest_timeout":
         handled.discard(signal.SIGALRM)
     if not handled:
         return False
-    if has_children() or _has_posix_timer() or (signal.SIGALRM in handled and signal.getitimer(signal.ITIMER_REAL)[0]):
+    if _has_children() or _has_posix_timer() or (signal.SIGALRM in handled and signal.getitimer(signal.ITIMER_REAL)[0]):
         return True
     # The signal may have come just now. The main thread has then left its sleep, but not yet its wait.
     if any(slot.wait and slot.owner and slot.owner.tid == os.getpid() for slot in table.slots):

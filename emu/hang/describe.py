@@ -129,16 +129,12 @@ class Describer:
             timeout_origin=_TIMEOUT_ORIGINS.get(posted.timeout_source) or f"the timeout= of the wait{at(line)}",
             may_expire=posted.timeout < math.inf and not (posted.is_task or posted.timeout_source),
         )
-        is_callers_timeout = posted.is_task and posted.timeout_source == TimeoutSource.CALLER
-        wait.is_due = bool(is_callers_timeout) and wait.timeout - wait.seconds <= _DUE_WITHIN
+        is_programs_timeout = posted.is_task and posted.timeout_source != TimeoutSource.NOTIFY
+        wait.is_due = bool(is_programs_timeout) and wait.timeout - wait.seconds <= _DUE_WITHIN
         _WAITS[posted.kind](self, wait, _Source(rank, posted, slots))
         if not posted.target:  # the waiter is between two attempts, and will try again by itself
             wait.signalled = True
         return wait
-
-    def finish(self) -> None:
-        """Call it once all waits are described."""
-        self._comms.finish()
 
     def _name(self, source: _Source) -> str:
         return self.strings[source.rank].text(source.posted.name)
@@ -249,10 +245,14 @@ class Describer:
             wait.is_relay = slot.wait is not None
         elif posted.kind == WaitKind.ORDER:
             wait.what = f"waits for the communicator's previous call, on stream {stream}"
-        elif wait.line:
+        elif wait.line or not self._is_main_thread(source):
             wait.what = f"waits for stream {stream}"
         else:
             wait.what = f"waits for stream {stream}, at exit"
+
+    def _is_main_thread(self, source: _Source) -> bool:
+        pid = self.job.row(source.rank)[RankWord.PID]
+        return any(slot.wait is source.posted and slot.owner and slot.owner.tid == pid for slot in source.slots)
 
     def _exchange(self, wait: WaitInfo, source: _Source) -> None:
         number = source.posted.target

@@ -30,15 +30,13 @@ class CommDescriber:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._views: dict[Uid, _CommView | None] = {}
-        self._lone_roots: list[tuple[int, WaitInfo]] = []  # each waits alone for a communicator whose info it has made
-        self._roots_in_job: set[int] = set()  # the ranks whose root info another rank is waiting with
 
     def describe(self, wait: WaitInfo, posted: PostedWait, name: str) -> None:
         """Fill in ``wait``. ``name`` is the text that the wait posted, whose meaning depends on its kind."""
         home = counter_home(posted)
         if home not in self._views:
             roster_copy = RosterCopy.read(home)
-            self._views[home] = _CommView(self._job, roster_copy) if roster_copy else None
+            self._views[home] = _CommView(self._job, roster_copy, home) if roster_copy else None
         view = self._views[home]
         if view is None:
             wait.what = "waits in a communicator of another job"
@@ -47,7 +45,6 @@ class CommDescriber:
         wait.comm = view.roster.name
         if posted.kind == WaitKind.CONNECT:
             view.connect(wait, name)
-            self._note_root(view, wait, home)
         elif posted.kind == WaitKind.OFFER:
             view.handle_exchange(wait, posted, name)
         elif posted.kind == WaitKind.COLLECTIVE:
@@ -57,25 +54,11 @@ class CommDescriber:
         if view.roster.header[roster.BROKEN_BY]:  # every wait in a broken communicator ends with an error
             wait.signalled = True
 
-    def _note_root(self, view: _CommView, wait: WaitInfo, home: Uid) -> None:
-        """A lone member may be waiting for another program, unless its root info is seen to travel within the job."""
-        if view.lone_rank is None or home.job != self._job.id:
-            return
-        if view.lone_rank == home.rank:
-            self._lone_roots.append((home.rank, wait))
-        else:
-            wait.outsiders = False
-            self._roots_in_job.add(home.rank)
-
-    def finish(self) -> None:
-        for rank, wait in self._lone_roots:
-            wait.outsiders = rank not in self._roots_in_job
-
 
 class _CommView:
     """One communicator in one snapshot. A *member* is a rank of the communicator; a *rank* is one of the job."""
 
-    def __init__(self, job: Job, roster_copy: RosterCopy) -> None:
+    def __init__(self, job: Job, roster_copy: RosterCopy, root: Uid) -> None:
         self.roster = roster_copy
         self._job = job
         processes = [roster.unpack_who(row[roster.WHO]) for row in roster_copy.rows]
@@ -86,7 +69,7 @@ class _CommView:
         self._names_members = len(set(known)) < len(known) or (
             job.takes_workers and any(rank not in (None, member) for member, rank in enumerate(self._ranks))
         )
-        self.lone_rank: int | None = None  # the only one to have joined, if the communicator has the job's size
+        self._root = root
         self._label = f"communicator {roster_copy.name!r}"
         self._membership = f"{self._label} has {self._names(range(len(processes)))}"
         self._stragglers: dict[int, _Stragglers] = {}  # by phase
@@ -132,8 +115,9 @@ class _CommView:
                 wait.awaits_workers = bool(Arrivals(self._job).awaited())
                 has_failed = any(self._has_failed(rank) for rank in wait.expected)
                 wait.outsiders = not (fits and has_failed) or wait.awaits_workers
-            elif fits and len(arrived) == 1:
-                self.lone_rank = self._ranks[arrived[0]]
+            elif fits and len(arrived) == 1 and self._root.job == self._job.id:
+                # A lone member may be waiting for another program, unless its root info has travelled within the job.
+                wait.outsiders = self._ranks[arrived[0]] == self._root.rank and not self.roster.header[roster.IN_JOB]
             elif not wait.expected:
                 wait.advice = f"The communicator was created for {len(rows)} ranks, but the job has {self._job.size}."
             fact += f"; not arrived: the communicator's {name_ranks(absent)}"

@@ -19,6 +19,11 @@ def refine(snapshot: Snapshot, finding: Finding, waiters: Sequence[Waiter]) -> N
         _blame_wrong_peers(snapshot, finding, waiters)
 
 
+def refine_late(snapshot: Snapshot, finding: Finding, waiters: Sequence[Waiter]) -> None:
+    """For culprits that still run. They may be just slow, so only a clear parting takes the blame off them."""
+    _blame_parting(snapshot, finding, waiters, must_be_clear=True)
+
+
 def _blame(finding: Finding, culprits: Sequence[int]) -> None:
     finding.victims = sorted({*finding.victims, *finding.culprits} - {*culprits})
     finding.culprits = sorted(culprits)
@@ -57,11 +62,16 @@ class _Parting(NamedTuple):
     paired_with: Line
 
 
-def _blame_parting(snapshot: Snapshot, finding: Finding, waiters: Sequence[Waiter]) -> bool:
+def _blame_parting(
+    snapshot: Snapshot, finding: Finding, waiters: Sequence[Waiter], *, must_be_clear: bool = False
+) -> bool:
     waiter = next((waiter for waiter in waiters if waiter.wait.call), None)
     parting = _find_parting(snapshot, waiter.wait.call) if waiter else None
     if waiter is None or parting is None or snapshot.ranks[waiter.actor.rank] not in parting.ahead:
         return False
+    before = parting.behind[0].calls.get(waiter.wait.call - parting.calls_back - 1)
+    if must_be_clear and before and before.path == parting.paired_with.path:
+        return False  # in a loop, the odd call may have stood in for the usual one
     ahead = [rank.rank for rank in parting.ahead]
     behind = [rank.rank for rank in parting.behind]
     call = f"call {waiter.wait.call_number - parting.calls_back} on communicator {waiter.wait.comm!r}"
@@ -97,10 +107,17 @@ def _find_parting(snapshot: Snapshot, stuck_call: int) -> _Parting | None:
             continue
         first, second = sides.values()
         for ahead, behind in ((first, second), (second, first)):
-            following = ahead[0].calls.get(call + 1)
-            if following and following.path == behind[0].calls[call].path:
+            if _is_one_ahead(ahead, behind, range(call, stuck_call)):
                 return _Parting(stuck_call - call, ahead, behind, ahead[0].calls[call], behind[0].calls[call])
     return None
+
+
+def _is_one_ahead(ahead: list[RankState], behind: list[RankState], calls: range) -> bool:
+    """Whether that is so through all the ``calls``, and is why exactly one side has made the next, which hangs."""
+    if not all(calls.stop in rank.calls for rank in ahead) or any(calls.stop in rank.calls for rank in behind):
+        return False
+    pairs = [(ahead[0].calls.get(call + 1), behind[0].calls.get(call)) for call in calls]
+    return bool(pairs) and all(ours and theirs and ours.path == theirs.path for ours, theirs in pairs)
 
 
 def _point_out_communicators(finding: Finding, waiters: Sequence[Waiter]) -> None:

@@ -24,6 +24,7 @@ def prove(snapshot: Snapshot) -> Proof:
     # After a timeout of its own, a host may cancel any of its streams.
     may_cancel = {actor.rank for actor, wait in stuck.items() if wait.may_expire}
     has_children = any(rank.has_children for rank in snapshot.ranks)
+    signalled_by_peers = {rank.rank for rank in snapshot.ranks if rank.takes_signals}
     releasers: dict[int, list[Actor]] = {}  # the waiters behind which a task for each resource is queued
     for actor in stuck:
         for resource in actor.releases:
@@ -45,6 +46,8 @@ def prove(snapshot: Snapshot) -> Proof:
     progressed = True
     while progressed:
         progressed = False
+        if live:
+            live |= signalled_by_peers
         for actor, wait in list(stuck.items()):
             if can_end(actor, wait):
                 del stuck[actor]

@@ -23,7 +23,7 @@ from emu.evidence.snapshot import (
 )
 from emu.evidence.strings import StringTableReader
 from emu.evidence.task_log import TaskLogCopy
-from emu.evidence.wait_table import SlotOwner, SlotRecord, WaitTableCopy
+from emu.evidence.wait_table import SlotOwner, SlotRecord, Traits, WaitTableCopy
 from emu.hang.describe import Describer, released_by
 from emu.hang.stacks import dumped_stack, has_crashed
 from emu.ipc.names import Uid
@@ -97,7 +97,6 @@ class JobReader:
             before = self.sample()
             describer = Describer(self.job)
             ranks = [self._rank(describer, rank, sample) for rank, sample in enumerate(before)]
-            describer.finish()
             if any(actor.wait and actor.wait.is_in_order for rank in ranks for actor in rank.actors):
                 self._add_releases(describer, ranks)
             after = self.sample()
@@ -121,7 +120,10 @@ class JobReader:
         state = RankState(rank, sample.phase, pid=row[RankWord.PID] or row[RankWord.CHILD_PID] or None)
         state.usage = {device: DeviceUsage(*used) for device, used in wait_table.usage().items()}
         state.has_free_thread = wait_table.free_threads != 0
-        state.has_children = wait_table.has_children and not state.is_gone
+        if not state.is_gone:
+            state.has_children = Traits.HAS_CHILDREN in wait_table.traits
+            state.takes_signals = Traits.TAKES_SIGNALS in wait_table.traits
+            state.main_is_parked = Traits.MAIN_IS_PARKED in wait_table.traits
         if state.is_gone:
             if ended := row[RankWord.LEFT_AT] or row[RankWord.ENDED_AT]:
                 state.ended_ago = (time.monotonic_ns() - ended) / 1e9

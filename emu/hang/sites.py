@@ -105,6 +105,11 @@ def running_sites(rank: RankState) -> list[Site]:
     return [site_of(rank, None, "is running" if rank.answers else "does not answer: C code holds its GIL")]
 
 
+def parked_sites(rank: RankState) -> list[Site]:
+    """Where the main thread is, if a proof has counted it as blocked although it is in no wait of ours."""
+    return [_thread_site(rank, thread) for thread in rank.threads if thread.is_main and rank.main_is_parked]
+
+
 def _thread_site(rank: RankState, thread: ThreadInfo) -> Site:
     if not rank.answers:
         what = "is in C code that holds the GIL"

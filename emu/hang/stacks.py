@@ -40,7 +40,7 @@ _DUMP_WITHIN_S = 0.2
 _COMPUTES_FOR_S = 0.1
 _UNSTARTED = 0  # stands for the ident of a thread that has none yet
 # What it means that a thread sleeps in a kernel function with this word in its name.
-_KERNEL_WAITS = {"pipe": "on a pipe", "sleep": "sleeping", "tty": "on the terminal", "futex": "on a lock or the GIL"}
+_KERNEL_WAITS = {"pipe": "on a pipe", "sleep": "sleeping", "tty": "on the terminal", "futex": "on a lock"}
 
 Nap = Callable[[float], object]  # sleeps for some seconds, doing meanwhile what the calling thread must not neglect
 
@@ -239,6 +239,14 @@ def add_stacks(job: Job, snapshot: Snapshot, request: int, nap: Nap, *, may_sign
     _add_dumped_stacks(job, silent, nap)
 
 
+def add_threads(job: Job, ranks: Iterable[RankState], nap: Nap) -> None:
+    """As far as they answer in time. Unlike ``add_stacks``, this changes nothing that a proof has relied on."""
+    request = ask_for_stacks(job, nap)
+    for rank in ranks:
+        if job.row(rank.rank)[RankWord.STACK_ANSWER] >= request:
+            rank.threads = [thread for thread in _read_threads(job, rank.rank) if thread.is_parked]
+
+
 def _read_threads(job: Job, rank: int) -> list[ThreadInfo]:
     text = files.read(job.file(f"stacks-{rank}")).partition(b"\n")[0]
     try:
@@ -251,7 +259,7 @@ def _read_threads(job: Job, rank: int) -> list[ThreadInfo]:
         stack = [Frame(*frame) for frame in record.stack]
         thread = ThreadInfo(record.ident, record.name, record.is_main, record.is_free, stack, record.is_parked)
         if record.is_free and pid and record.tid:
-            thread.blocked_in = _blocked_in(pid, record.tid)
+            thread.blocked_in = "on a lock, a queue or a future" if record.is_parked else _blocked_in(pid, record.tid)
         if record.last_call:
             thread.is_native = True
             is_known = is_later(record.later_call, record.last_call)

@@ -6,9 +6,11 @@ Each rank times its own waits. The first to find one overdue explains the whole 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from emu.core.rank_context import RankContext
@@ -25,36 +27,41 @@ from emu.report.findings import Finding
 from emu.report.text import render, wants_colour
 
 _LOOK_INTERVAL = 0.2  # seconds
+_RETRIED_WITHIN = 1.0
 _PATIENCE = 3  # at a line that has stalled and gone on, a wait must last so many times as long to be news
 
 
 class _Standstill(NamedTuple):
-    """A wait, for as long as nothing changes about it."""
+    """A wait or a running task. A wait that the program gives up and tries again stays the same standstill."""
 
+    site: int  # 0 for a task
+    awaited: tuple[int, ...]
+
+
+class _Timing(NamedTuple):
+    since: float  # these two are on the rank's running clock
+    kept_until: float  # if it is not seen again
     slot: int
-    began: int  # on the monotonic clock, in nanoseconds
-    site: int
-    progress: int
 
 
 class _Notice(NamedTuple):
     """One that this rank has given, and has yet to take back."""
 
-    wait: _Standstill
+    standstill: _Standstill
     since: float
     lines: list[str]
     at: int
 
 
 class StallWatch:
-    """Owns the time for which each of the rank's waits has stood still, on the rank's running clock."""
+    """Owns the time for which each of the rank's waits and running tasks has stood still."""
 
     def __init__(self, rank_context: RankContext, nap: Nap) -> None:
         self._rank_context = rank_context
         self._nap = nap
         settings = rank_context.job.settings
         self._limit = math.inf if settings.timeouts_suspended else settings.stall_after
-        self._since: dict[_Standstill, float] = {}
+        self._timings: dict[_Standstill, _Timing] = {}
         self._last_look = rank_context.clock.now()
         self._notices: list[_Notice] = []
         self._events: JobEventReader | None = None
@@ -62,7 +69,7 @@ class StallWatch:
     @property
     def seconds_until_due(self) -> float:
         now = self._rank_context.clock.now()
-        left = (since + self._limit - now for since in self._since.values())
+        left = (timing.since + self._limit - now for timing in self._timings.values())
         return min([self._limit / 2, *(seconds for seconds in left if seconds > 0)])
 
     def look(self) -> None:
@@ -70,71 +77,90 @@ class StallWatch:
         is_early = now - self._last_look < _LOOK_INTERVAL and self.seconds_until_due > _LOOK_INTERVAL
         if self._limit == math.inf or (is_early and not self._notices):
             return
-        self._time_waits(now)
-        self.take_notices_back()
-        for wait, since in self._since.items():
-            if now - since >= self._limit and self._is_news(wait, now - since):
+        current = self._current(now)
+        self._timings = {each: timing for each, timing in self._timings.items() if timing.kept_until > now} | current
+        self._last_look = now
+        self._take_notices_back(self._timings)
+        for standstill, timing in current.items():
+            if now - timing.since >= self._limit and self._is_news(standstill, now - timing.since):
                 with contextlib.suppress(EmuError), turn_to_diagnose(self._rank_context.job) as ours:
-                    if ours and self._is_news(wait, now - since):
-                        self._give_notice(wait, since)
+                    if ours and self._is_news(standstill, now - timing.since):
+                        self._give_notice(standstill, timing)
                 return
 
-    def _time_waits(self, now: float) -> None:
-        earlier, self._since = self._since, {}
-        for wait in self._standstills():
-            age = (time.monotonic_ns() - wait.began) / 1e9
-            self._since[wait] = earlier.get(wait, max(self._last_look, now - age))
-        self._last_look = now
+    def end(self) -> None:
+        if self._notices:
+            self._take_notices_back(self._current(self._rank_context.clock.now()))
 
-    def _standstills(self) -> list[_Standstill]:
-        slots = self._rank_context.wait_table.copy().slots
-        return [
-            _Standstill(
-                slot.index_, wait.since, wait.site, slots[wait.index_].done if wait.kind in WAITS_FOR_A_STREAM else 0
-            )
-            for slot in slots
-            if (wait := slot.wait) and wait.kind != WaitKind.HELD
-        ]
+    def _current(self, now: float) -> dict[_Standstill, _Timing]:
+        """A wait for one of the rank's own streams is left out: that stream says whether it moves."""
+        found = {}
+        for slot in self._rank_context.wait_table.copy().slots:
+            since = now
+            kept_until = 0.0
+            if wait := slot.wait:
+                if wait.kind == WaitKind.HELD or wait.kind in WAITS_FOR_A_STREAM:
+                    continue
+                standstill = _Standstill(wait.site, (wait.kind, wait.serial, wait.index_, wait.target, slot.done))
+                since = max(self._last_look, now - (time.monotonic_ns() - wait.since) / 1e9)
+                if not wait.is_task and wait.timeout < math.inf and not wait.timeout_source:
+                    kept_until = now + _RETRIED_WITHIN
+            elif slot.owner and slot.done < slot.enqueued:
+                standstill = _Standstill(0, (slot.owner.stream, slot.done))
+            else:
+                continue
+            earlier = self._timings.get(standstill)
+            found[standstill] = _Timing(earlier.since if earlier else since, kept_until, slot.index_)
+        return found
 
-    def take_notices_back(self) -> None:
-        """Those whose waits have ended. A wait that has ended with an error has not moved."""
-        for notice in [each for each in self._notices if each.wait not in self._standstills()]:
+    def _take_notices_back(self, lasting: Collection[_Standstill]) -> None:
+        """A wait that has ended with an error has not moved."""
+        for notice in [each for each in self._notices if each.standstill not in lasting]:
             self._notices.remove(notice)
-            rank_context = self._rank_context
-            has_failed = any(verdict.at > notice.at for verdict in self._job_events().verdicts())
-            if not has_failed:
-                self._tell(StallEvent(0, rank_context.clock.now() - notice.since, notice.lines, []))
+            if not any(verdict.at > notice.at for verdict in self._job_events().verdicts()):
+                self._tell(StallEvent(0, self._rank_context.clock.now() - notice.since, notice.lines, []))
 
-    def _is_news(self, wait: _Standstill, seconds: float) -> bool:
+    def _is_news(self, standstill: _Standstill, seconds: float) -> bool:
         events = self._job_events().stalls()
         explained_since = time.monotonic_ns() - (seconds - self._limit / 2) * 1e9
         if any(event.findings and event.at > explained_since for event in events):
             return False
-        line = _key(self._rank_context.strings.line(wait.site)) if events else ""
+        line = _key(self._rank_context.strings.line(standstill.site)) if events else ""
         return all(seconds > _PATIENCE * each.seconds for each in events if line in each.lines and not each.findings)
 
-    def _give_notice(self, wait: _Standstill, since: float) -> None:
+    def _give_notice(self, standstill: _Standstill, timing: _Timing) -> None:
         rank_context = self._rank_context
         job = rank_context.job
         watchdog = Watchdog(job, self._nap, self._job_events())
         snapshot = watchdog.inspect()
-        stalled = [waiter for waiter in snapshot.waiting() if waiter.wait.seconds > self._limit / 2]
-        if prove(snapshot).stuck or wait not in self._standstills() or not stalled:
+        now = rank_context.clock.now()
+        own = [actor for actor in snapshot.ranks[rank_context.rank].actors if actor.slot == timing.slot]
+        if prove(snapshot).stuck or standstill not in self._current(now) or not own:
             return
-        seconds = rank_context.clock.now() - since
-        findings = explain_stall(snapshot, [waiter.actor for waiter in stalled], seconds)
+        waiters = [waiter for waiter in snapshot.waiting() if waiter.wait.seconds > self._limit / 2]
+        stalled = list(dict.fromkeys([*own, *(waiter.actor for waiter in waiters)]))
+        findings = explain_stall(snapshot, stalled, now - timing.since)
         watchdog.add_failed_calls(findings)
         if job.settings.fail_on_stall:
-            publish(watchdog, Verdict(findings, [waiter.actor for waiter in stalled], snapshot), proved=True)
+            publish(watchdog, Verdict(findings, stalled, snapshot), proved=True)
             return
-        lines = sorted({_key(waiter.wait.line) for waiter in stalled})
-        self._notices.append(_Notice(wait, since, lines, time.monotonic_ns()))
-        self._tell(StallEvent(0, seconds, lines, [finding.as_warning().to_json() for finding in findings]))
+        lines = sorted({_key(actor.wait.line if actor.wait else None) for actor in stalled})
+        culprits = {rank for finding in findings for rank in finding.culprits}
+        is_repeat = bool(culprits) and culprits <= self._open_culprits()
+        if not is_repeat:
+            self._notices.append(_Notice(standstill, timing.since, lines, time.monotonic_ns()))
+        warnings = [finding.as_warning().to_json() for finding in findings]
+        self._tell(StallEvent(0, now - timing.since, lines, warnings, is_repeat))
+
+    def _open_culprits(self) -> set[int]:
+        """Those that have been named since the job last moved. More ranks that queue up behind them are no news."""
+        events = itertools.takewhile(lambda event: event.findings, reversed(self._job_events().stalls()))
+        return {rank for event in events for finding in event.findings for rank in finding["culprits"]}
 
     def _tell(self, event: StallEvent) -> None:
         job = self._rank_context.job
-        add_job_event(job, "stall", seconds=event.seconds, lines=event.lines, findings=event.findings)
-        if not job.launcher_pid:
+        add_job_event(job, "stall", **event._replace(at=time.monotonic_ns())._asdict())
+        if not (job.launcher_pid or event.is_repeat):
             with contextlib.suppress(OSError):  # not through sys.stderr, whose lock a blocked thread may hold
                 os.write(2, f"{stall_text(event, 'emu: ', wants_colour(2))}\n".encode(errors="replace"))
 
@@ -150,4 +176,4 @@ def stall_text(event: StallEvent, prefix: str, colour: bool) -> str:
 
 
 def _key(line: Line | None) -> str:
-    return f"{line.file}:{line.number}" if line else ""
+    return " ".join(f"{each.file}:{each.number}" for each in line.path) if line else ""

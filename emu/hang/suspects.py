@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from emu.evidence.snapshot import Actor, RankState, Snapshot
 from emu.hang.blame import explain_dead_ends
-from emu.hang.deviants import refine
+from emu.hang.deviants import refine_late
 from emu.hang.graph import Component, Node, WaitGraph
 from emu.hang.outline import graph_of_all_waits, new_finding, nodes_of, owing_ranks, waiters_in
 from emu.hang.sites import running_sites, task_site, wait_site
@@ -67,7 +67,7 @@ def explain_stall(snapshot: Snapshot, stalled: Sequence[Actor], seconds: float) 
         if not all(snapshot.ranks[rank].is_missing for rank in finding.culprits):
             who_is = agree(finding.culprits, "is", "are")
             finding.fix = f"Look at what {who_is} doing. No deadlock is proved, since that may yet end."
-        refine(snapshot, finding, waiters_in(graph.waiters_of(late)))
+        refine_late(snapshot, finding, waiters_in(graph.waiters_of(late)))
         findings.insert(0, finding)
     if not findings:
         finding = new_finding(graph, "stall", cycle=nodes_of(sinks))
@@ -140,7 +140,7 @@ def _slow(graph: WaitGraph, late: Sequence[Node], sinks: list[Component]) -> Fin
     elif any(isinstance(node, RankState) and node.host_waits and not node.stopped for node in late):
         finding.fix = "Other threads there are blocked. If those shown will never end the wait, this is a deadlock."
     else:
-        finding.fix = f"This is no deadlock: look at what {who_is} doing."
+        finding.fix = f"So far no deadlock is proved: look at what {who_is} doing."
     return finding
 
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from emu.evidence.job_events import JobEventReader, LostSignalEvent, RecordOrigin
 from emu.evidence.snapshot import Actor, Phase, Snapshot
 from emu.evidence.strings import StringTables
-from emu.evidence.wait_table import WaitKind
+from emu.evidence.wait_table import Traits, WaitKind
 from emu.hang.blame import explain_failures, explain_stuck
 from emu.hang.conclusion import Collision, Timeout, conclude, conclude_survived, unfired_faults
 from emu.hang.describe import resource_of
 from emu.hang.proof import Proof, first_to_fail, prove
 from emu.hang.reader import JobReader, RankSample
-from emu.hang.stacks import Nap, add_stacks, ask_for_stacks, wake_agent
+from emu.hang.stacks import Nap, add_stacks, add_threads, ask_for_stacks, wake_agent
 from emu.hang.suspects import STALLED_AFTER, explain_running
 from emu.job.arrivals import Arrivals
 from emu.job.faults import Fault
@@ -45,7 +45,7 @@ class _RankOutline(NamedTuple):
     phase: Phase
     settled_turns: list[tuple[int, int]]  # each with how many tasks its stream has been given
     free_threads: int | None
-    has_children: bool
+    traits: Traits
     looks_blocked: bool
 
 
@@ -93,7 +93,7 @@ class Watchdog:
         if not any(settled_turns):
             return False
         outlines = [
-            _RankOutline(phase, turns, table.free_threads, table.has_children, table.looks_blocked(math.inf))
+            _RankOutline(phase, turns, table.free_threads, table.traits, table.looks_blocked(math.inf))
             for (phase, table), turns in zip(self._take_census(samples, settled), settled_turns, strict=False)
         ]
         if outlines == self._unproved:
@@ -112,7 +112,7 @@ class Watchdog:
             rank
             for rank, (phase, wait_table) in enumerate(samples)
             if phase == Phase.ALIVE
-            and (wait_table.free_threads != 0 or wait_table.has_children)
+            and (wait_table.free_threads != 0 or Traits.HAS_CHILDREN in wait_table.traits)
             and wait_table.looks_blocked(settled)
         ]
         for rank in asked:
@@ -152,6 +152,8 @@ class Watchdog:
         if not proof.stuck:
             return None
         self.reader.add_tasks(snapshot)
+        if parked := [rank for rank in snapshot.ranks if rank.main_is_parked and not rank.threads]:
+            add_threads(self.job, parked, self._nap)
         return Verdict(explain_stuck(snapshot, proof), stuck, snapshot)
 
     def add_failed_calls(self, findings: Sequence[Finding]) -> None:

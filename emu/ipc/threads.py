@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -25,13 +26,17 @@ class SystemCall(NamedTuple):
 
     @property
     def is_shared_wait(self) -> bool:
-        """Whether another process could end it, as with our semaphores."""
+        """Whether it is of the kind that works across processes, as with our semaphores."""
         return self._is_futex_wait and not self.arguments[1] & _FUTEX_PRIVATE
 
     @property
     def is_parked(self) -> bool:
-        """Whether only another thread of this process can end it: it is on a private futex, with no timeout."""
-        return self._is_futex_wait and not self.is_shared_wait and not self.arguments[3]
+        """Whether only another thread of this process can end it: it is on a private futex, with no timeout.
+
+        C++'s futures ask for a shared one, but in memory that is not shared.
+        """
+        is_untimed = self._is_futex_wait and not self.arguments[3]
+        return is_untimed and (not self.is_shared_wait or _is_private_memory(self.arguments[0]))
 
     @property
     def joined_tid(self) -> int | None:
@@ -70,9 +75,18 @@ def are_at_rest(wanted: Iterable[int]) -> bool:
     for tid in listed:
         first.append(_switches_if_asleep(tid))
         call = system_call(tid)
-        if not (first[-1] and call and (call.is_parked or call.joined_tid in everybody)):
+        if not (first[-1] and call and (call.joined_tid in everybody or call.is_parked)):
             return False
     return first == list(map(_switches_if_asleep, listed)) and tids() == everybody
+
+
+def _is_private_memory(address: int) -> bool:
+    for line in _read(threading.get_native_id(), "maps").splitlines():
+        span, permissions, _ = line.split(" ", 2)
+        start, _, end = span.partition("-")
+        if int(start, 16) <= address < int(end, 16):
+            return permissions.endswith("p")
+    return False
 
 
 def _switches_if_asleep(tid: int) -> list[str]:

@@ -67,7 +67,8 @@ class WatchedJob:
     def _say_stalls(self) -> None:
         for stall in self.watchdog.reader.job_events.stalls()[self._stalls_said :]:
             self._stalls_said += 1
-            self._say(stall_text(stall, "emurun: ", wants_colour(STDERR)))
+            if not stall.is_repeat:
+                self._say(stall_text(stall, "emurun: ", wants_colour(STDERR)))
 
     def _is_for_debugger(self, verdict: Verdict) -> bool:
         ranks = verdict.snapshot.ranks

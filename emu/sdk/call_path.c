@@ -7,6 +7,7 @@
 #include "call_path.h"
 
 #define PATHS_KEPT 64
+#define MAX_FRAME_WORDS (1 << 17)
 
 struct walk {
     struct call_path *path;
@@ -26,14 +27,16 @@ static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argu
 {
     struct walk *walk = argument;
     struct call_path *path = walk->path;
-    uintptr_t address = _Unwind_GetIP(context), *end = (uintptr_t *)_Unwind_GetCFA(context);
+    int was_interrupted = 0; /* by a signal, whose handler may be on another stack */
+    uintptr_t address = _Unwind_GetIPInfo(context, &was_interrupted), *end = (uintptr_t *)_Unwind_GetCFA(context);
     if (address && (path->count || address == (uintptr_t)walk->first)) {
         /* The callee has saved the address in its frame, which ends here: at the very end on x86, lower on Arm. */
         uintptr_t *slot = end - 1;
-        while (slot >= walk->frame_end && *slot != address)
+        int is_one_frame = !was_interrupted && end > walk->frame_end && end - walk->frame_end < MAX_FRAME_WORDS;
+        while (is_one_frame && slot >= walk->frame_end && *slot != address)
             slot--;
         path->frames[path->count].address = address;
-        path->frames[path->count++].slot = slot >= walk->frame_end ? slot : NULL;
+        path->frames[path->count++].slot = is_one_frame && slot >= walk->frame_end ? slot : NULL;
     }
     walk->frame_end = end;
     return path->count < MAX_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;

@@ -76,3 +76,8 @@ def test_a_headers_function_has_its_own_file_and_objects_have_their_names(compil
 def test_a_crash_in_a_file_with_a_chinese_name_has_its_source(program):
     done = run(EMURUN, program("emu.device(); os.abort()  # 崩溃", "训练.py"))
     assert "训练.py:2   emu.device(); os.abort()  # 崩溃" in done.stderr
+
+
+def test_a_future_is_parked_and_a_handler_may_have_a_stack_of_its_own(compiled, emu_exec):
+    source = Path(__file__).parent / "programs/future_and_handler.cpp"
+    assert emu_exec(1, compiled(source), expect="deadlock").stdout == ["handled 0\n"]

@@ -46,11 +46,11 @@ def parked_threads(bug):
 def parked_on_a_callback(bug):
     dev = emu.device()
     stream, notify, done = dev.stream(), dev.notify(), threading.Event()
-    stream.wait(notify)  # HERE
+    stream.wait(notify)
     stream.callback(done.set)
     if not bug:
         threading.Timer(0.4, lambda: emu.device().stream().record(notify)).start()
-    done.wait()
+    done.wait()  # HERE
 
 
 def queued_cycle_beside_busy_threads(bug):
@@ -103,6 +103,14 @@ def one_call_from_two_places(bug):
         meet()
     if emu.rank() != 1 or not bug:
         meet()  # HERE
+
+
+def stand_in_call(bug):
+    for step in range(4):
+        if (emu.rank(), step) == (0, 1):
+            meet()
+        elif (emu.rank(), step) != (2, 3) or not bug:
+            meet()  # HERE
 
 
 def wrong_peers(bug):
@@ -179,6 +187,7 @@ def gives_up_with_a_status(bug):
         (extra_call, 3, "rank-exited", [0], "rank 0 made a call at"),
         (skipped_call, 3, "rank-exited", [2], "rank 2 skipped a call that ranks 0, 1 made"),
         (one_call_from_two_places, 3, "rank-exited", [1], "rank 1 exited while"),
+        (stand_in_call, 3, "rank-exited", [2], "rank 2 exited while"),
         (wrong_peers, 4, "deadlock", [2, 3], "rank 3 stream 0 waits to send to rank 0"),
         (two_communicators, 2, "deadlock", [0, 1], "The send is on communicator 'a', but the recv is on 'b'"),
         (raises_and_cleans_up, 2, "rank-failed", [1], "ValueError: bad sample, and then blocked"),
@@ -207,6 +216,23 @@ def released_by_a_handler(number):
         child = subprocess.Popen(["sleep", "0.5"])  # noqa: F841
     stream.wait(notify)
     stream.synchronize()
+
+
+def released_by_a_peers_signal(_):
+    dev, world, told = emu.device(), emu.world(), threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: told.set())
+    pids = emu.exchange(os.getpid())
+    if emu.rank() == 0:
+        time.sleep(0.6)
+        os.kill(pids[1], signal.SIGUSR1)
+    elif emu.rank() == 1:
+        world.recv(dev.zeros(1), 2, stream=dev.stream())
+        told.wait()
+        world.send(dev.zeros(1), 2)
+    else:
+        world.recv(dev.zeros(1), 1)
+        dev.default_stream.synchronize()
+        world.send(dev.zeros(1), 1)
 
 
 def cancels_a_receive(_):
@@ -255,6 +281,7 @@ def has_a_child_record(python):
     [
         (released_by_a_handler, 1, signal.SIGALRM),
         (released_by_a_handler, 1, signal.SIGCHLD),
+        (released_by_a_peers_signal, 3, None),
         (cancels_a_receive, 2, None),
         (handles_its_own_timeout, 1, None),
         (starts_a_thread_in_a_callback, 1, None),

@@ -81,3 +81,15 @@ def test_a_stall_too_is_traced_to_where_the_ranks_parted(program):
     """)
     done = run(EMURUN, "-n", 3, "--stall-after", 0.5, "--fail-on-stall", path)
     assert "rank 0 made a call at prog.py:5 that ranks 1, 2 did not make" in done.stderr
+
+
+def test_a_wait_that_is_tried_again_and_again_gets_one_notice_however_many_queue_up(program):
+    path = program("""
+        emu.barrier()
+        time.sleep((999, 0, 0.7)[emu.rank()])
+        while True:
+            try: emu.barrier(timeout=0.15)
+            except emu.EmuError: pass
+    """)
+    stderr = run(EMURUN, "-n", 3, "--stall-after", 0.4, "--timeout", 2.5, path).stderr
+    assert stderr.count("stall for") == 1 and "moves again" not in stderr, stderr
