@@ -93,3 +93,5 @@ _atexit.register(_ExitHook())
 
 if "EMU_LAUNCHED_JOB" in _os.environ:
     __import__("emu.stdio", fromlist=["*"]).stop_buffering()
+    if "EMU_LAUNCHED_CHECK" in _os.environ:  # so that --check sees the locks that are made before the first call
+        __import__("emu.sanitizer.threads", fromlist=["*"]).wrap_thread_methods()

@@ -73,9 +73,11 @@ def _plan(options: argparse.Namespace, sections: Sequence[Section], second_paren
     )
     if options.count:  # without it, a single program may start ranks of its own
         settings.check_size(sum(section.count for section in sections))
+    checking = {"EMU_LAUNCHED_CHECK": "1"} if options.check else {}  # for ``import emu`` in a rank that is no fork
     return JobPlan(
         programs=[
-            program_for(section.count, section.command, section.environment, section.folder) for section in sections
+            program_for(section.count, section.command, {**section.environment, **checking}, section.folder)
+            for section in sections
         ],
         settings=settings,
         command=" : ".join(shlex.join(section.command) for section in sections),

@@ -289,6 +289,7 @@ class Communicator(CollectiveMethods):
         """Make the transport. With the vendor's ``timeout_code``, first wait for the other members."""
         parts = self.checked_parts()
         try:
+            parts.state.reserve_device_memory()
             if timeout_code:
                 joining.connect(parts.state, timeout_code)
             parts.collectives.build_transport()

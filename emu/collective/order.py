@@ -39,6 +39,8 @@ class Order:
                 count += 1
         self._executor = executor
         self._count = count
+        if executor.rank_context.sync_trace:
+            executor.expect_join(count)
 
     def finish(self, site: int) -> None:
         """Block until the last call is done, even one that a handler makes meanwhile."""
@@ -51,7 +53,7 @@ class Order:
                 return
             if not executor.closed and executor.counts[DONE] < count:
                 executor.rank_context.block(StreamWait(executor, WaitKind.STREAM, count, site, math.inf))
-            executor.trace_join()
+            executor.trace_join(count)
             finished = (executor, count)
 
 

@@ -67,9 +67,11 @@ class CommState:
         self.is_connected = False
         self.has_withdrawn = False
         self._is_destroyed = False
+        self._has_reserved = False
         if sync_trace := rank_context.sync_trace:
             # To the checker a communicator is memory: a byte for collectives, and one for each peer and direction.
-            sync_trace.created(0, "communicator", self.ident, name, device.physical_id, 0, 1 + 2 * size)
+            site = rank_context.strings.caller()
+            sync_trace.created(site, "communicator", self.ident, name, device.physical_id, 0, 1 + 2 * size)
 
     @functools.cached_property
     def topology(self) -> Topology:
@@ -195,6 +197,15 @@ class CommState:
             )
             raise EmuError(f"{devices} (EI0003)", HcclCode.PARA)
         return stream
+
+    def reserve_device_memory(self) -> None:
+        """Count HCCL's buffer as in use until the communicator is destroyed. The caller must hold none of our locks."""
+        with self.rank_context.submit_lock:
+            had_reserved = self._has_reserved
+            self._has_reserved = True
+        if not had_reserved:
+            purpose = f"the buffer of communicator {self.name!r} (twice HCCL_BUFFSIZE)"
+            self.at_end(self.device.reserve_memory(2 * self.config.buffer_bytes, purpose))
 
     def shared_buffer(self, name: str, nbytes: int) -> Buffer:
         """Zeroed bytes that take memory only where they are used, and are freed with the communicator."""

@@ -134,10 +134,10 @@ class Transport:
         for ring in self.rings:
             self.comm_state.device.forget_stream(ring.stream)  # not destroy(), which needs the device to be current
             ring.stream.executor.close()
-            ring.fork.destroy()
-            ring.join.destroy()
+            ring.fork.give_back()
+            ring.join.give_back()
         for notify in self.incoming.values():
-            notify.destroy()
+            notify.give_back()
         if sync_trace := self.comm_state.rank_context.sync_trace:
             sync_trace.ended("stage", self._arena.ident)
         self._arena.segment.release(HEADER, 2 * self._half_bytes)

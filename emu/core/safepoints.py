@@ -144,6 +144,28 @@ def is_our_thread() -> bool:
     return _thread.is_ours
 
 
+def is_in_a_call() -> bool:
+    """Whether the calling thread is in a call of ours. A kernel or a callback is not, until it makes one."""
+    thread = _thread
+    return thread.depth > (1 if thread.is_ours else 0)
+
+
+def without_handlers(function: Callable[..., T], *args: object) -> T:
+    """Call ``function`` with signal handlers put off until it ends. Unlike the end of a call, that starts no finalizer.
+
+    It is for code of ours that the program runs unawares, maybe under a lock that its finalizers take.
+    """
+    thread = _thread
+    outer = thread.depth
+    try:
+        thread.depth = outer + 1
+        return function(*args)
+    finally:
+        thread.depth = outer
+        if _signals and not outer:
+            _run_handlers()
+
+
 def note_wait() -> None:
     """The current call has waited for the device. When it ends, no task that has finished is left."""
     if _finished_with_code:

@@ -30,6 +30,7 @@ ONCE = 0  # the key is acquired once
 RECENT = 1  # it is acquired any number of times, soon after its release
 KEPT = 2  # it is acquired at any time
 OPTIONAL = 3  # it is acquired at any time, and may never have been released
+TASK = 4  # it is acquired once, by a stream that begins the tasks which the releaser then enqueues
 
 _COMPILED_HOSTS = -1  # the one actor that stands for all threads of compiled code
 _FINISHED_TASKS = -2  # a host that does nothing but join streams, for finalizers to come after
@@ -53,6 +54,14 @@ class MemoryAccess(NamedTuple):
     ranges: Sequence[MemoryRange]
 
 
+class DroppedAccess(NamedTuple):
+    """The ``MemoryAccess`` of a task that its stream dropped, but might just as well have run."""
+
+    site: int
+    what: str
+    ranges: Sequence[MemoryRange]
+
+
 class Release(NamedTuple):
     """Whoever acquires the key later comes after all that the actor has done so far."""
 
@@ -65,10 +74,23 @@ class Acquire(NamedTuple):
     lifetime: int
 
 
+class Forget(NamedTuple):
+    """Nobody will acquire the key again."""
+
+    key: object
+
+
 class Join(NamedTuple):
     """The actor now comes after all that another actor of its rank has done so far."""
 
     other: int
+    tasks: int | None = None  # or, if that is a stream, only after this many of its tasks
+
+
+class TasksDone(NamedTuple):
+    """A stream is about to begin its next task, and somebody may join it for only the ones before."""
+
+    tasks: int
 
 
 class JoinHosts(NamedTuple):
@@ -85,6 +107,51 @@ class NotifyConsumed(NamedTuple):
     """A wait has consumed a record of the notify."""
 
     notify: int
+    site: int = 0
+
+
+class NotifyDestroyed(NamedTuple):
+    """The program destroys a notify of its own."""
+
+    site: int
+    notify: int
+
+
+class EventOpened(NamedTuple):
+    """An event was made or imported."""
+
+    event: int
+
+
+class EventClosed(NamedTuple):
+    """No handle or task is left of one ``EventOpened``."""
+
+    event: int
+
+
+class EventRecordEnqueued(NamedTuple):
+    site: int
+    event: int
+    ordinal: int  # tells the event's records apart
+
+
+class EventRecordDone(NamedTuple):
+    event: int
+    ordinal: int
+
+
+class EventWaitBound(NamedTuple):
+    """A wait was enqueued or begun, and has got the event's latest record."""
+
+    site: int
+    event: int
+    ordinal: int
+    key: object  # names the wait
+    is_query: bool  # it is no wait, but a look that found the record done
+
+
+class EventWaitDone(NamedTuple):
+    key: object
 
 
 class Created(NamedTuple):
@@ -133,12 +200,22 @@ class RankLeft(NamedTuple):
 
 Record = (
     MemoryAccess
+    | DroppedAccess
     | Release
     | Acquire
+    | Forget
     | Join
+    | TasksDone
     | JoinHosts
     | NotifyRecorded
     | NotifyConsumed
+    | NotifyDestroyed
+    | EventOpened
+    | EventClosed
+    | EventRecordEnqueued
+    | EventRecordDone
+    | EventWaitBound
+    | EventWaitDone
     | Created
     | Ended
     | Free
@@ -167,6 +244,7 @@ class _ThreadState(threading.local):
     version = 0  # changes whenever the actor has done something that a task must come after
     inner = False
     is_finalizing = False
+    is_dropping = False
 
 
 class SyncTrace:
@@ -182,6 +260,8 @@ class SyncTrace:
         self.thread = _ThreadState()
         # The actor of each host thread, for its joiner to look up. Other threads add to it, so never iterate over it.
         self.hosts: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+        # The idents of threads that may have begun a wait before anything watched. They start after all other hosts.
+        self.unwatched_threads: set[int | None] = set()
         self._path = path
         self._job = job
         self._rank = rank
@@ -201,7 +281,14 @@ class SyncTrace:
         thread = self.thread
         if thread.actor is None:
             thread.actor = self.hosts[threading.current_thread()] = next(self._host_numbers)
+            if threading.get_ident() in self.unwatched_threads:
+                self._append(thread.actor, JoinHosts, ())
         return thread.actor
+
+    def has_a_past(self) -> bool:
+        """Whether the calling thread comes after any record, so that a release of its own could order something."""
+        thread = self.thread
+        return thread.actor is not None or thread.is_finalizing or threading.get_ident() in self.unwatched_threads
 
     # One method for each type of record.
 
@@ -214,15 +301,44 @@ class SyncTrace:
     def acquire(self, key: object, lifetime: int) -> None:
         self._add(Acquire, key, lifetime)
 
-    def join(self, actor: int) -> None:
-        """This thread now comes after all that another actor of the rank has done so far."""
-        self._add(Join, actor)
+    def forget(self, key: object) -> None:
+        self._append(_FINISHED_TASKS, Forget, (key,))
+
+    def join(self, actor: int, tasks: int | None = None) -> None:
+        self._add(Join, actor, tasks)
+
+    def tasks_done(self, tasks: int) -> None:
+        self._add(TasksDone, tasks)
+
+    def join_hosts(self) -> None:
+        self._add(JoinHosts)
 
     def notify_record(self, site: int, notify: int, label: str) -> None:
         self._add(NotifyRecorded, site, notify, label)
 
-    def notify_wait(self, notify: int) -> None:
-        self._add(NotifyConsumed, notify)
+    def notify_wait(self, notify: int, site: int) -> None:
+        self._add(NotifyConsumed, notify, site)
+
+    def notify_destroyed(self, site: int, notify: int) -> None:
+        self._add(NotifyDestroyed, site, notify)
+
+    def event_opened(self, event: int) -> None:
+        self._add(EventOpened, event)
+
+    def event_closed(self, event: int) -> None:
+        self._append(_FINISHED_TASKS, EventClosed, (event,))
+
+    def event_record_enqueued(self, site: int, event: int, ordinal: int) -> None:
+        self._add(EventRecordEnqueued, site, event, ordinal)
+
+    def event_record_done(self, event: int, ordinal: int) -> None:
+        self._add(EventRecordDone, event, ordinal)
+
+    def event_wait_bound(self, site: int, event: int, ordinal: int, key: object, is_query: bool) -> None:
+        self._add(EventWaitBound, site, event, ordinal, key, is_query)
+
+    def event_wait_done(self, key: object) -> None:
+        self._add(EventWaitDone, key)
 
     def created(
         self, site: int, kind: str, ident: int, name: str, device: int, offset: int = 0, length: int = 0
@@ -241,10 +357,13 @@ class SyncTrace:
     def flag_read(self, allocation: int, offset: int, until: int | None, wanted: int) -> None:
         self._add(FlagRead, allocation, offset, until, wanted)
 
-    def hand_over(self) -> tuple[int, int]:
+    def new_key(self) -> tuple[int, int]:
+        return (self._rank, next(self._tokens))
+
+    def hand_over(self, lifetime: int = ONCE) -> tuple[int, int]:
         """Release a new key, for one other actor to acquire."""
-        key = (self._rank, next(self._tokens))
-        self.release(key, ONCE)
+        key = self.new_key()
+        self.release(key, lifetime)
         return key
 
     # Whose records a thread writes, and what they come after.
@@ -282,6 +401,15 @@ class SyncTrace:
         finally:
             thread.inner = was_inner
 
+    @contextlib.contextmanager
+    def dropping(self) -> Iterator[None]:
+        """This thread's records in the block are of a task that will not run. Only its accesses are kept."""
+        try:
+            self.thread.is_dropping = True
+            yield
+        finally:
+            self.thread.is_dropping = False
+
     def act_for_all_hosts(self) -> None:
         """Called by a thread of compiled code as it enters the emulator.
 
@@ -299,7 +427,7 @@ class SyncTrace:
 
     def tell_all_hosts(self) -> None:
         """Put the threads of compiled code after what this thread has done so far."""
-        self._append(_COMPILED_HOSTS, Join, (self.actor,))
+        self._append(_COMPILED_HOSTS, Join, (self.actor, None))
 
     # Writing.
 
@@ -324,6 +452,10 @@ class SyncTrace:
     def _add(self, record_type: type[Record], *fields: object) -> None:
         thread = self.thread
         actor = self.actor
+        if thread.is_dropping:
+            if record_type is not MemoryAccess:
+                return
+            record_type = DroppedAccess
         if thread.is_finalizing and record_type is not Ended:
             self._order_finalizer(actor)
         thread.version += 1
@@ -334,7 +466,7 @@ class SyncTrace:
         with self._joining_lock:
             for stream in self._unjoined_streams.copy():
                 self._unjoined_streams.discard(stream)
-                self._append(_FINISHED_TASKS, Join, (stream,))
+                self._append(_FINISHED_TASKS, Join, (stream, None))
         self._append(actor, JoinHosts, ())
 
     def _append(self, actor: int, record_type: type[Record], fields: tuple[object, ...]) -> None:
@@ -398,7 +530,7 @@ class SyncTraceReader:
                 return
             for time, actor, is_inner, code, fields in records:
                 record_type = _RECORD_TYPES[code]
-                if record_type is MemoryAccess:
+                if record_type is MemoryAccess or record_type is DroppedAccess:
                     site, what, ranges = fields
                     fields = (site, what, [make(MemoryRange, each) for each in ranges])
                 yield time, make(TraceEntry, (rank, actor, make(record_type, fields), is_inner))

@@ -128,7 +128,7 @@ class Channel(Handle):
         wait.code = HcclCode.TIMEOUT
         rank_context.block(wait)
         if rank_context.sync_trace:
-            rank_context.sync_trace.notify_wait(notify.ident)
+            rank_context.sync_trace.notify_wait(notify.ident, wait.site)
 
     def _open(self, offer: _ChannelOffer) -> None:
         comm_state = self.comm_state
@@ -180,7 +180,7 @@ class Channel(Handle):
             with self.comm_state.device_context.selected():
                 nic_stream.destroy()
         for notify in self.notifies + self._peer_notifies:
-            notify.destroy()
+            notify.give_back()
 
     def __repr__(self) -> str:
         return f"<channel to rank {self.peer} of communicator {self.comm_state.name!r}>"

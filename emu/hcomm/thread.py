@@ -173,7 +173,7 @@ class Thread(Handle):
 
     def _destroy(self) -> None:
         for notify in self.notifies:
-            notify.destroy()
+            notify.give_back()
         if self._owns_stream and not self.executor.closed:
             with self.comm_state.device_context.selected():
                 self._stream.destroy()

@@ -83,13 +83,7 @@ class Heap:
     def _take(self, size: int) -> Extent:
         backed = self.kind is not HeapKind.SPARSE
         with self._lock:
-            if self._used + size > self.capacity:
-                raise EmuError(
-                    f"device {self.device_context.device} is out of memory: {format_bytes(size)} wanted, with "
-                    f"{format_bytes(self._used)} of {format_bytes(self.capacity)} in use. Free some, or raise the "
-                    "capacity with --device-memory or EMU_DEVICE_MEMORY",
-                    AclCode.RT_MEMORY_ALLOCATION,
-                )
+            self._require_room(size)
             for arena in self._arenas:
                 if (offset := arena.take(size, backed=backed)) is not None:
                     break
@@ -100,6 +94,27 @@ class Heap:
                 self._arenas.append(arena)
             self._count(size)
         return Extent(arena, offset, size)
+
+    def reserve(self, size: int, purpose: str) -> None:
+        """Take room, but no addresses and no memory. The caller must hold none of our locks."""
+        if self.used + size > self.capacity:
+            collect_everything()
+        with self._lock:
+            self._require_room(size, f" for {purpose}")
+            self._count(size)
+
+    def end_reservation(self, size: int) -> None:
+        with self._lock:
+            self._count(-size)
+
+    def _require_room(self, size: int, purpose: str = "") -> None:
+        if self._used + size > self.capacity:
+            raise EmuError(
+                f"device {self.device_context.device} is out of memory: {format_bytes(size)} wanted{purpose}, with "
+                f"{format_bytes(self._used)} of {format_bytes(self.capacity)} in use. Free some, or raise the "
+                "capacity with --device-memory or EMU_DEVICE_MEMORY",
+                AclCode.RT_MEMORY_ALLOCATION,
+            )
 
     def give_back(self, extent: Extent, ranks: Collection[int] | None, *, retires: bool = False) -> None:
         """The room is free at once. The addresses are, once the present tasks of ``ranks`` are done.

@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 from emu.core.device_context import DeviceContext, Handle
 from emu.core.exports import Export, open_key, withdrawn
+from emu.core.rank_context import RankContext
 from emu.core.safepoints import api_call, note_wait
 from emu.core.waits import ParkedWait
 from emu.errors import AclCode, EmuError
 from emu.evidence.strings import MAX_NAME_BYTES
-from emu.evidence.sync_trace import RECENT
 from emu.evidence.wait_table import WaitKind
 from emu.ipc import files
+from emu.ipc.lifetime import token_for
 from emu.ipc.names import EVENT, MissingName, Uid, c_string
 from emu.ipc.parking import ParkingLot, Sleeper, wake
 from emu.ipc.segment import Segment
@@ -63,6 +64,13 @@ class LatestRecord(NamedTuple):
     completed_at: int
 
 
+class Binding(NamedTuple):
+    """The record that a wait has got."""
+
+    ticket: Ticket
+    key: object  # names the wait in the sync trace; None if there is nothing to trace
+
+
 class SharedEvent:
     """The event's state. Handles and queued tasks keep it alive. It changes only under ``lot``."""
 
@@ -80,11 +88,14 @@ class SharedEvent:
         self.lot = lot
         self.name = name
         self.name_id = device_context.rank_context.strings.intern(name)
+        if self.rank_context.sync_trace:
+            self.rank_context.sync_trace.event_opened(self.ident)
+            self._token = token_for(_trace_closed, self.rank_context, self.ident)
 
     def lane(self, index: int) -> memoryview:
         return self.words[_LANES + index * _LANE_WORDS :][:_LANE_WORDS]
 
-    def issue(self, recorder: int) -> Ticket:
+    def issue(self, recorder: int, site: int) -> Ticket:
         """Make a new record the latest. ``recorder`` is the packed ``Recorder`` of its stream."""
         with self.rank_context.holding(self.lot):
             index = self._lane_for(recorder)
@@ -93,7 +104,10 @@ class SharedEvent:
             lane[_ISSUED] += 1
             self.words[_LATEST_LANE], self.words[_LATEST] = index, lane[_ISSUED]
             _RECORD_STATUS.pack_into(self.segment.bytes, 0, PENDING)
-            return Ticket(index, lane[_ISSUED])
+            ticket = Ticket(index, lane[_ISSUED])
+            if self.rank_context.sync_trace:  # under the lock, so that records and waits are traced in their true order
+                self.rank_context.sync_trace.event_record_enqueued(site, self.ident, ticket.ordinal)
+            return ticket
 
     def _lane_for(self, recorder: int) -> int:
         idle = None
@@ -114,7 +128,7 @@ class SharedEvent:
     def complete(self, ticket: Ticket, *, dropped: bool = False) -> None:
         """Release the record's waiters: with an error, if its stream ``dropped`` it."""
         if self.rank_context.sync_trace:
-            self.rank_context.sync_trace.release((self.ident, ticket.ordinal), RECENT)
+            self.rank_context.sync_trace.event_record_done(self.ident, ticket.ordinal)
         with self.rank_context.holding(self.lot):
             lane = self.lane(ticket.lane)
             if dropped:
@@ -128,10 +142,32 @@ class SharedEvent:
             sleepers = self.lot.unpark(self.tag)
         wake(sleepers)
 
-    def trace_acquire(self, ticket: Ticket) -> None:
-        """Tell --check that this thread now comes after that record."""
-        if ticket.number and self.rank_context.sync_trace:
-            self.rank_context.sync_trace.acquire((self.ident, ticket.ordinal), RECENT)
+    def bind_wait(self, site: int) -> Binding:
+        """Give a wait the latest record. Once the wait has ended, call ``trace_wait_done``."""
+        with self.rank_context.holding(self.lot):
+            return self._bind(site, is_query=False)
+
+    def query(self) -> bool:
+        """Whether the latest record has run. If so, this thread now comes after it."""
+        with self.rank_context.holding(self.lot):
+            if _RECORD_STATUS.unpack_from(self.segment.bytes)[0] == PENDING:
+                return False
+            binding = self._bind(0, is_query=True)
+        self.trace_wait_done(binding.key)
+        return True
+
+    def _bind(self, site: int, *, is_query: bool) -> Binding:
+        ticket = Ticket(self.words[_LATEST_LANE], self.words[_LATEST])
+        sync_trace = self.rank_context.sync_trace
+        if not (sync_trace and ticket.number):
+            return Binding(ticket, None)
+        key = sync_trace.new_key()
+        sync_trace.event_wait_bound(site, self.ident, ticket.ordinal, key, is_query)
+        return Binding(ticket, key)
+
+    def trace_wait_done(self, key: object) -> None:
+        if key and self.rank_context.sync_trace:
+            self.rank_context.sync_trace.event_wait_done(key)
 
     def latest(self) -> LatestRecord:
         with self.rank_context.holding(self.lot):
@@ -140,6 +176,11 @@ class SharedEvent:
 
     def __str__(self) -> str:
         return f"event {self.name!r}" if self.name else "an event"
+
+
+def _trace_closed(rank_context: RankContext, event: int) -> None:
+    if rank_context.sync_trace and not rank_context.refusal:
+        rank_context.sync_trace.event_closed(event)
 
 
 class Event(Handle):
@@ -158,11 +199,7 @@ class Event(Handle):
     @api_call
     def query(self) -> bool:
         """Whether the latest record has run. True if there is none."""
-        shared = self.checked_state()
-        ticket, status, _ = shared.latest()
-        if status != PENDING:
-            shared.trace_acquire(ticket)
-        return status != PENDING
+        return self.checked_state().query()
 
     @api_call
     def synchronize(self, timeout: float | None = None) -> None:
@@ -170,12 +207,14 @@ class Event(Handle):
         if self._shared and self._shared.rank_context.has_left and self._shared.latest().status != PENDING:
             return  # a late finalizer has nothing to wait for
         shared = self.checked_state()
-        ticket = shared.latest().ticket
-        wait = EventWait(shared, ticket, shared.rank_context.strings.caller(), check_timeout(timeout, math.inf))
+        seconds = check_timeout(timeout, math.inf)
+        site = shared.rank_context.strings.caller()
+        binding = shared.bind_wait(site)
+        wait = EventWait(shared, binding.ticket, site, seconds)
         wait.code = AclCode.RT_EVENT_SYNC_TIMEOUT
         shared.rank_context.block(wait)
         note_wait()
-        shared.trace_acquire(ticket)
+        shared.trace_wait_done(binding.key)
 
     @api_call
     def elapsed_time(self, end: Event) -> float:

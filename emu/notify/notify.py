@@ -71,6 +71,13 @@ class Notify(Handle):
     @api_call
     def destroy(self) -> None:
         """Give the slot back, at once: tasks that still use it fail. On an importer, only close the handle."""
+        rank_context = self.device_context.rank_context
+        if rank_context.sync_trace and self._owned and not (self._destroyed or rank_context.refusal):
+            rank_context.sync_trace.notify_destroyed(rank_context.strings.caller(), self.ident)
+        self.give_back()
+
+    def give_back(self) -> None:
+        """``destroy``, at a moment that the emulator has chosen, and for which the program is not to be blamed."""
         if self.device_context.rank_context.refusal:
             return
         with self.device_context.rank_context.holding(self.pool.lot):
@@ -103,7 +110,7 @@ class Notify(Handle):
         if sleepers is not None:
             wake(sleepers)
             if sync_trace := self.device_context.rank_context.sync_trace:
-                sync_trace.notify_wait(self.ident)
+                sync_trace.notify_wait(self.ident, self.device_context.rank_context.strings.caller())
 
     def _publish_usage(self) -> None:
         self.device_context.rank_context.wait_table.usage(self.device_context.device)[1] = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
+from collections.abc import Callable
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -171,6 +172,11 @@ class Device(Handle):
         word = allocate(self.internal_heap, 1, "u8", label)
         word.unchecked_array[0] = 0
         return Flag(word, label, format=format)
+
+    def reserve_memory(self, nbytes: int, purpose: str) -> Callable[[], None]:
+        """Count bytes as in use that only hardware would allocate. Returns the function that gives them back."""
+        self._heap.reserve(nbytes, purpose)
+        return functools.partial(self._heap.end_reservation, nbytes)
 
     def executors(self) -> list[StreamExecutor]:
         with self._lock:

@@ -13,52 +13,45 @@ from emu.evidence.sync_trace import (
     OPTIONAL,
     READ,
     RECENT,
+    TASK,
     Acquire,
     Created,
+    DroppedAccess,
     Ended,
+    EventClosed,
+    EventOpened,
+    EventRecordDone,
+    EventRecordEnqueued,
+    EventWaitBound,
+    EventWaitDone,
     FlagRead,
     FlagWrite,
+    Forget,
     Free,
     Join,
     JoinHosts,
     MemoryAccess,
     NotifyConsumed,
+    NotifyDestroyed,
     NotifyRecorded,
     RankLeft,
     Record,
     Release,
+    TasksDone,
     TraceEntry,
 )
-from emu.sanitizer.clocks import NOTHING_SEEN, Access, Clock
+from emu.sanitizer.actors import TracedActor, ActorId, OrderUnknown
+from emu.sanitizer.clocks import NOTHING_SEEN, Access, Clock, Submission
+from emu.sanitizer.events import EventOrder, LuckyWait
 from emu.sanitizer.history import History
+from emu.sanitizer.objects import Life, LiveObjects, TracedObject
 
 # These bound the checker's memory, however long the job ran.
 _RECENT_KEYS_KEPT = 50_000
 _FREES_KEPT = 10_000
 _FLAG_WRITES_KEPT = 16  # for each flag
 _HAZARDS_KEPT = 10_000
-
-
-class ActorId(NamedTuple):
-    rank: int
-    number: int  # as in the sync trace: a stream's id, or negative for a host thread
-
-    @property
-    def is_host(self) -> bool:
-        return self.number < 0
-
-
-class TracedObject(NamedTuple):
-    """A buffer, notify, stream or the like: the rank that made it, and the fields of its ``Created`` record."""
-
-    rank: int
-    site: int
-    kind: str
-    ident: int
-    name: str
-    device: int
-    offset: int
-    length: int
+_EARLIER_CLOCKS_KEPT = 16  # for each stream
 
 
 class Hazard(NamedTuple):
@@ -66,34 +59,12 @@ class Hazard(NamedTuple):
     subject: TracedObject | str  # an allocation, or a notify's label
     first: Access | None  # None if one access is wrong by itself
     second: Access
+    lucky_wait: LuckyWait | None = None  # that was meant to order the two
+    reader_has_waited: bool = False  # in a race of a read and a write: for an earlier write from the same line
 
     @property
     def accesses(self) -> list[Access]:
         return [self.first, self.second] if self.first else [self.second]
-
-
-@dataclass(slots=True)
-class _Actor:
-    id: ActorId
-    index: int  # in clocks, and in ``Checker.actors``
-    epoch: int = 1
-    clock: Clock = NOTHING_SEEN  # what it has seen of the other actors
-
-    def publish(self) -> Clock:
-        """All that the actor has done or seen so far. Whatever it does next is in a new epoch."""
-        past = self.clock.with_entry(self.index, self.epoch)
-        self.epoch += 1
-        return past
-
-    def learn(self, past: Clock) -> None:
-        self.clock = self.clock.merged(past)
-
-    def comes_after(self, access: Access) -> bool:
-        return access.actor == self.index or self.clock.has_seen(access)
-
-    def step(self, site: int, what: str) -> Access:
-        """An access to no bytes, which marks where the actor is now."""
-        return Access(self.epoch, self.index, READ, 0, 0, site, what)
 
 
 @dataclass
@@ -101,12 +72,16 @@ class _Hosts:
     """What a rank's host threads have done, so that joining them all costs only as much as is new."""
 
     past: Clock = NOTHING_SEEN
-    moved_on: dict[int, _Actor] = field(default_factory=dict)  # by index: the hosts that have done more than ``past``
+    moved_on: dict[int, TracedActor] = field(
+        default_factory=dict
+    )  # by index: the hosts that have done more than ``past``
 
 
 class _Memory(NamedTuple):
     resource: TracedObject
     history: History
+    life: Life
+    first_writes: dict[tuple[int, int], Access]  # by actor and site
 
 
 class _Freed(NamedTuple):
@@ -133,10 +108,7 @@ class _Notify:
     unconsumed: Access | None = None  # the last record, if no wait has ended since
     last_record: Access | None = None
     last_wait: Access | None = None
-
-
-class _OrderUnknown(Exception):
-    """An actor waited for something that is not in the trace. To go on would be to invent races."""
+    destroyed: Access | None = None
 
 
 class Checker:
@@ -149,15 +121,17 @@ class Checker:
     def __init__(self, *, inner: bool = False) -> None:
         self.actors: list[ActorId] = []  # by ``Access.actor``
         self.hazards: dict[object, Hazard] = {}  # one for each kind and pair of sites and actors
-        self.live: dict[tuple[int, str, int], TracedObject] = {}  # by rank, kind and ident
+        self.objects = LiveObjects()
         self.devices: dict[ActorId, int] = {}  # of the streams and pipes
         self.pipes: dict[ActorId, str] = {}  # the label of each actor that is part of a vector core or a channel
         self.complete_ranks: set[int] = set()
         self.gave_up = ""  # why the rest of the trace was not checked
         self._inner = inner
-        self._actors: dict[tuple[int, int], _Actor] = {}  # by ``ActorId``
+        self._actors: dict[tuple[int, int], TracedActor] = {}  # by ``ActorId``
         self._hosts: dict[int, _Hosts] = collections.defaultdict(_Hosts)  # by rank
         self._keys: dict[object, Clock] = {}
+        self._submissions: dict[object, Submission] = {}  # by key, until a stream acquires that
+        self._earlier_clocks: dict[int, dict[int, Clock]] = collections.defaultdict(dict)  # by stream and tasks done
         self._recent_keys: dict[object, Clock] = {}  # the oldest first
         self._last_recent_key: dict[int, object] = {}  # by actor
         self._memory: dict[int, _Memory] = {}  # by allocation
@@ -165,14 +139,27 @@ class Checker:
         self._freed: collections.OrderedDict[int, _Freed] = collections.OrderedDict()  # by allocation or import
         self._flags: dict[int, dict[int, list[_FlagVersion]]] = {}  # by allocation and offset
         self._notifies: dict[int, _Notify] = {}
-        self._handlers: dict[type[Record], Callable[[_Actor, Any], None]] = {
+        self._notify_lives: dict[int, Life] = {}
+        self._destroyed_notifies: collections.OrderedDict[int, _Notify] = collections.OrderedDict()
+        self._events = events = EventOrder()
+        self._handlers: dict[type[Record], Callable[[TracedActor, Any], None]] = {
             MemoryAccess: self._access,
+            DroppedAccess: self._dropped_access,
             Release: self._release,
             Acquire: self._acquire,
+            Forget: self._forget,
             Join: self._join,
+            TasksDone: self._tasks_done,
             JoinHosts: self._join_hosts,
             NotifyRecorded: self._notify_record,
             NotifyConsumed: self._notify_wait,
+            NotifyDestroyed: self._notify_destroyed,
+            EventOpened: events.opened,
+            EventClosed: events.closed,
+            EventRecordEnqueued: events.record_enqueued,
+            EventRecordDone: events.record_done,
+            EventWaitBound: events.wait_bound,
+            EventWaitDone: events.wait_done,
             Created: self._created,
             Ended: self._ended,
             Free: self._free,
@@ -186,7 +173,7 @@ class Checker:
             for rank, number, record, is_inner in entries:
                 if is_inner and not self._inner:
                     continue
-                if self._inner and isinstance(record, (MemoryAccess, Free)):
+                if self._inner and isinstance(record, (MemoryAccess, Free, NotifyDestroyed)):
                     if not is_inner:
                         continue
                     if isinstance(record, MemoryAccess):
@@ -195,7 +182,7 @@ class Checker:
                 self._handlers[type(record)](actor, record)
                 if number < 0:
                     self._hosts[rank].moved_on[actor.index] = actor
-        except _OrderUnknown as reason:
+        except OrderUnknown as reason:
             self.gave_up = str(reason)
         return self
 
@@ -216,21 +203,41 @@ class Checker:
         ]
         return MemoryAccess(record.site, record.what, ranges)
 
-    def _new_actor(self, rank: int, number: int) -> _Actor:
-        actor = _Actor(ActorId(rank, number), len(self.actors))
+    def _new_actor(self, rank: int, number: int) -> TracedActor:
+        actor = TracedActor(ActorId(rank, number), len(self.actors))
         self._actors[actor.id] = actor
         self.actors.append(actor.id)
         return actor
 
-    def _found(self, hazard: Hazard) -> None:
-        if len(self.hazards) < _HAZARDS_KEPT:
-            key = (hazard.kind, *sorted([(each.actor, each.site, each.mode) for each in hazard.accesses]))
-            self.hazards.setdefault(key, hazard)
+    def _actor_of(self, access: Access) -> TracedActor:
+        return self._actors[self.actors[access.actor]]
+
+    def _found(self, hazard: Hazard, explain: Callable[[Hazard], Hazard] | None = None) -> None:
+        key = (hazard.kind, *sorted([(each.actor, each.site, each.mode) for each in hazard.accesses]))
+        if key not in self.hazards and len(self.hazards) < _HAZARDS_KEPT:
+            self.hazards[key] = explain(hazard) if explain else hazard
+
+    def _explain_race(self, race: Hazard) -> Hazard:
+        """Add what the advice needs to know of the clocks, as they are now that the second access is made."""
+        assert race.first and isinstance(race.subject, TracedObject)
+        read, write = sorted(race.accesses, key=lambda access: access.mode != READ)
+        earlier = self._memory[race.subject.ident].first_writes.get((write.actor, write.site))
+        has_waited = (
+            read.mode == READ
+            and earlier is not None
+            and earlier.start < read.end
+            and read.start < earlier.end
+            and self._actor_of(read).comes_after(earlier)
+        )
+        lucky_wait = self._events.lucky_wait_between(race.first, self._actor_of(race.second))
+        return race._replace(lucky_wait=lucky_wait, reader_has_waited=has_waited)
 
     # Order.
 
-    def _release(self, actor: _Actor, record: Release) -> None:
+    def _release(self, actor: TracedActor, record: Release) -> None:
         keys = self._recent_keys if record.lifetime == RECENT else self._keys
+        if record.lifetime == TASK:
+            self._submissions[record.key] = Submission(actor.index, actor.epoch, self.objects.now)
         past = actor.publish()
         if record.key in keys:
             past = keys[record.key].merged(past)
@@ -246,8 +253,11 @@ class Checker:
         for key in set(old_keys) - set(self._last_recent_key.values()):
             del self._recent_keys[key]
 
-    def _acquire(self, actor: _Actor, record: Acquire) -> None:
-        if record.lifetime == ONCE:
+    def _acquire(self, actor: TracedActor, record: Acquire) -> None:
+        if record.lifetime == TASK:
+            past = self._keys.pop(record.key, None)
+            self._begin_tasks(actor, self._submissions.pop(record.key, None))
+        elif record.lifetime == ONCE:
             past = self._keys.pop(record.key, None)
         elif record.lifetime == RECENT:
             past = self._recent_keys.get(record.key)
@@ -256,41 +266,58 @@ class Checker:
         if past is not None:
             actor.learn(past)
         elif record.lifetime != OPTIONAL:
-            raise _OrderUnknown(
+            raise OrderUnknown(
                 "a rank waited for something not on record: of another job, of a killed rank, or long past"
             )
 
-    def _join(self, actor: _Actor, record: Join) -> None:
-        if other := self._actors.get((actor.id.rank, record.other)):
-            actor.learn(other.publish())
+    def _begin_tasks(self, stream: TracedActor, submission: Submission | None) -> None:
+        stream.submission = submission
+        if submission and (life := self.objects.life_of(stream.id.rank, "stream", stream.id.number)):
+            life.used_at = submission.moment
 
-    def _join_hosts(self, actor: _Actor, record: JoinHosts) -> None:
+    def _forget(self, actor: TracedActor, record: Forget) -> None:
+        self._keys.pop(record.key, None)
+
+    def _join(self, actor: TracedActor, record: Join) -> None:
+        if other := self._actors.get((actor.id.rank, record.other)):
+            earlier = None if record.tasks is None else self._earlier_clocks.get(other.index, {}).get(record.tasks)
+            actor.learn(earlier or other.publish())
+
+    def _tasks_done(self, stream: TracedActor, record: TasksDone) -> None:
+        clocks = self._earlier_clocks[stream.index]
+        clocks[record.tasks] = stream.publish()
+        if len(clocks) > _EARLIER_CLOCKS_KEPT:
+            del clocks[next(iter(clocks))]
+
+    def _join_hosts(self, actor: TracedActor, record: JoinHosts) -> None:
         hosts = self._hosts[actor.id.rank]
         for host in hosts.moved_on.values():
             hosts.past = hosts.past.merged(host.publish())
         hosts.moved_on.clear()
         actor.learn(hosts.past)
 
-    def _flag_write(self, actor: _Actor, record: FlagWrite) -> None:
+    def _flag_write(self, actor: TracedActor, record: FlagWrite) -> None:
         flags = self._flags.setdefault(record.allocation, {})
         versions = flags.setdefault(record.offset, [_FlagVersion(0, NOTHING_SEEN)])
         versions.append(_FlagVersion(record.old, versions[-1].past.merged(actor.publish())))
         if len(versions) > _FLAG_WRITES_KEPT:
             del versions[0]
 
-    def _flag_read(self, actor: _Actor, record: FlagRead) -> None:
+    def _flag_read(self, actor: TracedActor, record: FlagRead) -> None:
         if versions := self._flags.get(record.allocation, {}).get(record.offset):
             actor.learn(_cause_of(record, versions).past)
         memory = self._memory.get(record.allocation)
         write = memory.history.last_write(record.offset) if memory else None
         if write and not actor.comes_after(write):  # a copy or a kernel may have set the flag
-            actor.learn(self._actors[self.actors[write.actor]].publish())
+            actor.learn(self._actor_of(write).publish())
 
-    def _notify_record(self, actor: _Actor, record: NotifyRecorded) -> None:
+    def _notify_record(self, actor: TracedActor, record: NotifyRecorded) -> None:
         notify = self._notifies.get(record.notify)
         if notify is None:
             notify = self._notifies[record.notify] = _Notify(record.label)
         step = actor.step(record.site, "records")
+        if life := self._notify_lives.get(record.notify):
+            life.used_at = self._moment_of(actor)
         is_lost = notify.unconsumed or (notify.last_wait and not actor.comes_after(notify.last_wait))
         if is_lost:
             self._found(Hazard("lost-signal", record.label, notify.last_record, step))
@@ -301,34 +328,77 @@ class Checker:
         notify.past = past
         notify.surplus += 1
 
-    def _notify_wait(self, actor: _Actor, record: NotifyConsumed) -> None:
-        notify = self._notifies.get(record.notify)
+    def _notify_wait(self, actor: TracedActor, record: NotifyConsumed) -> None:
+        notify = self._notifies.get(record.notify) or self._destroyed_notifies.get(record.notify)
         if notify is None or not notify.surplus:
-            raise _OrderUnknown(
+            raise OrderUnknown(
                 "a wait was released by a record that is not on record: of another job, or of a rank that was killed"
             )
         actor.learn(notify.past)
         notify.surplus -= 1
         notify.unconsumed = None
-        notify.last_wait = actor.step(0, "waits")
+        notify.last_wait = actor.step(record.site, "waits on")
+        if notify.destroyed:
+            self._found(Hazard("use-after-free", notify.label, notify.destroyed, notify.last_wait))
+
+    def _notify_destroyed(self, actor: TracedActor, record: NotifyDestroyed) -> None:
+        """Whoever comes after the last wait comes after its record too. A record with no wait is a lost signal."""
+        notify = self._notifies.get(record.notify)
+        if notify is None:
+            return
+        notify.destroyed = actor.step(record.site, "destroys")
+        if notify.last_wait and not actor.comes_after(notify.last_wait):
+            self._found(Hazard("use-after-free", notify.label, notify.destroyed, notify.last_wait))
+        if notify.unconsumed:  # a wait may have consumed it, and not yet have said so
+            self._destroyed_notifies[record.notify] = notify
+            if len(self._destroyed_notifies) > _FREES_KEPT:
+                self._destroyed_notifies.popitem(last=False)
 
     # Memory.
 
-    def _access(self, actor: _Actor, record: MemoryAccess) -> None:
-        for allocation, handle, start, end, mode in record.ranges:
-            access = Access(actor.epoch, actor.index, mode, start, end, record.site, record.what)
+    def _access(self, actor: TracedActor, record: MemoryAccess) -> None:
+        is_host = actor.id.number < 0
+        submitter, submitted_in, moment = actor.submission or (actor.index, actor.epoch, self.objects.now)
+        site, what, ranges = record
+        # For finding leaks. Work is to read on the host, or to write what a task has used; to load a model is none.
+        is_work = False
+        for allocation, handle, start, end, mode in ranges:
+            access = Access(actor.epoch, actor.index, mode, start, end, site, what, submitter, submitted_in)
             if freed := self._freed.get(handle) or self._freed.get(allocation):
                 self._found(Hazard("use-after-free", freed.resource, freed.free, access))
             elif start < end and (memory := self._memory.get(allocation)):
                 conflicts = memory.history.add(access, actor.clock)
                 for rival in conflicts.rivals:
-                    self._found(Hazard("race", memory.resource, rival, access))
+                    self._found(Hazard("race", memory.resource, rival, access), self._explain_race)
                 if conflicts.reads_unwritten and memory.resource.kind != "communicator":
                     self._found(Hazard("uninitialized-read", memory.resource, None, access))
                 if handle:
                     self._import_uses.setdefault(handle, {})[actor.index] = access
+                life = memory.life
+                if moment > life.used_at:
+                    life.used_at = moment
+                if mode != READ:
+                    memory.first_writes.setdefault((actor.index, site), access)
+                if is_host:
+                    is_work |= mode == READ
+                else:
+                    is_work |= mode != READ and (life.was_in_a_task or memory.resource.kind != "buffer")
+                    life.was_in_a_task = True
+        if is_work:
+            self.objects.count_work(actor.id.rank, moment)
 
-    def _free(self, actor: _Actor, record: Free) -> None:
+    def _dropped_access(self, actor: TracedActor, record: DroppedAccess) -> None:
+        """The task was still queued when the memory was freed."""
+        for allocation, handle, start, end, mode in record.ranges:
+            if freed := self._freed.get(handle) or self._freed.get(allocation):
+                what = f"{record.what} that was still queued, and was dropped later"
+                access = Access(actor.epoch, actor.index, mode, start, end, record.site, what)
+                self._found(Hazard("use-after-free", freed.resource, freed.free, access))
+
+    def _moment_of(self, actor: TracedActor) -> int:
+        return actor.submission.moment if actor.submission else self.objects.now
+
+    def _free(self, actor: TracedActor, record: Free) -> None:
         import_uses = self._import_uses.pop(record.handle, {})
         memory = self._memory.get(record.allocation)
         if memory is None:
@@ -340,14 +410,15 @@ class Checker:
             free = actor.step(record.site, "frees")
             unordered = memory.history.unordered_uses(free, actor.clock)
         for use in unordered:
-            self._found(Hazard("use-after-free", memory.resource, free, use))
+            lucky_wait = self._events.lucky_wait_between(use, actor)
+            self._found(Hazard("use-after-free", memory.resource, free, use, lucky_wait))
         self._freed[record.handle or record.allocation] = _Freed(memory.resource, free)
         if len(self._freed) > _FREES_KEPT:
             self._freed.popitem(last=False)
 
     # Lifetimes.
 
-    def _created(self, actor: _Actor, record: Created) -> None:
+    def _created(self, actor: TracedActor, record: Created) -> None:
         rank = actor.id.rank
         if record.kind in ("stream", "pipe"):
             self.devices[ActorId(rank, record.ident)] = record.device
@@ -355,22 +426,26 @@ class Checker:
             self.pipes[ActorId(rank, record.ident)] = record.name
             return
         resource = TracedObject(rank, *record)
-        self.live[rank, record.kind, record.ident] = resource
-        if record.length:
-            self._memory[record.ident] = _Memory(resource, History(record.offset, record.offset + record.length))
-
-    def _ended(self, actor: _Actor, record: Ended) -> None:
-        self.live.pop((actor.id.rank, record.kind, record.ident), None)
+        life = self.objects.add(resource)
         if record.kind == "notify":
+            self._notify_lives[record.ident] = life
+        if record.length:
+            history = History(record.offset, record.offset + record.length)
+            self._memory[record.ident] = _Memory(resource, history, life, {})
+
+    def _ended(self, actor: TracedActor, record: Ended) -> None:
+        self.objects.remove(actor.id.rank, record.kind, record.ident)
+        if record.kind == "notify":
+            self._notify_lives.pop(record.ident, None)
             notify = self._notifies.pop(record.ident, None)
             if notify and notify.unconsumed:
                 self._found(Hazard("unconsumed", notify.label, None, notify.unconsumed))
         elif record.kind != "stream":
-            self.live.pop((actor.id.rank, "exported buffer", record.ident), None)
+            self.objects.remove(actor.id.rank, "exported buffer", record.ident)
             self._memory.pop(record.ident, None)
             self._flags.pop(record.ident, None)
 
-    def _rank_left(self, actor: _Actor, record: RankLeft) -> None:
+    def _rank_left(self, actor: TracedActor, record: RankLeft) -> None:
         self.complete_ranks.add(actor.id.rank)
 
 

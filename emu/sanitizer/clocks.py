@@ -20,6 +20,14 @@ _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="_PerActor[Any]")
 
 
+class Submission(NamedTuple):
+    """When the program asked for an access: by enqueueing its task, or by making it on the host."""
+
+    actor: int
+    epoch: int
+    moment: int  # as ``LiveObjects`` counts time
+
+
 class Access(NamedTuple):
     """One actor's use of a range of bytes. A free, or a notify's record or wait, has an empty range."""
 
@@ -30,6 +38,8 @@ class Access(NamedTuple):
     end: int
     site: int
     what: str
+    submitter: int = -1  # the actor and epoch of its ``Submission``, if that is known
+    submitted_in: int = 0
 
 
 class _PerActor(Generic[_Value]):

@@ -9,18 +9,26 @@ from typing import NamedTuple
 from emu.evidence.frames import Line
 from emu.evidence.sync_trace import READ, REDUCE, SIGNAL, WRITE
 from emu.report.findings import Finding, Site, name_ranks
-from emu.sanitizer.checker import ActorId, Checker, Hazard, TracedObject
+from emu.sanitizer.actors import ActorId
+from emu.sanitizer.checker import Checker, Hazard
 from emu.sanitizer.clocks import Access
-
-LEAK_FROM = 100  # live objects from one line, beyond two for each other rank of the job
-PLAIN_BUFFERS_LEAK_FROM = 1000  # the program still refers to these, as it might to a model's parameters
+from emu.sanitizer.events import LuckyWait
+from emu.sanitizer.objects import TracedObject
 
 _VERBS = {READ: "reads", WRITE: "writes", REDUCE: "reduces into", SIGNAL: "signals on"}
 _REPORT_ORDER = ("use-after-free", "race", "uninitialized-read", "lost-signal", "unconsumed")
 _OUTSIDE_ORDER = (
-    "Order that is made outside the emulator, by a file, a lock or MPI_Barrier, is invisible; "
+    "If a file, a pipe, a polled variable or MPI_Barrier orders them, the check cannot see that; "
     "declare it with emu.happens_before() and emu.happens_after(), or in C with emuHappensBefore and After."
 )
+_LEAK_FIXES = {
+    "buffer": "Free each when done with it, or make one and reuse it.",
+    "exported buffer": "Free each when done with it, or make one and reuse it. An exported buffer is never collected.",
+    "communicator": (
+        "Destroy each when done with it, or make one and reuse it. "
+        "Until then, each holds twice HCCL_BUFFSIZE of device memory."
+    ),
+}
 
 
 class _Wording(NamedTuple):
@@ -50,21 +58,18 @@ class Explainer:
         return [self._finding(groups[key]) for key in sorted(groups)]
 
     def leaks(self) -> list[Finding]:
-        """A finding for each line that made very many objects which are still alive."""
-        counts = collections.Counter((each.kind, each.rank, each.site) for each in self._checker.live.values())
-        allowed_for_peers = 2 * (len(self._pids) - 1)
+        """A finding for each line whose objects keep piling up."""
         groups: dict[tuple[str, Line], list[Site]] = collections.defaultdict(list)
-        for (kind, rank, site), count in sorted(counts.items()):
-            threshold = PLAIN_BUFFERS_LEAK_FROM if kind == "buffer" else LEAK_FROM
-            if count >= threshold + allowed_for_peers and (line := self._line_of(rank, site)):
+        for kind, rank, site, alive in self._checker.objects.leaks(len(self._pids)):
+            if line := self._line_of(rank, site):
                 plural = "notifies" if kind == "notify" else f"{kind}s"
-                groups[kind, line].append(self._site(rank, site, f"made {count} {plural} that are still alive"))
-        return [_leak(line, sites) for (_, line), sites in groups.items()]
+                groups[kind, line].append(self._site(rank, site, f"made {alive} {plural} that are still alive"))
+        return [_leak(kind, line, sites) for (kind, line), sites in groups.items()]
 
     def _in_fixed_order(self, race: Hazard) -> Hazard:
         """The race as it is reported whichever access ran first: a read comes last, then the lower line first."""
         first, second = sorted(race.accesses, key=lambda each: (each.mode == READ, self._line(each), self._actor(each)))
-        return Hazard(race.kind, race.subject, first, second)
+        return race._replace(first=first, second=second)
 
     def _finding(self, group: list[Hazard]) -> Finding:
         """One finding, which is worded after the hazard of the lowest ranks and lists the sites of all."""
@@ -76,7 +81,12 @@ class Explainer:
         subject = hazard.subject
         if isinstance(subject, str):
             wording = self._notify_wording(hazard, subject)
+            if hazard.kind == "use-after-free":
+                return Finding(hazard.kind, "error", None, wording.message, culprits, [], sites, wording.fix)
             return Finding("lost-signal", "warning", None, wording.message, culprits, [], sites, wording.fix)
+        if wait := hazard.lucky_wait:
+            steps = (wait.record_enqueued, wait.enqueued)
+            sites += [self._site(self._actor(step).rank, step.site, step.what) for step in steps]
         if subject.kind != "communicator":
             what = f"allocated {_label(subject)}, of {subject.length} bytes"
             sites.append(self._site(subject.rank, subject.site, what, device=subject.device))
@@ -123,6 +133,11 @@ class Explainer:
 
     def _notify_wording(self, hazard: Hazard, notify: str) -> _Wording:
         who = self._who(hazard.second)
+        if hazard.kind == "use-after-free" and hazard.first:
+            return _Wording(
+                f"use after free: {self._who(hazard.first)} destroys {notify}, but {who} may still wait on it",
+                f"{self._missing_wait(hazard.second, hazard.first)} {_OUTSIDE_ORDER}",
+            )
         if hazard.kind == "unconsumed":
             return _Wording(
                 f"{who} recorded {notify}, and no wait ever consumed that",
@@ -150,26 +165,47 @@ class Explainer:
             return _Wording(
                 f"use after free: {self._who(first)} {first.what} {_label(subject)}, "
                 f"but {self._who(second)} may still use it",
-                f"{self._missing_wait(second, first)} {_OUTSIDE_ORDER}",
+                f"{self._luck(hazard.lucky_wait) or self._missing_wait(second, first)} {_OUTSIDE_ORDER}",
             )
-        missing_wait = self._missing_wait(first, second)
+        advice = self._luck(hazard.lucky_wait) or self._race_advice(first, second, hazard.reader_has_waited)
         if subject.kind == "communicator":
             return _Wording(
                 f"race: {self._who(first)} and {self._who(second)} use {_label(subject)} in no fixed order",
-                f"On hardware they may take each other's notifies. {missing_wait} {_OUTSIDE_ORDER}",
+                f"On hardware they may take each other's notifies. {advice} {_OUTSIDE_ORDER}",
             )
         overlap = _bytes(subject, max(first.start, second.start), min(first.end, second.end))
         return _Wording(
             f"race: {self._who(first)} {_VERBS[first.mode]} {overlap}, "
             f"and {self._who(second)} {_VERBS[second.mode]} them, in no fixed order",
-            f"{missing_wait} Or order them the other way round. {_OUTSIDE_ORDER}",
+            f"{advice} {_OUTSIDE_ORDER}",
         )
 
-    def _missing_wait(self, earlier: Access, later: Access) -> str:
+    def _race_advice(self, first: Access, second: Access, reader_has_waited: bool) -> str:
+        """Which of the two must wait. If one is a read, it is ``second``. The wrong way round gives wrong numbers."""
+        if first.submitter == second.submitter and first.submitted_in != second.submitted_in:
+            earlier, later = sorted((first, second), key=lambda access: access.submitted_in)
+            return self._missing_wait(earlier, later, ", which the program issued first")
+        if reader_has_waited:
+            return (
+                "The read already waits for an earlier write from that line, so the next write may come too soon. "
+                f"{self._missing_wait(second, first)} If the read is meant to get the next write, swap the roles."
+            )
+        return f"{self._missing_wait(first, second)} If they are meant to run the other way round, swap the roles."
+
+    def _missing_wait(self, earlier: Access, later: Access, reason: str = "") -> str:
         waiter = f"{self._who(later)} at {self._line(later)}"
         awaited = f"{self._who(earlier)} at {self._line(earlier)}"
         means = self._means_of_ordering(self._actor(earlier), self._actor(later))
-        return f"A wait is missing, of {waiter} for {awaited}: use {means}."
+        return f"Make {waiter} wait for {awaited}{reason}: use {means}."
+
+    def _luck(self, wait: LuckyWait | None) -> str:
+        if wait is None:
+            return ""
+        return (
+            f"The wait for the event at {self._line(wait.enqueued)} may come before another thread has enqueued the "
+            f"record at {self._line(wait.record_enqueued)}, and then does not wait for that record. "
+            "Have the recording thread tell the waiting one first, as by a queue or a threading.Event."
+        )
 
     def _means_of_ordering(self, earlier: ActorId, later: ActorId) -> str:
         earlier_pipe = self._checker.pipes.get(earlier, "")
@@ -186,8 +222,8 @@ class Explainer:
                 return "emu.barrier(), or a notify recorded afterwards"
             return "a notify that it records afterwards"
         if earlier.is_host:
-            return "a join of that thread" if later.is_host else "enqueueing only afterwards"
-        return "synchronize()" if later.is_host else "an event that it records afterwards"
+            return "a join of that thread, a queue or a lock" if later.is_host else "enqueueing only afterwards"
+        return "synchronize() on that stream" if later.is_host else "an event that it records afterwards"
 
 
 def incomplete(reason: str) -> Finding:
@@ -196,7 +232,7 @@ def incomplete(reason: str) -> Finding:
 
 
 def _without_consequences(hazards: list[Hazard]) -> list[Hazard]:
-    """Drop an uninitialized read that is also in a race, and an unconsumed record that is also a lost signal.
+    """Drop an uninitialized read that is also in a race, and an unconsumed record that is part of another hazard.
 
     A read that races with the first write finds nothing written in some runs, but the race is wrong in all of them.
     """
@@ -206,17 +242,19 @@ def _without_consequences(hazards: list[Hazard]) -> list[Hazard]:
         if hazard.kind in ("race", "lost-signal")
         for access in hazard.accesses
     }
+    destroyed_early = {hazard.subject for hazard in hazards if hazard.kind == "use-after-free"}
     return [
         hazard
         for hazard in hazards
-        if hazard.first or (hazard.subject, hazard.second.actor, hazard.second.site) not in explained
+        if (hazard.first or (hazard.subject, hazard.second.actor, hazard.second.site) not in explained)
+        and not (hazard.kind == "unconsumed" and hazard.subject in destroyed_early)
     ]
 
 
-def _leak(line: Line, sites: list[Site]) -> Finding:
+def _leak(kind: str, line: Line, sites: list[Site]) -> Finding:
     ranks = sorted({site.rank for site in sites})
     message = f"{name_ranks(ranks)} {sites[0].what}, all at {line}"
-    fix = "Free or destroy each when done with it, or make one and reuse it. An exported buffer is never collected."
+    fix = _LEAK_FIXES.get(kind, "Destroy each when done with it, or make one and reuse it.")
     return Finding("leak", "warning", None, message, ranks, [], sites, fix)
 
 

@@ -18,10 +18,11 @@ from emu.core.device_context import DeviceContext
 from emu.core.safepoints import drop_after_a_wait, drop_later, note_wait
 from emu.errors import AclCode, EmuError, FailedAt
 from emu.evidence.job_events import add_job_event
-from emu.evidence.sync_trace import ONCE
+from emu.evidence.sync_trace import TASK, SyncTrace
 from emu.evidence.task_log import QUEUE_DEPTH, StreamLabel, TaskLog
 from emu.evidence.wait_table import DONE, ENQUEUED, ERROR_SITE, ERROR_TEXT, TimeoutSource, WaitKind
 from emu.ipc.semaphore import Semaphore
+from emu.job.task_types import TaskType
 from emu.notify.pool import Recorder
 from emu.stream.faults import strike
 from emu.stream.progress import StreamWait
@@ -29,6 +30,11 @@ from emu.stream.task import Task
 from emu.stream.worker import MIN_INTERVAL, STOP_COUNTER, Worker
 
 _IDLE_STOP_COUNTER = 500 * STOP_COUNTER  # an idle worker is only ever slow to stop on a starved machine
+# Tasks that need nobody else. What is queued behind only these is sure to get its turn.
+_NEVER_WAIT = frozenset({
+    TaskType.MEMCPY, TaskType.MEMSET, TaskType.REDUCE, TaskType.RDMA_SEND, TaskType.KERNEL, TaskType.CALLBACK_FUNC,
+    TaskType.USLEEP, TaskType.RECORD, TaskType.MULTIDEV_RECORD, TaskType.NOTIFY_RECORD, TaskType.FLAG_WRITE,
+})  # fmt: skip
 
 
 class _Outcome(NamedTuple):
@@ -85,6 +91,9 @@ class StreamExecutor(Worker):
         self._drop_until = 0  # tasks before this position were aborted
         self._is_idle = False
         self._last_submitter: object = None  # under --check: its actor, and how much that had done
+        self._awaited_counts: set[int] = set()  # under --check: see ``expect_join``
+        self._is_cut_off = False  # under --check: the tasks now being dropped are behind a wait that did not end
+        self._follows_failure = False  # it has dropped tasks because a task of another stream failed
         self._has_ended = False
         self.uid = rank_context.new_uid()
         self._label = StreamLabel(rank_context.rank, self.id, self.device, rank_context.strings.intern(name))
@@ -119,9 +128,8 @@ class StreamExecutor(Worker):
         """Under the submit lock."""
         rank_context = self.rank_context
         sync_trace = rank_context.sync_trace
-        if sync_trace and self._last_submitter != (sync_trace.actor, sync_trace.thread.version):
-            task.comes_after = sync_trace.hand_over()
-            self._last_submitter = (sync_trace.actor, sync_trace.thread.version)
+        if sync_trace:
+            self._trace_enqueue(task, sync_trace)
         task.id = next(rank_context.task_ids) & 0xFFFFFFFF
         task.qos = self.qos
         counts = self.counts
@@ -135,6 +143,15 @@ class StreamExecutor(Worker):
         if self._is_idle:
             self._is_idle = False
             self.actor.semaphore.post()
+
+    def _trace_enqueue(self, task: Task, sync_trace: SyncTrace) -> None:
+        if self._last_submitter != (sync_trace.actor, sync_trace.thread.version):
+            task.comes_after = sync_trace.hand_over(TASK)
+            self._last_submitter = (sync_trace.actor, sync_trace.thread.version)
+        position = self.counts[ENQUEUED]
+        if position in self._awaited_counts:
+            self._awaited_counts.discard(position)
+            task.tasks_before = position
 
     def wait_for_room(self, site: int, timeout: float) -> None:
         if self.is_own_thread():
@@ -160,18 +177,27 @@ class StreamExecutor(Worker):
         """Wait for the tasks enqueued so far. The site is by default the caller's."""
         rank_context = self.rank_context
         count = self.counts[ENQUEUED]
+        if rank_context.sync_trace:
+            self.expect_join(count)
         if self.counts[DONE] < count and not self.closed:
             if rank_context.thread.actor is self.actor:
                 raise EmuError(f"a task of {self} cannot wait for its own stream")
             rank_context.block(StreamWait(self, WaitKind.STREAM, count, site, timeout))
         note_wait()
         if rank_context.sync_trace:
-            self.trace_join()
+            self.trace_join(count)
 
-    def trace_join(self) -> None:
-        """Tell --check that the calling thread now comes after the tasks that have run."""
+    def expect_join(self, count: int) -> None:
+        """Under --check: a wait for ``count`` tasks is not to be credited with later ones that happen to finish too.
+
+        If the next task has been enqueued already, this is too late. The check may then miss a race, but invents none.
+        """
+        self._awaited_counts.add(count)
+
+    def trace_join(self, count: int | None = None) -> None:
+        """Tell --check that the calling thread now comes after the tasks that have run, or the first ``count``."""
         if self.rank_context.sync_trace:
-            self.rank_context.sync_trace.join(self.id)
+            self.rank_context.sync_trace.join(self.id, count)
 
     def describe_unfinished(self) -> str:
         """Nothing, if all tasks have finished."""
@@ -202,6 +228,7 @@ class StreamExecutor(Worker):
         with self._lock:
             if not self.is_drained:
                 self._drop_until = self.counts[ENQUEUED]
+                self._follows_failure |= cause.code != AclCode.RT_STREAM_ABORT
                 self.actor.interrupt(cause)
                 self.actor.semaphore.give()
 
@@ -274,12 +301,17 @@ class StreamExecutor(Worker):
         operation = task.operation
         sync_trace = self.rank_context.sync_trace
         try:
-            if sync_trace and task.comes_after:
-                sync_trace.acquire(task.comes_after, ONCE)
+            if sync_trace:
+                if task.tasks_before is not None:
+                    sync_trace.tasks_done(task.tasks_before)
+                if task.comes_after:
+                    sync_trace.acquire(task.comes_after, TASK)
             if self.actor.interruption and self._drop_until:
                 self._resume_after_drop()
             if not self.interval or (self.stop_on_failure and self.error) or self.counts[DONE] < self._drop_until:
                 operation.discard(task)
+                if sync_trace:
+                    self._trace_dropped(task, sync_trace)
                 return _ABORTED
             if not self.enabled and operation.is_skipped_when_disabled:
                 operation.discard(task)
@@ -287,13 +319,24 @@ class StreamExecutor(Worker):
             if (task.hold or task.faults) and not self._survives_interference(task):
                 return _OK
             if sync_trace:
+                self._is_cut_off = False
                 operation.trace_start(task, sync_trace)
             ordinal = operation.run(task)
             if sync_trace:
                 operation.trace_end(task, sync_trace)
             return _Outcome(ordinal) if ordinal else _OK
         except BaseException as error:  # a fault's callback may even call sys.exit, and the worker must go on
+            self._is_cut_off = task.label.type not in _NEVER_WAIT
             return _Outcome(code=self._fail(task, error))
+
+    def _trace_dropped(self, task: Task, sync_trace: SyncTrace) -> None:
+        """Trace the memory that a dropped task would have used, if a quicker stream would have run it."""
+        has_halted = self.stop_on_failure and self.error and self.error.code != AclCode.RT_STREAM_ABORT
+        if self.enabled and not (has_halted or self._follows_failure or self._is_cut_off):
+            with sync_trace.dropping():
+                task.operation.trace_start(task, sync_trace)
+        if task.label.type not in _NEVER_WAIT:
+            self._is_cut_off = True
 
     def _survives_interference(self, task: Task) -> bool:
         """Let the seeded schedule hold the task, and injected faults hit it."""

@@ -134,7 +134,7 @@ class WaitNotify(Operation):
         return wait.ordinal
 
     def trace_end(self, task: Task, sync_trace: SyncTrace) -> None:
-        sync_trace.notify_wait(self.notify.ident)
+        sync_trace.notify_wait(self.notify.ident, self.site)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +152,7 @@ class RecordEvent(Operation):
         label = self.label()
         if self.event.global_id != executor.device_context.global_id:
             label = label._replace(type=TaskType.MULTIDEV_RECORD)
-        return [Task(self, executor, label, self.event.issue(executor.recorder).ordinal)]
+        return [Task(self, executor, label, self.event.issue(executor.recorder, self.site).ordinal)]
 
     def run(self, task: Task) -> int:
         self.event.complete(Ticket.from_ordinal(task.sequence))
@@ -175,7 +175,10 @@ class WaitEvent(Operation):
         return TaskLabel(TaskType.WAIT, self.event.name_id, self.event.ident)
 
     def bind(self, executor: StreamExecutor) -> list[Task]:
-        return [Task(self, executor, self.label(), self.event.latest().ticket.ordinal)]
+        binding = self.event.bind_wait(self.site)
+        task = Task(self, executor, self.label(), binding.ticket.ordinal)
+        task.event_wait = binding.key
+        return [task]
 
     def run(self, task: Task) -> int:
         ticket = Ticket.from_ordinal(task.sequence)
@@ -183,7 +186,7 @@ class WaitEvent(Operation):
         return task.sequence
 
     def trace_end(self, task: Task, sync_trace: SyncTrace) -> None:
-        self.event.trace_acquire(Ticket.from_ordinal(task.sequence))
+        self.event.trace_wait_done(task.event_wait)
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,6 +60,8 @@ class Task:
     faults: Sequence[Fault] = ()  # injected ones that hit it
     hold: Callable[[], None] | None = None  # the seeded schedule's
     comes_after: object = None  # under --check: the key that its submitter released
+    tasks_before: int | None = None  # under --check: how many there are, if somebody waits for only those
+    event_wait: object = None  # under --check: the key of its wait for an event
     leftovers: object = None  # a result or an error, kept so that it is dropped with the task, at a safe point
 
     def __init__(self, operation: Operation, executor: StreamExecutor, label: TaskLabel, sequence: int = 0) -> None:

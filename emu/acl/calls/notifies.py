@@ -50,7 +50,7 @@ class _Notifies:
             lingering = self._lingering.copy()
         for notify in lingering:
             if not notify.is_imported() and self._claim(notify):
-                notify.destroy()
+                notify.give_back()
 
     def _claim(self, notify: Notify) -> bool:
         with self._lock:
