@@ -40,7 +40,7 @@ from emu.evidence.sync_trace import (
     TasksDone,
     TraceEntry,
 )
-from emu.sanitizer.actors import TracedActor, ActorId, OrderUnknown
+from emu.sanitizer.actors import ActorId, OrderUnknown, TracedActor
 from emu.sanitizer.clocks import NOTHING_SEEN, Access, Clock, Submission
 from emu.sanitizer.events import EventOrder, LuckyWait
 from emu.sanitizer.history import History

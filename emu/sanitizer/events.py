@@ -19,7 +19,7 @@ from emu.evidence.sync_trace import (
     EventWaitBound,
     EventWaitDone,
 )
-from emu.sanitizer.actors import TracedActor, OrderUnknown
+from emu.sanitizer.actors import OrderUnknown, TracedActor
 from emu.sanitizer.clocks import Access, Clock
 
 _RECORDS_KEPT = 16  # of each event. A wait that is sure of only an older one is credited with the oldest that is kept.

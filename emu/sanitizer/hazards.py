@@ -109,6 +109,13 @@ class Explainer:
             return f"rank {actor.rank}'s host"
         return f"rank {actor.rank}'s stream {actor.number}"
 
+    def _who_else(self, access: Access, beside: Access) -> str:
+        """``_who``, in a sentence that has named the other access's actor already."""
+        actor = self._actor(access)
+        if actor.is_host and self._who(access) == self._who(beside):
+            return f"another thread of rank {actor.rank}"
+        return self._who(access)
+
     def _site(self, rank: int, site: int, what: str, device: int | None = None) -> Site:
         return Site(rank, self._pids[rank] or None, device, None, None, None, None, what).at(self._line_of(rank, site))
 
@@ -164,7 +171,7 @@ class Explainer:
         if hazard.kind == "use-after-free":
             return _Wording(
                 f"use after free: {self._who(first)} {first.what} {_label(subject)}, "
-                f"but {self._who(second)} may still use it",
+                f"but {self._who_else(second, first)} may still use it",
                 f"{self._luck(hazard.lucky_wait) or self._missing_wait(second, first)} {_OUTSIDE_ORDER}",
             )
         advice = self._luck(hazard.lucky_wait) or self._race_advice(first, second, hazard.reader_has_waited)
@@ -176,7 +183,7 @@ class Explainer:
         overlap = _bytes(subject, max(first.start, second.start), min(first.end, second.end))
         return _Wording(
             f"race: {self._who(first)} {_VERBS[first.mode]} {overlap}, "
-            f"and {self._who(second)} {_VERBS[second.mode]} them, in no fixed order",
+            f"and {self._who_else(second, first)} {_VERBS[second.mode]} them, in no fixed order",
             f"{advice} {_OUTSIDE_ORDER}",
         )
 
@@ -194,7 +201,7 @@ class Explainer:
 
     def _missing_wait(self, earlier: Access, later: Access, reason: str = "") -> str:
         waiter = f"{self._who(later)} at {self._line(later)}"
-        awaited = f"{self._who(earlier)} at {self._line(earlier)}"
+        awaited = f"{self._who_else(earlier, later)} at {self._line(earlier)}"
         means = self._means_of_ordering(self._actor(earlier), self._actor(later))
         return f"Make {waiter} wait for {awaited}{reason}: use {means}."
 

@@ -1,4 +1,4 @@
-"""The order that ``threading.Lock`` and ``RLock`` give, and with them ``Condition`` and ``concurrent.futures``.
+"""The order that ``threading.Lock`` and ``RLock`` give, and with them ``Condition``.
 
 Both locks are written in C, and their methods cannot be replaced. So the names in ``threading`` are, and only a lock
 that is made after that is seen.
@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 
 from emu.sanitizer.sync_points import SyncPoint
 
-# Their locks stay plain. The first three guard objects whose order is recorded more exactly elsewhere. The others'
-# are shared by threads that mean nothing by it, and would hide a race between any two threads that log.
-_PLAIN_IN_MODULES = ("threading", "queue", "concurrent.futures.thread")
+# Their locks stay plain. The modules' guard objects whose order is recorded more exactly elsewhere. The packages'
+# are shared by threads that mean nothing by it, and would hide a race between, say, any two threads that log.
+_PLAIN_IN_MODULES = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread")
 _PLAIN_IN_PACKAGES = ("emu", "logging", "coverage", "tqdm", "_pytest")
 
 
@@ -47,10 +47,7 @@ class _LockClass(type):
 
 
 class _TracedLock(metaclass=_LockClass):
-    """A lock whose holder comes after its earlier holders, and after its maker. Any thread may use it.
-
-    The latter is what puts a pool's work after ``submit``, which makes the future's lock.
-    """
+    """A lock whose holder comes after its earlier holders. Any thread may use it."""
 
     __slots__ = ("__weakref__", "_plain", "_point")
     make_plain: ClassVar[Callable[[], Any]] = staticmethod(threading.Lock)
@@ -58,7 +55,6 @@ class _TracedLock(metaclass=_LockClass):
     def __init__(self, plain: Any) -> None:
         self._plain = plain
         self._point = SyncPoint()
-        self._point.release()
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if not self._plain.acquire(blocking, timeout):

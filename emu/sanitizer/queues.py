@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from emu.core import safepoints
-from emu.sanitizer.sync_points import SyncPoint, point_of, trace_of_caller, watched_trace
+from emu.sanitizer.sync_points import SyncPoint, point_of, release_before, trace_of_caller, watched_trace
 from emu.sanitizer.wrapping import Method, around
 
 _ANY_ITEM = 0  # no object has this id
@@ -77,7 +77,7 @@ def wrap_queues(module: ModuleType) -> None:
     around(module.Queue, "put")(_put)
     around(module.Queue, "get")(_get)
     around(module.Queue, "qsize", "empty", "full")(_look)
-    around(module.Queue, "task_done")(_task_done)
+    around(module.Queue, "task_done")(release_before)
     around(module.Queue, "join")(_join)
 
 
@@ -110,11 +110,6 @@ def _look(look: Method, queue: Any) -> Any:
     if trace_of_caller():
         _order_of(queue).acquire_all()
     return answer
-
-
-def _task_done(task_done: Method, queue: Any) -> None:
-    point_of(queue).release()
-    task_done(queue)
 
 
 def _join(join: Method, queue: Any) -> None:

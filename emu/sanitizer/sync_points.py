@@ -8,10 +8,12 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from typing import Any
 
 from emu.core import safepoints
 from emu.evidence.sync_trace import OPTIONAL, SyncTrace
 from emu.ipc.lifetime import token_for
+from emu.sanitizer.wrapping import Method
 
 _watched: weakref.ref[SyncTrace] | None = None
 _lock = threading.RLock()  # guards every point
@@ -91,6 +93,12 @@ def point_of(owner: object) -> SyncPoint:
     attributes = vars(owner)
     point: SyncPoint = attributes.get("_sync_point") or attributes.setdefault("_sync_point", SyncPoint())
     return point
+
+
+def release_before(signal: Method, owner: object, /, *args: Any, **kwargs: Any) -> Any:
+    """For ``around``, on a method by which a thread lets others go on."""
+    point_of(owner).release()
+    return signal(owner, *args, **kwargs)
 
 
 def _forget(trace: weakref.ref[SyncTrace] | None, key: object) -> None:

@@ -1,7 +1,7 @@
 """Records in the sync trace the order that Python's threads give each other.
 
-Here are starts and joins, and the classes of ``threading`` that are written in Python. See also ``locks.py`` and
-``queues.py``.
+Here are starts and joins, and the classes of ``threading`` that are written in Python. See also ``locks.py``,
+``queues.py`` and ``futures.py``.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from emu.core import safepoints
 from emu.core.safepoints import api_call
 from emu.evidence.sync_trace import ONCE, SyncTrace
 from emu.sanitizer import sync_points
+from emu.sanitizer.futures import wrap_futures
 from emu.sanitizer.locks import wrap_locks
 from emu.sanitizer.queues import wrap_event_loops, wrap_queues
-from emu.sanitizer.sync_points import point_of, trace_of_caller, watched_trace
+from emu.sanitizer.sync_points import point_of, release_before, trace_of_caller, watched_trace
 from emu.sanitizer.wrapping import Method, around, when_imported
 from emu.stream.worker import EmulatorThread
 
@@ -46,6 +47,7 @@ def wrap_thread_methods() -> None:
         _wrap_threading()
         wrap_locks()
         when_imported("queue", wrap_queues)
+        when_imported("concurrent.futures._base", wrap_futures)
         when_imported("asyncio.base_events", wrap_event_loops)
         _older_threads.update(each for each in threading.enumerate() if each.ident != threading.get_ident())
 
@@ -55,10 +57,11 @@ def _wrap_threading() -> None:
     around(threading.Thread, "join")(_join)
     around(threading.Thread, "is_alive")(_is_alive)
     around(threading, "_shutdown")(_join_at_exit)
-    around(threading.Event, "set")(_signal)
-    around(threading.Event, "wait", "is_set")(_wait)
-    around(threading.Semaphore, "release")(_signal)
-    around(threading.BoundedSemaphore, "release")(_signal)
+    around(threading.Event, "set", "clear")(release_before)
+    around(threading.Event, "wait")(_wait)
+    around(threading.Event, "is_set")(_look)
+    around(threading.Semaphore, "release")(release_before)
+    around(threading.BoundedSemaphore, "release")(release_before)
     around(threading.Semaphore, "acquire", "__enter__")(_take_semaphore)
     around(threading.Barrier, "wait")(_meet)
     around(threading.Barrier, "_release")(_run_barrier_action)
@@ -121,16 +124,18 @@ def _join_at_exit(shutdown: Method) -> None:
 # Events, semaphores and barriers.
 
 
-def _signal(signal: Method, owner: object, *args: Any, **kwargs: Any) -> None:
-    point_of(owner).release()
-    signal(owner, *args, **kwargs)
-
-
 def _wait(wait: Method, owner: object, *args: Any, **kwargs: Any) -> Any:
     has_passed = wait(owner, *args, **kwargs)
     if has_passed:
         point_of(owner).acquire()
     return has_passed
+
+
+def _look(is_set: Method, event: object) -> Any:
+    """A program may poll for an event to be cleared, as well as for it to be set."""
+    answer = is_set(event)
+    point_of(event).acquire()
+    return answer
 
 
 def _take_semaphore(take: Method, semaphore: object, *args: Any, **kwargs: Any) -> Any:
