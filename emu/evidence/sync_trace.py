@@ -245,6 +245,7 @@ class _ThreadState(threading.local):
     inner = False
     is_finalizing = False
     is_dropping = False
+    runs_callback = False  # it is a worker, whose task is host code of the program's
 
 
 class SyncTrace:

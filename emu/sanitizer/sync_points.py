@@ -31,11 +31,14 @@ def watched_trace() -> SyncTrace | None:
 
 
 def trace_of_caller() -> SyncTrace | None:
-    """The watched trace, if the calling code is the program's. On a worker, that is a kernel or a callback."""
+    """The watched trace, if the calling code is the program's host code.
+
+    A kernel's does not count: its accesses are traced at its start, but are not over when it signals a thread.
+    """
     sync_trace = watched_trace()
     if sync_trace is None or safepoints.is_in_a_call():
         return None
-    if safepoints.is_our_thread() and sync_trace.thread.actor is None:
+    if safepoints.is_our_thread() and not sync_trace.thread.runs_callback:
         return None
     return sync_trace
 

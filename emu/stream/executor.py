@@ -320,6 +320,7 @@ class StreamExecutor(Worker):
                 return _OK
             if sync_trace:
                 self._is_cut_off = False
+                sync_trace.thread.runs_callback = task.label.type == TaskType.CALLBACK_FUNC
                 operation.trace_start(task, sync_trace)
             ordinal = operation.run(task)
             if sync_trace:

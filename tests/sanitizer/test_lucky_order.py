@@ -50,13 +50,13 @@ def test_a_queue_hands_on_only_what_its_producer_has_waited_for(bug):
 
 
 @twins("race", "buffer 'x'")
-def test_a_callback_can_tell_the_host(bug):
+def test_a_callback_can_tell_the_host_but_a_kernel_cannot(bug):
     dev = emu.device()
     stream, x, done = dev.stream(), dev.zeros(4, name="x"), threading.Event()
     if bug:
-        stream.callback(done.set)
-    stream.launch(lambda out: out.fill(1), writes=[x])
-    if not bug:
+        stream.launch(lambda out: (done.set(), out.fill(1)), writes=[x])
+    else:
+        stream.launch(lambda out: out.fill(1), writes=[x])
         stream.callback(done.set)
     done.wait()
     x.numpy()
