@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
 import sys
 from typing import Any
 
@@ -39,6 +41,14 @@ def reopen(fd: int) -> None:
     stream.mode = raw.mode[0]
 
 
+def write_whole_lines() -> None:
+    """For a process that may share its pipe with others, where the pieces of one ``print`` would interleave."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(OSError, ValueError):  # the program has closed or detached it
+            if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, _WholeWrites):
+                stream.reconfigure(line_buffering=True, write_through=False)
+
+
 def stop_buffering() -> None:
     """For a rank that has an interpreter of its own."""
     for fd, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
@@ -48,3 +58,8 @@ def stop_buffering() -> None:
                 reopen(fd)
         except (OSError, ValueError):  # the program has closed or detached it
             continue
+    if str(os.getppid()) not in os.environ["EMU_LAUNCHED_JOB"].split()[1:2]:  # the launcher's pid
+        write_whole_lines()
+
+
+os.register_at_fork(after_in_child=write_whole_lines)

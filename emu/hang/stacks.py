@@ -35,6 +35,7 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _DUMPED_ADDRESS = re.compile(r"^  at (.*)$", re.MULTILINE)  # as the C library writes it
 _LAUNCHERS = (os.path.join(PACKAGE_DIR, "launch"), os.path.join(PACKAGE_DIR, "testing", "server.py"))
+_WRAPPERS = os.path.join(PACKAGE_DIR, "sanitizer")  # under --check, the program's locks and queues run there
 _ANSWER_WITHIN_S = 0.3
 _DUMP_WITHIN_S = 0.2
 _COMPUTES_FOR_S = 0.1
@@ -96,7 +97,8 @@ def free_threads(wait_table: WaitTableCopy, frames: dict[int, FrameType], bystan
         if frame is None:  # the thread is about to start, or is a foreign one that threading still remembers
             is_free = ident == _UNSTARTED
         elif ident in waiting:  # only a signal handler runs the program's code inside a wait
-            is_free = not frame.f_code.co_filename.startswith(PACKAGE_DIR)
+            file = frame.f_code.co_filename
+            is_free = not file.startswith(PACKAGE_DIR) or file.startswith(_WRAPPERS)
         else:
             is_free = not _only_joins(frame, frames)
         if is_free:

@@ -310,3 +310,9 @@ def test_a_check_of_nothing_says_so_and_leaves_a_follower_of_logs_alone():
     done = run(EMURUN, "--check", "sh", "-c", "sleep 3 > /dev/null 2>&1 &")
     assert done.returncode == 0 and "have left 'sleep'" in done.stderr
     assert "nothing was checked" in run(EMURUN, "--check", "true").stderr
+
+
+def test_lines_of_ranks_that_share_a_pipe_stay_whole(program):
+    path = program("emu.barrier(); [print(emu.rank(), 'a', 'b') for _ in range(2000)]")
+    done = run(EMURUN, *LINES["mpich"], sys.executable, path, env={"PYTHONUNBUFFERED": ""})
+    assert set(done.stdout.splitlines()) == {"0 a b", "1 a b"}
