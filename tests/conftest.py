@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import signal
@@ -5,7 +6,7 @@ import textwrap
 
 import hypothesis
 import pytest
-from support import PRELUDE, run
+from support import FULL, PRELUDE, run
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 
@@ -16,6 +17,19 @@ pytest_plugins = ["pytester"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without EMU_TEST_FULL, a test that is marked ``sampled(n)`` runs only every nth of its cases."""
+    seen = collections.Counter()
+    left_out = set()
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and not FULL:
+            if seen[item.function] % mark.args[0]:
+                left_out.add(item)
+            seen[item.function] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

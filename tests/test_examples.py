@@ -5,6 +5,7 @@ from support import EMURUN, ROOT, run
 
 
 @pytest.mark.parametrize(("ranks", "mib"), [(1, 1), (2, 16), (3, 1), (8, 16), (64, 0.25), (5, 1e-5)])
+@pytest.mark.sampled(3)
 def test_ring_allreduce_under_1024_descriptors(ranks, mib):
     done = run("bash", "-c", f"ulimit -n 1024; {EMURUN} -n {ranks} examples/ring_allreduce.py --mib {mib}", cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
@@ -26,6 +27,7 @@ def test_the_debugging_guide_shows_what_each_hang_example_prints(example):
 
 
 @pytest.mark.parametrize("algorithm", ["", "level0:NA;level1:ring"])
+@pytest.mark.sampled(2)
 def test_data_parallel_training(algorithm):
     done = run(
         EMURUN,

@@ -42,6 +42,13 @@ static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argu
     return path->count < MAX_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
+/* Depths and addresses differ only in their low bits, and two such differences must not cancel out. */
+static uint64_t mixed(uint64_t value)
+{
+    value *= 0x9e3779b97f4a7c15;
+    return (value ^ value >> 32) * 0xbf58476d1ce4e5b9;
+}
+
 static int still_holds(const struct call_path *path)
 {
     for (uint64_t at = 0; at < path->count; at++)
@@ -70,8 +77,9 @@ __attribute__((visibility("hidden"))) const struct call_path *find_call_path(voi
         path->frames[0].address = (uintptr_t)caller;
         path->frames[path->count++].slot = NULL;
     }
-    path->depth = path->hash = depth;
+    path->depth = depth;
+    path->hash = mixed(depth);
     for (uint64_t at = 0; at < path->count; at++)
-        path->hash = (path->hash ^ path->frames[at].address) * 0x9e3779b97f4a7c15 + at;
+        path->hash = mixed(path->hash ^ path->frames[at].address);
     return path;
 }

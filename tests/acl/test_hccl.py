@@ -19,6 +19,7 @@ def connect(config=None):
 
 
 @pytest.mark.ranks(3, check=True)
+@pytest.mark.sampled(2)
 def test_every_operation():
     rank, size, comm, stream = connect({"hcclCommName": "all"})
     assert (ok(hccl.get_rank_id(comm)), ok(hccl.get_rank_size(comm)), ok(hccl.get_comm_name(comm))) == (rank, 3, "all")

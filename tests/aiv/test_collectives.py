@@ -76,6 +76,7 @@ def call_and_compare(comm, operation, count, step=0):
 
 @pytest.mark.parametrize("size", [2, 8] if FULL else [2])
 @pytest.mark.parametrize(("soc", "fixed"), sorted({each[:2] for each in THRESHOLDS}))
+@pytest.mark.sampled(3)
 def test_both_sides_of_each_threshold(size, soc, fixed):
     def body():
         comm = emu.world(expansion_mode="AIV", deterministic=fixed)

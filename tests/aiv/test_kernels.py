@@ -127,6 +127,7 @@ def test_check_takes_a_cores_pipes_to_be_concurrent():
         ("custom_aiv_all_reduce.py", "overshoot", "deadlock", ["READY, peer)"], "overshoot"),
     ],
 )  # fmt: skip
+@pytest.mark.sampled(2)
 def test_the_examples_broken_twins(tmp_path, example, bug, kind, marks, words):
     path, report = ROOT / "examples" / example, tmp_path / "report.json"
     assert run(EMURUN, "-n", 3, "--check", "--report", report, path, bug).returncode == 3
@@ -138,6 +139,7 @@ def test_the_examples_broken_twins(tmp_path, example, bug, kind, marks, words):
 
 @pytest.mark.parametrize("example", ["custom_all_gather.py", "custom_aiv_all_reduce.py"])
 @pytest.mark.parametrize("options", [["-n", 2, "--seed", 1], ["-n", 8]])
+@pytest.mark.sampled(2)
 def test_the_examples_are_right_and_clean(example, options):
     done = run(EMURUN, *options, "--check", ROOT / "examples" / example)
     assert (done.stdout, done.stderr) == (f"ok: {options[1]} ranks\n", "")

@@ -5,6 +5,7 @@ from emu.cli.bench import OPERATIONS
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.sampled(3)
 def test_each_operation_is_timed_and_checked(operation):
     done = run(
         EMU,

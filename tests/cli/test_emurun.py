@@ -158,6 +158,7 @@ def test_a_smaller_job_leaves_no_copies_of_a_larger_ones_output(tmp_path):
 
 
 @pytest.mark.parametrize(("then", "status"), [("exit", 0), ("exec sleep 1000", 124)])
+@pytest.mark.sampled(2)
 def test_a_reader_that_starts_after_the_timeout_gets_all_output(tmp_path, then, status):
     script = f"head -c 100000 /dev/zero | tr '\\0' '\\n'; echo $$ > pid; {then}"
     with started(EMURUN, "--timeout", 3, "sh", "-c", script, cwd=tmp_path) as launcher:

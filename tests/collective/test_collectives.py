@@ -37,6 +37,7 @@ def job(size, **topology):
     [job(1), job(2), job(3), job(5, servers=2), job(8, servers=4, pods=2, soc="910_93"), job(8)]
     + [job(16, servers=4, pods=2)] * FULL,
 )
+@pytest.mark.sampled(3)
 def test_every_operation_and_algorithm_gives_numpys_result():
     world, size = emu.world(), emu.world_size()
     algorithms = ["", "level0:NA", "ring", "multi-ring", "mesh", "H-D_R", "NHR", "NB", "pairwise"]
@@ -60,6 +61,7 @@ def test_every_operation_and_algorithm_gives_numpys_result():
 
 
 @pytest.mark.ranks([8, 70])
+@pytest.mark.sampled(2)
 def test_work_is_shared_out_rightly_for_large_data_and_many_ranks():
     size = emu.world_size()
     for number, operation in enumerate(OPERATIONS if size == 8 else OPERATIONS[:7:3]):
@@ -160,6 +162,7 @@ def test_bad_arguments_get_the_vendors_codes_and_leave_the_communicator_usable()
         ("950", "i1 i2 i4 i8 u8 f2 f4 f8 bf16"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_each_chip_reduces_its_own_types(soc, reducible):
     def accepted(dtype):
         x = emu.device().zeros(1, dtype)

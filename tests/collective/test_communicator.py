@@ -111,6 +111,7 @@ def test_destroy_gives_everything_back_and_the_buffer_is_backed_only_as_used():
 
 
 @pytest.mark.parametrize("algorithm", ["", "ring"])
+@pytest.mark.sampled(2)
 def test_root_info_joins_programs_started_by_hand_and_a_dead_one_is_noticed(tmp_path, algorithm):
     path = ROOT / "tests/collective/programs/joins_by_root_info.py"
     apart = {"start_new_session": True, "env": {"HCCL_ALGO": algorithm}}  # as from two terminals

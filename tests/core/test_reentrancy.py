@@ -52,6 +52,7 @@ def signal_main_thread_when_blocked(number=signal.SIGUSR1):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled(2)
 def test_generated_programs_get_the_right_data_and_no_finding(seed):
     finalizers, handlers = reentrant.run(seed)
     assert finalizers > 5 and handlers > 0

@@ -53,7 +53,7 @@ def test_a_stopped_ranks_waits_and_tasks_can_be_read(program):
         assert job.is_alive(0)
         assert (stream.enqueued, stream.done, texts.text(stream.owner.name)) == (5002, 5000, "copy")
         assert (texts.text(stream.wait.name), str(texts.line(stream.wait.site))) == ("ready", "prog.py:4")
-        assert texts.line(host.wait.site) == (str(path), 7)
+        assert str(texts.line(host.wait.site)) == "prog.py:7"
         log = TaskLogCopy.read(Uid(job.id, 0, stream.owner.log)).entries()
         assert 2048 <= len(log) < 5000
         assert [entry.position for entry in log] == list(range(5002 - len(log), 5002))

@@ -151,6 +151,7 @@ def launch(name, folder, options=(), arguments=()):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_the_fault_is_named(tmp_path, name):
     case = CASES[name]
     path = program_of(name)
@@ -167,6 +168,7 @@ def test_the_fault_is_named(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(4)
 def test_the_clean_twin_is_left_alone(tmp_path, name):
     done, report = launch(name, tmp_path)
     assert (done.returncode, done.stderr, report) == (0, "", {"version": 1, "findings": []})

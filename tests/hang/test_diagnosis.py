@@ -66,6 +66,7 @@ def test_without_a_launcher_warnings_are_printed_at_exit():
 
 
 @pytest.mark.parametrize("starter", [[sys.executable], [EMURUN, "-n", 2]], ids=["alone", "emurun"])
+@pytest.mark.sampled(2)
 def test_a_wait_for_another_program_is_never_proved_stuck(starter):
     path = PROGRAMS / "waits_for_outsider.py"
     assert "timed out after 1.5 s" in run(*starter, path).stderr

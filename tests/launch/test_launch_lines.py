@@ -49,6 +49,7 @@ def sums(value):
 
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "loop", "fork"])
 @pytest.mark.parametrize("kind", ["deadlock", "race"])
+@pytest.mark.sampled(3)
 def test_emurun_in_front_reports_with_the_line(launcher, kind):
     done = run(EMURUN, "--check", "--report", "r.json", *line(launcher, kind, 1))
     assert done.returncode == 3, done.stderr
@@ -58,6 +59,7 @@ def test_emurun_in_front_reports_with_the_line(launcher, kind):
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "mpich", "loop", "spawn"])
+@pytest.mark.sampled(2)
 def test_emurun_in_front_of_a_correct_job_traces_and_tags_it(launcher):
     options = ["--check", "--trace", "t.json", "--tag-output", "--output-filename", "out"]
     done = run(EMURUN, *options, *line(launcher, "sum", 5), env={"RANK": "3", "WORLD_SIZE": "8"})
@@ -75,6 +77,7 @@ def test_without_emurun_the_ranks_report_a_deadlock_themselves(launcher):
 
 
 @pytest.mark.parametrize("launcher", ["mpich", "torchrun", "port", "loop", "fork"])
+@pytest.mark.sampled(3)
 def test_two_copies_with_interleaved_ranks_do_not_mix(launcher):
     with started(*line(launcher, "sum", 1, 0, 0.7)) as first, started(*line(launcher, "sum", 100, 0.7, 0)) as second:
         assert sorted(first.communicate()[0].splitlines()) == sums(1)
@@ -112,6 +115,7 @@ def test_two_sets_that_have_only_a_table_are_both_refused(program):
 
 
 @pytest.mark.parametrize("launcher", [[EMURUN, "-n", 2], MPIRUN, [EMURUN, *MPIRUN]], ids=["emurun", "mpirun", "both"])
+@pytest.mark.sampled(2)
 def test_a_ranks_programs_follow_one_another(program, launcher):
     """Rank 0 is in the second program before rank 1 has left the first."""
     first = program("""

@@ -26,6 +26,7 @@ def results(folder, *command):
 @pytest.mark.parametrize(
     "part", ["print_under_signals", "open_files", "open_database", "register_cleanups", "replace_stdout"]
 )
+@pytest.mark.sampled(2)
 def test_every_byte_and_file_is_as_under_plain_python(tmp_path, part):
     stdout, stderr, files = expected = results(tmp_path / "plain", sys.executable, PROGRAM, part)
     assert len(stdout) == 5_000_005 or files

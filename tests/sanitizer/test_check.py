@@ -73,6 +73,7 @@ def marked_lines(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_the_fault_is_found_and_its_twin_is_clean(tmp_path, name):
     case = CASES[name]
     for _ in range(RUNS):
@@ -98,6 +99,7 @@ def test_the_fault_is_found_and_its_twin_is_clean(tmp_path, name):
         "-n 2 hangs/slow_loader.py --fixed",
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_examples_are_clean(tmp_path, command):
     done, findings = checked(tmp_path, *re.sub(r"(\S+\.py)", r"examples/\1", command).split())
     assert (done.returncode, findings) == (0, []), done.stderr

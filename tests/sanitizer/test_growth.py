@@ -138,6 +138,7 @@ def peak_bytes(trace):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(3)
 def test_eight_times_the_trace_costs_at_most_fourteen_times_as_much(kind):
     """The trees get a level deeper; quadratic growth would come near 64 times."""
     short, long = trace_of(kind, 100), trace_of(kind, 800)

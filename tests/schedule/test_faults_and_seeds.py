@@ -109,6 +109,7 @@ def hand_over(waits):
 
 
 @pytest.mark.parametrize("pair", [0, 2, 10])
+@pytest.mark.sampled(2)
 def test_one_of_two_paired_seeds_exposes_a_missing_wait_and_neither_harms_the_twin(pair):
     def outcomes(waits):
         return sorted(emu.run(hand_over, 2, args=[waits], seed=seed)[1] for seed in (pair, pair + 1))

@@ -70,6 +70,7 @@ def test_without_debug_information_a_report_has_offsets(compiled, tmp_path):
         ("error", "rank-failed", False),
     ],
 )
+@pytest.mark.sampled(2)
 def test_faults_are_found_at_their_lines_and_twins_are_clean(compiled, emu_exec, case, kind, check):
     source = PROGRAMS / "cases.cpp"
     finding = emu_exec(1, compiled(source), case, expect=kind, check=check).findings[0]

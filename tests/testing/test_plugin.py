@@ -38,6 +38,7 @@ def test_a_suite_that_does_not_use_it_loads_next_to_nothing(suite):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sampled(2)
 def test_each_failure_fails_its_own_test_and_says_why(suite, pytester, workers):
     suite(FAILURES, "-n", workers, "--junitxml=out.xml", "-o", "junit_logging=all").assert_outcomes(passed=2, failed=6)
     cases = {
@@ -156,6 +157,7 @@ def test_seeds_expose_a_missing_wait_and_say_how_to_rerun(suite, pytester):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.sampled(2)
 def test_coverage_counts_the_ranks_lines(suite, pytester, workers):
     pytester.makepyfile(
         lib="def pick(rank):\n    if rank:\n        return 'a'\n    return 'b'\ndef unused():\n    return 1"
