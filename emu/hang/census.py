@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from emu.core import safepoints
 from emu.evidence.wait_table import Traits, WaitTableCopy
 from emu.ipc import threads
+from emu.ipc.processes import has_children
 from emu.stream.worker import EmulatorThread
 
 # The signals that programs send themselves to get something done, and not to end or to dump a stack.
@@ -30,7 +31,7 @@ def are_all_parked(table: WaitTableCopy, free: Collection[int]) -> bool:
 
 def traits(*, all_are_parked: bool) -> Traits:
     found = Traits(0)
-    if _has_children():
+    if has_children():
         found |= Traits.HAS_CHILDREN
     if _handled(_USERS_SIGNALS):
         found |= Traits.TAKES_SIGNALS
@@ -44,14 +45,6 @@ def _handled(signals: Iterable[int]) -> set[int]:
     return {number for number in signals if caught >> (number - 1) & 1}
 
 
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
-
-
 def handler_may_run(table: WaitTableCopy) -> bool:
     """Whether the program has a signal handler, and a timer or a child process that may start it."""
     handled = _handled((*_WORKING_SIGNALS, *_USERS_SIGNALS))
@@ -59,7 +52,7 @@ def handler_may_run(table: WaitTableCopy) -> bool:
         handled.discard(signal.SIGALRM)
     if not handled:
         return False
-    if _has_children() or _has_posix_timer() or (signal.SIGALRM in handled and signal.getitimer(signal.ITIMER_REAL)[0]):
+    if has_children() or _has_posix_timer() or (signal.SIGALRM in handled and signal.getitimer(signal.ITIMER_REAL)[0]):
         return True
     # The signal may have come just now. The main thread has then left its sleep, but not yet its wait.
     if any(slot.wait and slot.owner and slot.owner.tid == os.getpid() for slot in table.slots):

@@ -79,9 +79,7 @@ class NewDescendants:
         self._since = time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")
 
     def find(self) -> list[Process]:
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
+        if not has_children():
             return []
         by_parent: dict[int, list[Process]] = {}
         for pid, inode in _entries().items():
@@ -98,6 +96,15 @@ class NewDescendants:
 def _entries() -> dict[str, int]:
     """The inode of each process's folder, by pid."""
     return {entry.name: entry.inode() for entry in os.scandir("/proc") if entry.name.isdecimal()}
+
+
+def has_children() -> bool:
+    """Whether this process has any, even one that has ended and is yet to be reaped."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def lineage() -> list[Process]:

@@ -114,8 +114,9 @@ class Server:
     def _run(self, request: JobRequest, entry_for: EntryFor) -> JobReply:
         _adopt_surroundings(request)
         with tempfile.TemporaryFile() as results:
-            entry = entry_for(request, path_for_others(results))
-            recipe = None if isinstance(request.work, Command) else (request, path_for_others(results))
+            results_path = path_for_others(results)
+            entry = entry_for(request, results_path)
+            recipe = None if isinstance(request.work, Command) else (request, results_path)
             plan = JobPlan(
                 programs=[Program(request.size, functools.partial(self._enter, entry), recipe=recipe)],
                 settings=request.settings,
